@@ -1,0 +1,48 @@
+"""What a family of cases gives the harness."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+# "events": eager calls, timed on the device. "graph": a replayed CUDA graph. "host": the time to enqueue a call.
+Clock = Literal["events", "graph", "host"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rival, ready to run. Only `run` is timed; it takes the iteration's number, to rotate its inputs by."""
+
+    run: Callable[[int], Sequence[Tensor]]
+    # Rearranges what `run` returns to match the reference.
+    unpack: Callable[..., Sequence[Tensor]] = lambda *tensors: tensors
+    # Called before each sample, for a rival that overwrites its inputs.
+    restore: Callable[[], object] = lambda: None
+
+
+# Building is deferred, so that a missing or broken peer costs only its own row.
+Rivals = dict[str, Callable[[], Step]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case's data, as seen through its reference and its rivals."""
+
+    # In fp64 and in order, the tensors that a rival's first `run(0)` must give.
+    reference: Callable[[], dict[str, Tensor]]
+    rivals: Rivals
+    # Rivals that spend minutes autotuning.
+    slow_rivals: Rivals = field(default_factory=dict)
+    # The largest relative error allowed to tpembed. A few bf16 roundings in a row give about 0.005.
+    tolerance: float = 0.01
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    # The title of the report's table that holds this case.
+    heading: str
+    build: Callable[[torch.device], Workload]
+    clock: Clock = "events"

@@ -1,0 +1,17 @@
+"""The families of cases. Each is a module with a `cases(smoke)` function; list a new one in `FAMILIES`."""
+
+from importlib import import_module
+
+from benchmarks.case import Case
+
+FAMILIES = (
+    "lookup",
+    "lookup_backward",
+    "swiglu",
+    "mlp",
+    "loss",
+)
+
+
+def all_cases(smoke: bool) -> list[Case]:
+    return [case for family in FAMILIES for case in import_module(f"{__name__}.{family}").cases(smoke)]

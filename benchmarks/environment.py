@@ -1,0 +1,33 @@
+"""The hardware and software that a result was measured on."""
+
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+RESULTS_DIRECTORY = Path(__file__).parent / "results"
+PACKAGES = ("triton", "liger-kernel", "megatron-core", "cut-cross-entropy")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def versions() -> dict[str, str]:
+    found = {"Python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        found["CUDA"] = torch.version.cuda
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def default_results_path(gpu: str) -> Path:
+    """Named after the model number: "NVIDIA H100 80GB HBM3" gives `h100.json`."""
+    words = re.findall(r"[a-z0-9]+", gpu.lower())
+    model = next((word for word in words if re.search(r"\d", word)), "-".join(words))
+    return RESULTS_DIRECTORY / f"{model}.json"

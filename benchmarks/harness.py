@@ -1,0 +1,97 @@
+"""Runs one case: checks every rival against fp64, then times them in turns."""
+
+import gc
+import math
+import statistics
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.accuracy import relative_error
+from benchmarks.case import Case, Step, Workload
+from benchmarks.records import FLOOR, CaseRecord, RivalRecord, is_ours
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Harness:
+    device: torch.device
+    rounds: int = 9
+    # Prefixes of the names of the rivals to run; all run if there is none.
+    rivals: Sequence[str] = ()
+    slow: bool = False
+    log: Callable[[str], None] = print
+
+    def run(self, case: Case) -> CaseRecord:
+        self._start_afresh()
+        record = CaseRecord(heading=case.heading, rivals={}, not_run={})
+        samplers = self._prepare(case, case.build(self.device), record)
+        samples: dict[str, list[float]] = {name: [] for name in samplers}
+        for name in timing.turns(list(samplers), self.rounds):
+            if name in record["not_run"]:
+                continue
+            try:
+                samples[name].append(samplers[name]())
+            except Exception as error:
+                self._drop(name, error, record)
+        for name, rival in record["rivals"].items():
+            rival["ms"] = statistics.median(samples[name])
+            rival["min_ms"], rival["max_ms"] = min(samples[name]), max(samples[name])
+        return record
+
+    def _start_afresh(self) -> None:
+        # Dynamo would otherwise remember the last case's shapes, and give Megatron slower, dynamic kernels.
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.manual_seed(0)
+
+    def _prepare(self, case: Case, workload: Workload, record: CaseRecord) -> dict[str, timing.Sampler]:
+        reference = workload.reference()
+        samplers = {}
+        for name, build in (workload.rivals | workload.slow_rivals).items():
+            if self.rivals and not any(name.lower().startswith(prefix.lower()) for prefix in self.rivals):
+                continue
+            if name in workload.slow_rivals and not self.slow:
+                record["not_run"][name] = "its autotuning is slow; pass --slow"
+                continue
+            self.log(f"  {name}")
+            try:
+                step = build()
+                # A peer is timed however it rounds: the report shows its error beside its time.
+                errors = _check(step, reference, workload.tolerance if is_ours(name) else math.inf, name)
+                samplers[name] = timing.make_sampler(step, case.clock, self.device)
+                record["rivals"][name] = RivalRecord(errors=errors, peak_bytes=timing.peak_bytes(step, self.device))
+            except Exception as error:
+                samplers.pop(name, None)
+                self._drop(name, error, record)
+        return samplers
+
+    def _drop(self, name: str, error: Exception, record: CaseRecord) -> None:
+        first_line = str(error).strip().partition("\n")[0]
+        record["rivals"].pop(name, None)
+        record["not_run"][name] = f"{type(error).__name__}: {first_line}"[:200]
+        self.log(f"  {name} not run: {record['not_run'][name]}")
+        if not isinstance(error, ModuleNotFoundError | WrongResult):
+            traceback.print_exception(error, limit=-4)
+
+
+def _check(step: Step, reference: dict[str, Tensor], tolerance: float, name: str) -> dict[str, float]:
+    results = step.unpack(*step.run(0))
+    if name == FLOOR:
+        return {}
+    errors = {
+        label: relative_error(actual, expected)
+        for actual, (label, expected) in zip(results, reference.items(), strict=True)
+    }
+    for label, error in errors.items():
+        if not math.isfinite(error) or error > tolerance:
+            raise WrongResult(f"{label} has a relative error of {error:.2g}")
+    return errors

@@ -1,0 +1,20 @@
+"""Process groups for Megatron's layers, which will not run without one."""
+
+from functools import cache
+
+import torch.distributed as dist
+
+WORLD_SIZE = 8
+
+
+@cache
+def first_rank_of(size: int) -> dist.ProcessGroup:
+    """Rank 0 of a group whose collectives do nothing, which leaves exactly that rank's local work."""
+    # Importing this registers the backend.
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if not dist.is_initialized():
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD_SIZE)
+    group = dist.new_group(list(range(size)))
+    assert isinstance(group, dist.ProcessGroup)
+    return group

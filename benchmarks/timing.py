@@ -1,0 +1,98 @@
+"""The clocks. A sampler runs several iterations back to back, and gives the milliseconds that one took."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from benchmarks.case import Clock, Step
+
+Sampler = Callable[[], float]
+
+SAMPLE_MS = 40.0
+MIN_ITERATIONS = 2
+# Also keeps a rival that overwrites its inputs from shrinking them to zeros within a sample.
+MAX_ITERATIONS = 24
+GRAPH_ITERATIONS = 32
+GRAPH_REPLAYS = 4
+HOST_ITERATIONS = 256
+
+
+def make_sampler(step: Step, clock: Clock, device: torch.device) -> Sampler:
+    if device.type != "cuda":
+        return partial(_host_ms, step, MIN_ITERATIONS, device)
+    if clock == "host":
+        return partial(_host_ms, step, HOST_ITERATIONS, device)
+    if clock == "graph":
+        return partial(_replay_ms, step, _capture(step))
+    iterations = math.ceil(SAMPLE_MS / _device_ms(step, 1))
+    return partial(_device_ms, step, min(max(iterations, MIN_ITERATIONS), MAX_ITERATIONS))
+
+
+def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Every name once a round. The order rotates and flips, since a rival inherits the heat of the one before it."""
+    for round_index in range(rounds):
+        first = round_index % max(len(names), 1)
+        order = [*names[first:], *names[:first]]
+        yield from reversed(order) if round_index % 2 else order
+
+
+def peak_bytes(step: Step, device: torch.device) -> int | None:
+    """The most that one iteration holds beyond its inputs, what it returns included."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step.run(0)
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _repeat(step: Step, iterations: int) -> None:
+    for iteration in range(iterations):
+        step.run(iteration)
+
+
+def _device_ms(step: Step, iterations: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    step.restore()
+    # Untimed, so that the sample starts on a busy device, as a layer inside a model does.
+    step.run(-1)
+    start.record()
+    _repeat(step, iterations)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / iterations
+
+
+def _replay_ms(step: Step, graph: torch.cuda.CUDAGraph) -> float:
+    # A graph holds only addresses: it is `step` that keeps the tensors behind them alive.
+    def replay(_iteration: int) -> Sequence[torch.Tensor]:
+        graph.replay()
+        return ()
+
+    return _device_ms(Step(replay, restore=step.restore), GRAPH_REPLAYS) / GRAPH_ITERATIONS
+
+
+def _host_ms(step: Step, iterations: int, device: torch.device) -> float:
+    step.restore()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    _repeat(step, iterations)
+    return (time.perf_counter() - start) * 1e3 / iterations
+
+
+def _capture(step: Step) -> torch.cuda.CUDAGraph:
+    # A failed capture can break the cases after it, so look for its usual cause, a synchronisation, beforehand.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step.run(0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    # The outer context restores the stream even when the capture fails.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        _repeat(step, GRAPH_ITERATIONS)
+    return graph
