@@ -1,0 +1,14 @@
+"""Device-side indexing shared by the kernels that `runtime.tiling` lays out."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tile_indices(width: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, in 64 bits so that offsets cannot overflow, and its columns."""
+    tiles_across = tl.cdiv(width, BLOCK_COLS)
+    tile = tl.program_id(0)
+    rows = (tile // tiles_across).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    cols = (tile % tiles_across) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
+    return rows, cols

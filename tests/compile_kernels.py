@@ -1,0 +1,58 @@
+"""Run as a script with a compute capability: compiles every launch that the operations make, without a GPU."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tpembed_kernels.runtime
+from tpembed import SwiGLUMLP, VocabParallelEmbedding, functional
+from tpembed.ops import _dispatch, _logit_chunks
+
+CAPABILITY = int(sys.argv[1])
+shared_memory = {}
+
+
+class AbsentGPU:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(kernel, programs, device, *args, **options):
+    compiled = kernel.warmup(*args, grid=(programs,), **options)
+    assert compiled.asm["cubin"]
+    name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+    shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
+
+
+def run_operations(dtype):
+    def leaf(*shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    ids = torch.zeros(16, dtype=torch.long)
+    VocabParallelEmbedding(32, 2048, scale=2.0, dtype=dtype)(ids).sum().backward()
+    for activation in ("silu", "gelu", "gelu_tanh"):
+        functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
+    SwiGLUMLP(16, 1024, dtype=dtype)(leaf(16, 16)).sum().backward()
+    for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
+        functional.linear_cross_entropy(leaf(16, 1024), leaf(4096, 1024), ids, **options).backward()
+    if CAPABILITY >= 89:
+        for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):
+            functional.swiglu(leaf(16, 2048).detach(), out_dtype=fp8, scale=torch.ones(1), amax=torch.ones(1))
+
+
+triton.runtime.driver.set_active(AbsentGPU())
+tpembed_kernels.runtime.launch = compile_only
+_dispatch.uses_kernels = lambda tensor: True
+_logit_chunks.has_epilogue_kernel = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
+for name in sys.argv[2:]:
+    run_operations(getattr(torch, name))
+print(json.dumps(shared_memory))

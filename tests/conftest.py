@@ -1,0 +1,50 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when a kernel is defined, and spawned ranks inherit it.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+pytest.register_assert_rewrite("support")
+settings.register_profile(
+    "quick", max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend, monkeypatch):
+    """Where to run an operation so that it takes the PyTorch path, or the kernels: on a GPU or in the interpreter."""
+    if backend == "torch":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    pytest.importorskip("triton")
+    monkeypatch.setattr("tpembed.ops._dispatch.uses_kernels", lambda tensor: True)
+    return "cpu"
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def dtype(request, backend):
+    if request.param == torch.bfloat16 and backend == "triton" and not torch.cuda.is_available():
+        pytest.skip("Triton's interpreter rounds bf16 wrongly")
+    return request.param

@@ -1,0 +1,179 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import assert_rounds_to, dense_logits, dense_loss, relative_error, results_of
+from tpembed import VocabParallelLMHead
+from tpembed.functional import linear_cross_entropy
+from tpembed.ops import _logit_chunks, _loss_sweep
+
+OPTIONS = [
+    {},
+    {"reduction": "sum", "logit_scale": 0.4, "ignore_index": 3},
+    {"reduction": "none", "z_loss": 0.05},
+    {"softcap": 2.0, "logit_scale": 1.5, "z_loss": 0.01},
+    {"label_smoothing": 0.1, "softcap": 300.0},
+]
+
+
+def problem(tokens, hidden, vocab, device, dtype=torch.float32, ignore_index=-100):
+    x = torch.randn(tokens, hidden, device=device).to(dtype)
+    weight = (2 * torch.randn(vocab, hidden, device=device) / hidden**0.5).to(dtype)
+    labels = torch.randint(vocab, (tokens,), device=device)
+    labels[1::4] = ignore_index
+    return x, weight, labels
+
+
+def assert_as_accurate_as_dense(labels, *tensors, upstream=None, **options):
+    """The error against fp64 is within twice that of dense PyTorch in the same dtype, or within rounding."""
+
+    def results(loss, tensors):
+        def call(x, weight, bias=None):
+            return loss(x, weight, labels, bias=bias, **options)
+
+        return results_of(call, *tensors, upstream=upstream)
+
+    exact = results(dense_loss, [tensor.double() for tensor in tensors])
+    for ours, dense, truth in zip(
+        results(linear_cross_entropy, tensors), results(dense_loss, tensors), exact, strict=True
+    ):
+        assert (ours.shape, ours.dtype) == (dense.shape, dense.dtype)
+        # One number's error is a matter of luck, so the loss is allowed a rounding of the inputs' dtype.
+        luck = torch.finfo(tensors[0].dtype).eps / 4 if ours.ndim == 0 else 0
+        floor = max(luck, 1e-13 if ours.dtype == torch.float64 else 2e-5)
+        assert relative_error(ours, truth) <= max(2 * relative_error(dense, truth), floor)
+
+
+def limit_chunks(monkeypatch, x, weight, tokens):
+    row = (-(-len(weight) // 64) * 64 + x.shape[1]) * x.itemsize
+    monkeypatch.setitem(_loss_sweep.SCRATCH_BYTES, x.device.type, tokens * row)
+    assert _loss_sweep.chunk_tokens(x, len(weight)) <= tokens
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_matches_dense_over_several_chunks(device, dtype, options, monkeypatch):
+    x, weight, labels = problem(22, 16, 75, device, dtype, options.get("ignore_index", -100))
+    limit_chunks(monkeypatch, x, weight, 8)
+    bias = torch.randn(75, device=device).to(dtype)
+    upstream = torch.randn(22 if options.get("reduction") == "none" else (), device=device)
+    assert_as_accurate_as_dense(labels, x, weight, bias, upstream=upstream, **options)
+
+
+@given(
+    shape=st.lists(st.integers(0, 3), max_size=3), hidden=st.sampled_from([1, 7]), vocab=st.sampled_from([1, 2, 4099])
+)
+def test_any_shape(device, shape, hidden, vocab):
+    x = torch.randn(*shape, 2 * hidden, device=device)[..., ::2]
+    labels = torch.randint(vocab, shape, device=device, dtype=torch.int32)
+    assert_as_accurate_as_dense(labels, x, torch.randn(hidden, vocab, device=device).T)
+
+
+@pytest.fixture
+def epilogue(backend, device, monkeypatch):
+    """The dtype in which the kernels' epilogue path runs here. The interpreter cannot multiply bf16."""
+    if backend == "triton" and device == "cpu":
+        monkeypatch.setattr(_logit_chunks, "has_epilogue_kernel", lambda x: True)
+        return torch.float32
+    return torch.bfloat16
+
+
+@pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
+def test_epilogue_path(device, epilogue, options, monkeypatch):
+    x, weight, labels = problem(150, 72, 601, device, epilogue, options.get("ignore_index", -100))
+    labels[:3] = torch.tensor([0, 600, 256])
+    limit_chunks(monkeypatch, x, weight, 128)
+    upstream = torch.randn(150 if options.get("reduction") == "none" else (), device=device)
+    assert_as_accurate_as_dense(labels, x, weight, upstream=upstream, **options)
+    with torch.no_grad():
+        without_gradients = linear_cross_entropy(x, weight, labels, **options)
+    assert torch.equal(without_gradients, linear_cross_entropy(x.requires_grad_(), weight, labels, **options))
+
+
+@pytest.mark.parametrize("offset", [-128, 0, 128])
+@pytest.mark.parametrize("gap", [-200, -12, 50, 200])
+def test_extreme_logits(device, epilogue, offset, gap):
+    """All logits are near `offset`, but for one that is `gap` above the first token's label."""
+    x, weight, labels = problem(8, 16, 300, device, epilogue)
+    x[:, :2], weight[:, :2] = 0, 0
+    x[:, 0], weight[:, 0] = offset, 1
+    labels[0], x[0, 1] = 7, 1
+    weight[7 if gap < 0 else 290, 1] = abs(gap)
+    assert_as_accurate_as_dense(labels, x, weight, reduction="none", upstream=torch.ones(8, device=device))
+
+
+def test_bias_of_minus_infinity_masks_a_class(device):
+    x, weight, labels = problem(6, 8, 9, device)
+    bias = torch.zeros(9, device=device)
+    bias[5:] = -torch.inf
+    assert_as_accurate_as_dense(labels.clamp(max=4), x, weight, bias)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_nothing_to_count(device, epilogue, reduction):
+    x, weight, labels = problem(5, 8, 9, device, epilogue)
+    results = results_of(lambda x, w: linear_cross_entropy(x, w, labels.fill_(-100), reduction=reduction), x, weight)
+    assert all(result.count_nonzero() == 0 for result in results)
+
+
+@pytest.mark.parametrize(("low", "loss_scale"), [(torch.bfloat16, 1), (torch.float16, 65536)])
+def test_precision_over_64_chunks(low, loss_scale, monkeypatch):
+    on_gpu = torch.cuda.is_available()
+    x, weight, labels = problem(*((8192, 512, 32000) if on_gpu else (1024, 32, 500)), "cuda" if on_gpu else "cpu", low)
+    limit_chunks(monkeypatch, x, weight, len(x) // 64)
+    assert_as_accurate_as_dense(labels, x, weight, upstream=torch.tensor(loss_scale, device=x.device))
+
+
+def test_backward_twice_with_different_factors(device, epilogue):
+    x, weight, labels = problem(9, 8, 11, device, epilogue)
+    _, *exact = results_of(lambda x, w: dense_loss(x, w, labels), x.double(), weight.double())
+    loss = linear_cross_entropy(x.requires_grad_(), weight.requires_grad_(), labels)
+    first = torch.autograd.grad(3 * loss, (x, weight), retain_graph=True)
+    second = torch.autograd.grad(loss, (x, weight))
+    for tripled, plain, truth in zip(first, second, exact, strict=True):
+        assert_rounds_to(tripled, 3 * truth, roundings=3)
+        assert_rounds_to(plain, truth, roundings=3)
+
+
+@pytest.mark.parametrize("trained", [0, 1])
+def test_frozen_input_or_weight(device, epilogue, trained):
+    *tensors, labels = problem(9, 8, 11, device, epilogue)
+    exact = results_of(lambda x, w: dense_loss(x, w, labels), *(tensor.double() for tensor in tensors))
+    tensors[trained].requires_grad_()
+    linear_cross_entropy(*tensors, labels).backward()
+    assert_rounds_to(tensors[trained].grad, exact[1 + trained], roundings=3)
+
+
+@pytest.mark.parametrize("input_dtype", [torch.float32, torch.float16])
+def test_autocast(device, input_dtype):
+    x, weight, labels = problem(32, 16, 75, device)
+    with torch.autocast(device, torch.float16):
+        assert_as_accurate_as_dense(labels, x.half().to(input_dtype), weight, reduction="none")
+
+
+def test_head_logits_are_those_of_its_loss(device):
+    head = VocabParallelLMHead(8, 11, bias=True, logit_scale=3, softcap=2.0, device=device)
+    x, _, labels = problem(5, 8, 11, device)
+    torch.testing.assert_close(head(x), dense_logits(x, head.weight, head.bias, 3, 2.0))
+    torch.testing.assert_close(head(x, labels), torch.nn.functional.cross_entropy(head(x), labels))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"labels": torch.tensor([0, 5])}, IndexError, r"label 5 is outside \[0, 5\)"),
+        ({"labels": torch.tensor([0, -1])}, IndexError, "label -1"),
+        ({"labels": torch.tensor([0])}, ValueError, r"labels must have shape \(2,\)"),
+        ({"labels": torch.ones(2)}, TypeError, "int32 or int64"),
+        ({"x": torch.ones(2, 4)}, ValueError, "last dimension must be 3"),
+        ({"bias": torch.ones(4)}, ValueError, "bias must have shape"),
+        ({"reduction": "avg"}, ValueError, "'avg'"),
+        ({"label_smoothing": 2}, ValueError, "label_smoothing"),
+        ({"z_loss": -1}, ValueError, "z_loss"),
+        ({"softcap": 0}, ValueError, "softcap"),
+    ],
+)
+def test_bad_input(change, error, message):
+    arguments = {"x": torch.ones(2, 3), "weight": torch.ones(5, 3), "labels": torch.tensor([0, 1])}
+    with pytest.raises(error, match=message):
+        linear_cross_entropy(**{**arguments, **change})

@@ -1,0 +1,28 @@
+"""Drop-in tensor-parallel layers for PyTorch, on Triton kernels."""
+
+from tpembed import functional, testing
+from tpembed.distributed._data_parallel import data_parallel, no_sync, token_divisor
+from tpembed.distributed._gradients import clip_grad_norm_, param_groups
+from tpembed.distributed._mesh import data_rank, init_mesh
+from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.distributed._state import full_state_dict
+from tpembed.integrations._parallelize import parallelize
+from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
+
+__all__ = [
+    "SwiGLUMLP",
+    "VocabParallelEmbedding",
+    "VocabParallelLMHead",
+    "clip_grad_norm_",
+    "data_parallel",
+    "data_rank",
+    "full_state_dict",
+    "functional",
+    "init_mesh",
+    "no_sync",
+    "parallelize",
+    "param_groups",
+    "sum_gradients_over_tp",
+    "testing",
+    "token_divisor",
+]

@@ -1,0 +1,1 @@
+"""Meshes, shards, collectives and gradient utilities. The public names are in `tpembed`."""

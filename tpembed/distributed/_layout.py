@@ -1,0 +1,93 @@
+"""Which part of a tensor a rank holds."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+
+MeshLike = DeviceMesh | dist.ProcessGroup | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A rank's place among its tensor-parallel peers. The default is one device with plain tensors."""
+
+    mesh: DeviceMesh | None = None
+    rank: int = 0
+    size: int = 1
+    sequence_parallel: bool = False
+
+    @classmethod
+    def of(cls, mesh: MeshLike, sequence_parallel: bool = False) -> "Layout":
+        if mesh is None:
+            return cls(sequence_parallel=sequence_parallel)
+        tp_mesh = _tp_mesh(mesh)
+        return cls(tp_mesh, tp_mesh.get_local_rank(), tp_mesh.size(), sequence_parallel)
+
+    def __deepcopy__(self, memo: object) -> "Layout":
+        return self
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        assert self.mesh is not None
+        return self.mesh.get_group()
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.size > 1
+
+    def longest_shard(self, total: int) -> int:
+        return -(-total // self.size)
+
+    def span(self, total: int, rank: int | None = None) -> tuple[int, int]:
+        """The start and length of a rank's part of `total` rows. As with `torch.chunk`, it may be short or empty."""
+        longest = self.longest_shard(total)
+        start = min(longest * (self.rank if rank is None else rank), total)
+        return start, min(longest, total - start)
+
+    def device(self, requested: torch.device | str | int | None) -> torch.device:
+        """Where parameters go: the mesh's device, unless they are built on the meta device."""
+        device = torch.get_default_device() if requested is None else torch.device(requested)
+        if self.mesh is None or device.type == "meta":
+            return device
+        if requested is not None and device.type != self.mesh.device_type:
+            raise ValueError(f"device is {device}, but the mesh is on {self.mesh.device_type}")
+        return mesh_device(self.mesh)
+
+    def wrap(self, shard: torch.Tensor, shape: tuple[int, ...], dim: int) -> torch.Tensor:
+        """This rank's `shard` along `dim` as a DTensor of the given full shape."""
+        if self.mesh is None:
+            return shard
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(shard, self.mesh, [Shard(dim)], shape=torch.Size(shape), stride=stride)
+
+    def describe(self) -> str:
+        """The end of a module's `extra_repr`."""
+        sharding = "" if self.mesh is None else f", tp_rank={self.rank}, tp_size={self.size}"
+        return sharding + (", sequence_parallel=True" if self.sequence_parallel else "")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else local(tensor)
+
+
+def _tp_mesh(mesh: DeviceMesh | dist.ProcessGroup) -> DeviceMesh:
+    if isinstance(mesh, dist.ProcessGroup):
+        on_gpus = "nccl" in dist.get_backend_config(mesh) and torch.cuda.is_available()
+        return DeviceMesh.from_group(mesh, "cuda" if on_gpus else "cpu", mesh_dim_names=("tp",))
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, a ProcessGroup or None, not {type(mesh).__name__}")
+    names = mesh.mesh_dim_names or ()
+    if mesh.ndim == 1 and not set(names) & set(DATA_DIMS):
+        return mesh
+    if "tp" not in names:
+        raise ValueError(f"the mesh needs a dimension named 'tp', but its names are {names or None}")
+    return mesh["tp"]

@@ -1,0 +1,100 @@
+"""Creating, copying and initialising sharded parameters, never holding more than a shard of one."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._layout import Layout, local
+
+# Part of what a seed means: changing it changes every layer's initial weights.
+_BLOCK_ELEMENTS = 1 << 18
+
+
+def empty_parameter(
+    shape: tuple[int, ...], dim: int | None, layout: Layout, device: torch.device, dtype: torch.dtype | None
+) -> nn.Parameter:
+    """A parameter that is sharded along `dim`, or replicated and plain if that is `None`."""
+    local_shape = [layout.span(size)[1] if index == dim else size for index, size in enumerate(shape)]
+    data = torch.empty(local_shape, device=device, dtype=dtype)
+    return nn.Parameter(data if dim is None else layout.wrap(data, shape, dim))
+
+
+@torch.no_grad()
+def copy_parameter(
+    source: torch.Tensor, dim: int | None, layout: Layout, device: torch.device, dtype: torch.dtype | None
+) -> nn.Parameter:
+    """As `empty_parameter`, with the values that `source` has on the first TP rank."""
+    if dim is None:
+        data = source.to(device, dtype, copy=True)
+        return nn.Parameter(data if data.is_meta else from_first_rank(data, layout), source.requires_grad)
+    for rank in range(layout.size):
+        part = source.narrow(dim, *layout.span(source.shape[dim], rank))
+        part = part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        if layout.size > 1 and part.numel() and not part.is_meta:
+            dist.broadcast(part, group=layout.group, group_src=0)
+        if rank == layout.rank:
+            shard = part
+    return nn.Parameter(layout.wrap(shard, tuple(source.shape), dim), source.requires_grad)
+
+
+@torch.no_grad()
+def initialize(parameter: torch.Tensor, draw: Callable[[torch.Tensor, torch.Generator], object]) -> None:
+    """Fill `parameter` with the same full values however it is sharded, from one draw of the default generator.
+
+    Blocks of whole rows each get their own seed, so a rank draws only the blocks that it has a part of.
+    """
+    shard = local(parameter)
+    if shard.is_meta:
+        return
+    seed = int(torch.randint(1 << 62, (), device="cpu"))
+    if shard.numel() == 0:
+        return
+    offsets = shard_offsets(parameter)
+    width = parameter.shape[1] if parameter.ndim == 2 else 1
+    top, left = offsets[0], offsets[1] if parameter.ndim == 2 else 0
+    shard = shard.view(len(shard), -1)
+    bottom = top + len(shard)
+    block_rows = max(_BLOCK_ELEMENTS // width, 1)
+    generator = torch.Generator(shard.device)
+    for first in range(top // block_rows * block_rows, bottom, block_rows):
+        last = min(first + block_rows, parameter.shape[0])
+        block = torch.empty(last - first, width, device=shard.device, dtype=torch.float32)
+        draw(block, generator.manual_seed(seed + first // block_rows))
+        start, stop = max(first, top), min(last, bottom)
+        shard[start - top : stop - top] = block[start - first : stop - first, left : left + shard.shape[1]]
+
+
+@torch.no_grad()
+def zero_row(parameter: torch.Tensor, row: int) -> None:
+    """`parameter[row].zero_()`, which on a DTensor would silently do nothing."""
+    shard = local(parameter)
+    row -= shard_offsets(parameter)[0]
+    if 0 <= row < len(shard):
+        shard[row] = 0
+
+
+def shard_offsets(tensor: torch.Tensor) -> list[int]:
+    """Where this rank's part starts in the full tensor, in each dimension."""
+    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
+    if isinstance(tensor, DTensor):
+        # Innermost first: FSDP shards what tensor parallelism has left on a rank.
+        for mesh_dim, placement in reversed(list(enumerate(tensor.placements))):
+            if not placement.is_replicate():
+                assert isinstance(placement, Shard) or hasattr(placement, "dim")
+                mesh, dim = tensor.device_mesh, placement.dim
+                start, sizes[dim] = Layout(None, mesh.get_local_rank(mesh_dim), mesh.size(mesh_dim)).span(sizes[dim])
+                offsets[dim] += start
+    return offsets
+
+
+def shard_like(full: torch.Tensor, like: DTensor) -> DTensor:
+    """This rank's part of `full`, laid out as `like` is."""
+    part = full.detach()
+    for dim, (start, length) in enumerate(zip(shard_offsets(like), like.to_local().shape, strict=True)):
+        part = part.narrow(dim, start, length)
+    part = part.clone(memory_format=torch.contiguous_format)
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

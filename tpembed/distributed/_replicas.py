@@ -1,0 +1,87 @@
+"""Gradients of parameters that every TP rank holds a copy of."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._layout import Layout, MeshLike, local
+
+
+class ShardedModule(nn.Module):
+    """A module whose own backward pass gives each of its parameters a complete gradient, equal on all TP ranks."""
+
+
+def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
+    """Sum, over the TP ranks, the gradients of the replicated parameters of `module` and its submodules.
+
+    For parameters that see only this rank's part of the work, such as a norm's under sequence parallelism. Sharded
+    parameters and tpembed's own layers are left alone, and marking twice sums once. Returns `module`.
+    """
+    _install(module, Layout.of(mesh), summing=True)
+    return module
+
+
+def keep_gradients_equal(module: nn.Module, layout: Layout) -> None:
+    """Give all TP ranks the first one's gradients, which nondeterministic kernels would otherwise let drift."""
+    _install(module, layout, summing=False)
+
+
+class _GradientSync:
+    """A module's forward pre-hook. It hooks the parameters anew when FSDP, `to_empty` or a copy has replaced them."""
+
+    def __init__(self, layout: Layout, summing: bool) -> None:
+        self.layout = layout
+        self.summing = summing
+
+    def __call__(self, module: nn.Module, args: object = None) -> None:
+        for parameter in module.parameters(recurse=False):
+            if parameter.requires_grad and not hasattr(parameter, "_tpembed_sync") and _is_replicated(parameter):
+                parameter._tpembed_sync = self  # type: ignore[attr-defined]
+                parameter.register_hook(self.combine)
+
+    def combine(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is None:
+            return None
+        if grad.is_sparse:
+            raise NotImplementedError("sparse gradients of replicated parameters cannot be combined over TP ranks")
+        if isinstance(grad, DTensor):
+            if not _is_replicated(grad):
+                return grad
+            return DTensor.from_local(self._combine_local(local(grad)), grad.device_mesh, grad.placements)
+        return self._combine_local(grad)
+
+    def _combine_local(self, grad: torch.Tensor) -> torch.Tensor:
+        if not self.summing:
+            return from_first_rank(grad, self.layout)
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.layout.group)
+        return total
+
+
+def _install(root: nn.Module, layout: Layout, summing: bool) -> None:
+    if layout.size == 1:
+        return
+    for module in root.modules():
+        if isinstance(module, ShardedModule) or next(module.parameters(recurse=False), None) is None:
+            continue
+        sync = module.__dict__.get("_tpembed_sync")
+        if sync is None:
+            sync = module.__dict__["_tpembed_sync"] = _GradientSync(layout, summing)
+            module.register_forward_pre_hook(sync)
+        sync.summing |= summing
+        sync(module)
+    if summing:
+        # A parameter may be used by a parent, without a call to the module that holds it.
+        root.register_forward_pre_hook(_hook_descendants)
+
+
+def _hook_descendants(root: nn.Module, args: object) -> None:
+    for module in root.modules():
+        if sync := module.__dict__.get("_tpembed_sync"):
+            sync(module)
+
+
+def _is_replicated(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, DTensor) or all(placement.is_replicate() for placement in tensor.placements)

@@ -1,0 +1,27 @@
+"""A sharded model's weights, whole."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """The model's state as plain CPU tensors, which the unsharded model loads. Call it on every rank.
+
+    Tied weights stay one tensor. With `rank0_only`, the other ranks get an empty dict.
+    """
+    keep = not (rank0_only and dist.is_initialized() and dist.get_rank() != 0)
+    gathered: dict[int, Any] = {}
+    state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor):
+            if id(value) not in gathered:
+                whole = value.full_tensor() if isinstance(value, DTensor) else value
+                gathered[id(value)] = whole.detach().to("cpu", copy=True) if keep else None
+            value = gathered[id(value)]
+        state[key] = value
+    return state if keep else {}

@@ -1,0 +1,130 @@
+"""The methods of a Hugging Face model that sharding changes. They are set on the instance, never on its class.
+
+All use of transformers' private names is here: `_init_weights` and `_is_hf_initialized`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._parameters import initialize, zero_row
+from tpembed.distributed._random import share_random_state
+from tpembed.nn._base import Layer
+
+
+def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: bool) -> None:
+    """`logits` is `None` for a model with no language-model head."""
+    if logits is not None:
+        _override(model, "forward", _fused_forward(type(model).forward, logits))
+    if layout.size > 1 and hasattr(model, "generate"):
+        _override(model, "generate", _generate_in_step(type(model).generate, layout))
+    if attention_is_sharded:
+        model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
+    for part in {model, model.base_model}:
+        _override(part, "_init_weights", _init_weights)
+        _override(part, "resize_token_embeddings", _refuse_resizing)
+
+
+def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
+    """`init_weights` skips marked modules, and would otherwise overwrite pretrained weights in their replacements."""
+    for name, module in replacement.named_modules():
+        if getattr(source.get_submodule(name), "_is_hf_initialized", False):
+            module._is_hf_initialized = True  # type: ignore[assignment]
+
+
+def _override(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    # A bound method, which `copy.deepcopy` binds to the copy.
+    setattr(model, name, MethodType(function, model))
+
+
+def _fused_forward(stock_forward: Callable[..., Any], logits: str) -> Callable[..., Any]:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    positional = list(inspect.signature(stock_forward).parameters)[1:]
+
+    # `generate` and `Trainer` read the signature.
+    @functools.wraps(stock_forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = dict(**dict(zip(positional, args, strict=False)), **kwargs)
+        labels = kwargs.pop("labels", None)
+        if labels is None:
+            return stock_forward(self, **kwargs)
+        return_dict = kwargs.pop("return_dict", None)
+        wants_logits = logits == "always" or (logits == "auto" and not self.training)
+        logits_to_keep = kwargs.pop("logits_to_keep", 0)
+        keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
+        stock_loss = self.loss_function is ForCausalLMLoss
+        ignore_index = kwargs.get("ignore_index", -100)
+        targets = kwargs.get("shift_labels")
+        if targets is None:
+            targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+        divisor = kwargs.get("num_items_in_batch")
+
+        if wants_logits or not keeps_all or not stock_loss:
+            if divisor is None and stock_loss:
+                # The mean over no labels is 0 here too.
+                kwargs["num_items_in_batch"] = (targets != ignore_index).sum().clamp(min=1)
+            fields = dict(stock_forward(self, labels=labels, logits_to_keep=logits_to_keep, return_dict=True, **kwargs))
+            if not wants_logits:
+                del fields["logits"]
+        else:
+            fields = dict(self.model(return_dict=True, **kwargs))
+            hidden = fields.pop("last_hidden_state")
+            targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
+            loss = self.lm_head(
+                hidden, targets, ignore_index=ignore_index, reduction="mean" if divisor is None else "sum"
+            )
+            if isinstance(divisor, torch.Tensor):
+                divisor = divisor.to(loss.device)
+            fields["loss"] = loss if divisor is None else loss / divisor
+        output = CausalLMOutputWithPast(**fields)
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    return forward
+
+
+def _generate_in_step(stock_generate: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    @functools.wraps(stock_generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Ranks that sampled different tokens would add up parts of different sequences.
+        share_random_state(layout)
+        return stock_generate(self, *args, **kwargs)
+
+    return generate
+
+
+@torch.no_grad()
+def _init_weights(self: Any, module: Any) -> None:
+    """The stock method would skip tpembed's layers, and on a CPU give every rank the same shard of a DTensor."""
+    weight = getattr(module, "weight", None)
+    if not isinstance(module, Layer) and not (isinstance(module, nn.Linear) and isinstance(weight, DTensor)):
+        type(self)._init_weights(self, module)
+        return
+    if weight is self.get_input_embeddings().weight and module is not self.get_input_embeddings():
+        return
+    deviation = self.config.initializer_range
+    initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
+    if getattr(module, "bias", None) is not None:
+        local(module.bias).zero_()
+    if getattr(module, "padding_idx", None) is not None:
+        zero_row(module.weight, module.padding_idx)
+
+
+def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("call resize_token_embeddings before tpembed.parallelize, not after")
+
+
+def _refuse_attention_maps(backbone: Any, args: object, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", backbone.config.output_attentions):
+        raise NotImplementedError(
+            "output_attentions would give only this rank's heads; parallelize with attention=False"
+        )

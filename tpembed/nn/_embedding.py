@@ -1,0 +1,95 @@
+"""The embedding, sharded by vocabulary."""
+
+import math
+
+import torch
+from torch import nn
+
+from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
+from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
+from tpembed.ops._embedding import embedding
+
+
+class VocabParallelEmbedding(Layer):
+    """`nn.Embedding` with its rows split over the TP ranks, which must all pass the same ids.
+
+    Args:
+        padding_idx: A row of the whole table, which starts as zeros and gets no gradient.
+        scale: Multiplies the output.
+        sequence_parallel: Return only this rank's part of the sequence, which is the last dimension of the ids.
+        mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        scale: float | None = None,
+        sequence_parallel: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx {padding_idx} is not a row of a table with {num_embeddings} rows")
+        if scale is not None and not math.isfinite(scale):
+            raise ValueError(f"scale must be finite, not {scale}")
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.scale = None if scale is None else float(scale)
+        self._layout = Layout.of(mesh, sequence_parallel)
+        shape = (num_embeddings, embedding_dim)
+        self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
+        self.reset_parameters()
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Embedding,
+        *,
+        scale: float | None = None,
+        sequence_parallel: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> "VocabParallelEmbedding":
+        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank."""
+        check_embedding(module, "the embedding")
+        copy = cls(
+            *module.weight.shape,
+            padding_idx=module.padding_idx,
+            scale=scale,
+            sequence_parallel=sequence_parallel,
+            mesh=mesh,
+            device="meta",
+        )  # type: ignore[misc]
+        device = device_for_copy(module.weight, copy._layout, device)
+        copy.weight = copy_parameter(module.weight, 0, copy._layout, device, dtype)
+        return copy.train(module.training)
+
+    def reset_parameters(self) -> None:
+        initialize(self.weight, lambda block, generator: block.normal_(generator=generator))
+        if self.padding_idx is not None:
+            zero_row(self.weight, self.padding_idx)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        start, _ = self._layout.span(self.num_embeddings)
+        shard = local(self.weight)
+        return embedding(input, shard, start, self.num_embeddings, self.padding_idx, self.scale, self._layout)
+
+    def extra_repr(self) -> str:
+        options = {"padding_idx": self.padding_idx, "scale": self.scale}
+        described = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"{self.num_embeddings}, {self.embedding_dim}{described}{self._layout.describe()}"
+
+
+def check_embedding(module: nn.Embedding, name: str) -> None:
+    check_plain(module, nn.Embedding, name)
+    for option, default in (("max_norm", None), ("scale_grad_by_freq", False), ("sparse", False)):
+        if getattr(module, option) != default:
+            raise NotImplementedError(f"{name} has {option}={getattr(module, option)}, which is not supported")

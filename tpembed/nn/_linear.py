@@ -1,0 +1,58 @@
+"""The weight and bias of a sharded matrix product."""
+
+import math
+
+import torch
+from torch import nn
+
+from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
+from tpembed.nn._base import Device, Layer, device_for_copy
+
+
+class LinearShard(Layer):
+    """Parameters named and initialised as in `nn.Linear`, split by output (`dim` 0) or by input (`dim` 1)."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        dim: int,
+        layout: Layout,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self._layout, self._dim = layout, dim
+        # Partial sums share one bias, which every rank holds.
+        self._bias_dim = 0 if dim == 0 else None
+        device = layout.device(device)
+        self.weight = empty_parameter((out_features, in_features), dim, layout, device, dtype)
+        self.register_parameter(
+            "bias", empty_parameter((out_features,), self._bias_dim, layout, device, dtype) if bias else None
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_features)
+        for parameter in self.parameters(recurse=False):
+            initialize(parameter, lambda block, generator: block.uniform_(-bound, bound, generator=generator))
+        if self.bias is not None and self._bias_dim is None and not self.bias.is_meta:
+            # The ranks may have different seeds.
+            local(self.bias).copy_(from_first_rank(local(self.bias), self._layout))
+
+    def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> None:
+        device = device_for_copy(linear.weight, self._layout, device)
+        self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)
+        if linear.bias is not None:
+            self.bias = copy_parameter(linear.bias, self._bias_dim, self._layout, device, dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

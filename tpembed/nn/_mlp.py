@@ -1,0 +1,99 @@
+"""The gated MLP, sharded by its intermediate dimension."""
+
+import torch
+from torch import nn
+
+from tpembed.distributed._layout import Layout, MeshLike, local, local_or_none
+from tpembed.distributed._replicas import ShardedModule
+from tpembed.nn._base import Device, check_sizes, check_unmodified
+from tpembed.nn._linear import LinearShard
+from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
+from tpembed.ops._mlp import swiglu_mlp
+from tpembed.ops._swiglu import check_activation
+
+
+class SwiGLUMLP(ShardedModule):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one operation, with one all-reduce each way.
+
+    For the backward pass it keeps its input and the two pre-activations.
+
+    Args:
+        activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
+        sequence_parallel: Input and output are this rank's part of dimension -2.
+        recompute: Keep only the input, and compute the pre-activations again in the backward pass.
+        mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        bias: bool = False,
+        activation: str = "silu",
+        sequence_parallel: bool = False,
+        recompute: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        check_activation(activation)
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.activation, self.recompute = activation, recompute
+        self._layout = Layout.of(mesh, sequence_parallel)
+        self.gate_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
+        self.up_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
+        self.down_proj = LinearShard(intermediate_size, hidden_size, bias, 1, self._layout, device, dtype)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        *,
+        activation: str | None = None,
+        sequence_parallel: bool = False,
+        recompute: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> "SwiGLUMLP":
+        """A copy of a Llama-style MLP, with the weights that it has on the first TP rank. Call it on every rank.
+
+        The activation is found by trying the module's `forward`, and one that does anything more is refused. Pass
+        `activation` to vouch for a module whose `forward` cannot be tried on the CPU.
+        """
+        activation = mlp_activation(module, "the MLP", activation)
+        intermediate_size, hidden_size = module.get_parameter("gate_proj.weight").shape
+        copy = cls(
+            hidden_size,
+            intermediate_size,
+            activation=activation,
+            sequence_parallel=sequence_parallel,
+            recompute=recompute,
+            mesh=mesh,
+            device="meta",
+        )
+        for name in PROJECTIONS:
+            getattr(copy, name)._copy_from(getattr(module, name), device, dtype)
+        return copy.train(module.training)
+
+    def reset_parameters(self) -> None:
+        for name in PROJECTIONS:
+            getattr(self, name).reset_parameters()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        projections = (self.gate_proj, self.up_proj, self.down_proj)
+        for name, projection in zip(PROJECTIONS, projections, strict=True):
+            if type(projection) is not LinearShard:
+                raise NotImplementedError(
+                    f"{name} is now a {type(projection).__name__}, which the fused MLP would skip"
+                )
+            check_unmodified(projection, name)
+        weights = tuple(local(projection.weight) for projection in projections)
+        biases = tuple(local_or_none(projection.bias) for projection in projections)
+        return swiglu_mlp(x, weights, biases, self.activation, self.recompute, self._layout)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, recompute={self.recompute}{self._layout.describe()}"

@@ -1,0 +1,78 @@
+"""Deciding whether another module computes exactly what `SwiGLUMLP` does."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tpembed.nn._base import check_plain, check_unmodified
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"), "gelu": F.gelu}
+
+
+def mlp_activation(module: nn.Module, name: str, claimed: str | None = None) -> str:
+    """The activation of a module that is `down_proj(activation(gate_proj(x)) * up_proj(x))`. Others are refused."""
+    for projection in PROJECTIONS:
+        if not hasattr(module, projection):
+            raise NotImplementedError(f"{name}, a {type(module).__name__}, has no {projection}")
+        check_plain(getattr(module, projection), nn.Linear, f"{projection} of {name}")
+    for submodule in module.modules():
+        check_unmodified(submodule, name)
+        if isinstance(submodule, nn.Dropout) and submodule.p > 0:
+            raise NotImplementedError(f"{name} has dropout, which SwiGLUMLP would drop")
+    if extra := [key for key in module.state_dict() if key.split(".")[0] not in PROJECTIONS]:
+        raise NotImplementedError(f"{name} has {', '.join(extra)}, which SwiGLUMLP would drop")
+    gate, up, down = (getattr(module, projection).weight.shape for projection in PROJECTIONS)
+    if not gate == up == down[::-1]:
+        raise ValueError(f"the projections of {name} do not fit together: {tuple(gate)}, {tuple(up)}, {tuple(down)}")
+    return claimed or _observed_activation(module, name, gate[1])
+
+
+class _Probe(nn.Module):
+    """Stands in for a projection: records what it is given, and returns fixed values."""
+
+    def __init__(self, output: torch.Tensor) -> None:
+        super().__init__()
+        self.output = output
+        self.inputs: list[torch.Tensor] = []
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.inputs.append(x.clone())
+        return self.output.clone()
+
+
+@torch.no_grad()
+def _observed_activation(module: nn.Module, name: str, hidden_size: int) -> str:
+    """Run the module's own `forward` around stand-in projections, which shows multipliers, clamps and dropout too."""
+
+    def values(turn: float) -> torch.Tensor:
+        # Both signs, from 0.01 to 10,000 in magnitude.
+        steps = torch.arange(max(1024 // hidden_size, 2) * hidden_size, dtype=torch.float64, device="cpu")
+        return (torch.sin(steps * turn) * 10 ** (6 * steps / len(steps) - 2)).view(1, -1, hidden_size)
+
+    x = values(1.0)
+    gate, up, down = (_Probe(values(turn)) for turn in (1.7, 2.3, 2.9))
+    probed = copy.copy(module)
+    probed._modules = {**module._modules, "gate_proj": gate, "up_proj": up, "down_proj": down}
+    probed.training = True
+    refusal = f"{name}, a {type(module).__name__}, does not compute down_proj(activation(gate_proj(x)) * up_proj(x))"
+    try:
+        with torch.random.fork_rng(devices=[]):
+            y = probed.forward(x.clone())
+    except Exception as error:
+        raise NotImplementedError(f"{refusal} when tried, but raises {error!r}") from error
+
+    def is_only(seen: list[torch.Tensor], expected: torch.Tensor) -> bool:
+        return (
+            len(seen) == 1
+            and seen[0].shape == expected.shape
+            and torch.allclose(seen[0].double(), expected, 1e-6, 1e-6)
+        )
+
+    if isinstance(y, torch.Tensor) and is_only(gate.inputs, x) and is_only(up.inputs, x) and is_only([y], down.output):
+        for activation, function in _ACTIVATIONS.items():
+            if is_only(down.inputs, function(gate.output) * up.output):
+                return activation
+    raise NotImplementedError(f"{refusal} with silu, gelu or its tanh form")

@@ -1,0 +1,1 @@
+"""One operation a file. The public names are in `tpembed.functional`."""

@@ -1,0 +1,41 @@
+"""Argument checks that several operations share."""
+
+import torch
+from torch.distributed.tensor import DTensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_float(name: str, tensor: torch.Tensor) -> None:
+    _check_dtype(name, tensor, FLOAT_DTYPES, "float16, bfloat16, float32 or float64")
+
+
+def check_ids(name: str, tensor: torch.Tensor) -> None:
+    _check_dtype(name, tensor, (torch.int32, torch.int64), "int32 or int64")
+
+
+def check_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} and {other_name} must be on one device, not {tensor.device} and {other.device}")
+
+
+def check_hidden_states(x: torch.Tensor, weight: torch.Tensor) -> None:
+    check_float("the input", x)
+    check_same_device("the input", x, "the weight", weight)
+    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")
+
+
+def check_in_range(name: str, ids: torch.Tensor, valid: torch.Tensor, limit: int) -> None:
+    """An `IndexError` on the CPU. On a GPU, a device-side assertion, so that the host need not wait."""
+    if ids.is_cuda:
+        torch._assert_async(valid.all(), f"tpembed: a {name} is outside [0, {limit})")
+    elif not valid.all():
+        raise IndexError(f"{name} {int(ids[~valid][0])} is outside [0, {limit})")
+
+
+def _check_dtype(name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], described: str) -> None:
+    if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor):
+        raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {described}, not {tensor.dtype}")

@@ -1,0 +1,74 @@
+"""How an operation reaches its implementation: kernel or PyTorch, eager or compiled, and in which dtype."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def uses_kernels(tensor: torch.Tensor) -> bool:
+    """The one place that chooses, so that tests can send CPU tensors to Triton's interpreter."""
+    return tensor.is_cuda
+
+
+@functools.cache
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
+    """Register a function as `torch.ops.tpembed.<name>`, which `torch.compile` keeps whole.
+
+    Eager calls skip the dispatcher, which costs more than a small kernel. `fake` gives the outputs' shapes.
+    """
+
+    def register(function: _Function) -> _Function:
+        registered = torch.library.custom_op(f"tpembed::{name}", function, mutates_args=mutates)
+        registered.register_fake(fake)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            if torch.compiler.is_compiling() or any(map(_has_no_data, args)):
+                return registered(*args)
+            return function(*args)
+
+        return cast(_Function, call)
+
+    return register
+
+
+def _has_no_data(argument: object) -> bool:
+    """Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher can unwrap."""
+    return isinstance(argument, torch.Tensor) and (type(argument) not in _PLAIN_TYPES or argument.is_meta)
+
+
+def math_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def product_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply these."""
+
+    def after_autocast(tensor: torch.Tensor) -> torch.dtype:
+        device_type = tensor.device.type
+        if tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+        return tensor.dtype
+
+    for parameter in parameters:
+        if parameter is not None and after_autocast(parameter) != after_autocast(x):
+            raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")
+    return after_autocast(x)
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """`x` as a matrix with the same last dimension, which may be empty."""
+    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)

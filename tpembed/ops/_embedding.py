@@ -1,0 +1,98 @@
+"""The vocabulary-sharded lookup."""
+
+from typing import Any
+
+import torch
+
+from tpembed.distributed._collectives import check_sequence_splits, collect, reduce, refuse_second_derivative
+from tpembed.distributed._layout import Layout
+from tpembed.ops import _dispatch
+from tpembed.ops._checks import check_float, check_ids, check_in_range, check_same_device
+from tpembed.ops._dispatch import as_rows, math_dtype, needs_grad, operator
+
+_ONE_DEVICE = Layout()
+
+
+def sharded_embedding(ids: torch.Tensor, weight: torch.Tensor, start_index: int = 0) -> torch.Tensor:
+    """One rank's step of a sharded lookup: row `id - start_index` of `weight` if there is one, and zeros if not."""
+    if not isinstance(start_index, int) or start_index < 0:
+        raise ValueError(f"start_index must be an integer that is not negative, not {start_index!r}")
+    return embedding(ids, weight, start_index, None, None, None, _ONE_DEVICE)
+
+
+def embedding(
+    ids: torch.Tensor,
+    shard: torch.Tensor,
+    start: int,
+    vocab_size: int | None,
+    padding_idx: int | None,
+    scale: float | None,
+    layout: Layout,
+) -> torch.Tensor:
+    """The lookup summed over the layout's ranks. Given `vocab_size`, an id outside it is an error."""
+    check_ids("ids", ids)
+    check_float("the weight", shard)
+    check_same_device("ids", ids, "the weight", shard)
+    if shard.ndim != 2:
+        raise ValueError(f"the weight must be a matrix, but its shape is {tuple(shard.shape)}")
+    check_sequence_splits(ids.shape[-1] if ids.ndim else None, layout)
+    if needs_grad(shard):
+        return _Embedding.apply(ids, shard, start, vocab_size, padding_idx, scale, layout)
+    return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        ids: torch.Tensor,
+        shard: torch.Tensor,
+        start: int,
+        vocab_size: int | None,
+        padding_idx: int | None,
+        scale: float | None,
+        layout: Layout,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(ids)
+        ctx.layout = layout
+        ctx.settings = (start, shard.shape[0], -1 if padding_idx is None else padding_idx - start, scale)
+        return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative("the embedding")
+        (ids,) = ctx.saved_tensors
+        grad_shard = _scatter(as_rows(collect(grad, ctx.layout)), ids.reshape(-1), *ctx.settings)
+        return None, grad_shard, None, None, None, None, None
+
+
+@operator("gather_rows", fake=lambda ids, shard, *_: shard.new_empty((*ids.shape, shard.shape[1])))
+def _gather(
+    ids: torch.Tensor, shard: torch.Tensor, start: int, vocab_size: int | None, scale: float | None
+) -> torch.Tensor:
+    if vocab_size is not None and not ids.is_cuda:
+        check_in_range("id", ids, (ids >= 0) & (ids < vocab_size), vocab_size)
+    if _dispatch.uses_kernels(shard):
+        from tpembed_kernels.gather import gather_rows
+
+        return gather_rows(ids, shard, start, vocab_size, scale)
+    rows = ids.long() - start
+    owned = (rows >= 0) & (rows < len(shard))
+    out = shard.new_zeros((*ids.shape, shard.shape[1]))
+    out[owned] = shard[rows[owned]]
+    return out if scale is None else out.mul_(scale)
+
+
+@operator("scatter_rows", fake=lambda grad, ids, start, owned_rows, *_: grad.new_empty((owned_rows, grad.shape[1])))
+def _scatter(
+    grad: torch.Tensor, ids: torch.Tensor, start: int, owned_rows: int, padding_row: int, scale: float | None
+) -> torch.Tensor:
+    rows = ids.long() - start
+    if _dispatch.uses_kernels(grad):
+        from tpembed_kernels.scatter import scatter_rows
+
+        return scatter_rows(grad, rows, owned_rows, padding_row, scale)
+    owned = (rows >= 0) & (rows < owned_rows) & (rows != padding_row)
+    total = grad.new_zeros((owned_rows, grad.shape[1]), dtype=math_dtype(grad.dtype))
+    total.index_add_(0, rows[owned], grad[owned].to(total.dtype))
+    return (total if scale is None else total.mul_(scale)).to(grad.dtype)

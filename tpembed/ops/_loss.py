@@ -1,0 +1,185 @@
+"""The head's product and the cross-entropy loss as one autograd operation."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from tpembed.distributed._collectives import (
+    check_sequence_parts,
+    check_sequence_splits,
+    collect,
+    reduce,
+    refuse_second_derivative,
+)
+from tpembed.distributed._layout import Layout
+from tpembed.ops import _dispatch
+from tpembed.ops._checks import check_float, check_hidden_states, check_ids, check_same_device
+from tpembed.ops._dispatch import as_rows, math_dtype, needs_grad, product_dtype
+from tpembed.ops._loss_sweep import sweep
+
+Tensor = torch.Tensor
+
+
+class LossOptions(NamedTuple):
+    ignore_index: int
+    logit_scale: float
+    softcap: float | None
+    label_smoothing: float
+    z_loss: float
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(x, weight, bias).float(), labels)`, holding only a bounded chunk of the logits.
+
+    The options are those of `VocabParallelLMHead`. Labels are not shifted. The mean over no counted labels is 0.
+    """
+    check_float("the weight", weight)
+    if weight.ndim != 2 or weight.shape[0] == 0:
+        raise ValueError(f"the weight must be a matrix with a row a class, but its shape is {tuple(weight.shape)}")
+    if bias is not None:
+        check_float("the bias", bias)
+        check_same_device("the bias", bias, "the weight", weight)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"the bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
+    check_logit_transform(logit_scale, softcap)
+    options = LossOptions(ignore_index, float(logit_scale), softcap, label_smoothing, z_loss)
+    return sharded_cross_entropy(x, weight, bias, labels, weight.shape[0], reduction, options, Layout())
+
+
+def check_logit_transform(logit_scale: float, softcap: float | None) -> None:
+    if not -math.inf < logit_scale < math.inf:
+        raise ValueError(f"logit_scale must be finite, not {logit_scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
+
+
+def sharded_cross_entropy(
+    x: Tensor,
+    shard: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    vocab_size: int,
+    reduction: str,
+    options: LossOptions,
+    layout: Layout,
+) -> Tensor:
+    check_hidden_states(x, shard)
+    check_ids("labels", labels)
+    check_same_device("labels", labels, "the input", x)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= options.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {options.label_smoothing}")
+    if not 0 <= options.z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, not {options.z_loss}")
+    check_sequence_splits(labels.shape[-1] if labels.ndim else None, layout)
+    check_sequence_parts(x, layout)
+    tokens = (*x.shape[:-2], x.shape[-2] * layout.size) if layout.splits_sequence else tuple(x.shape[:-1])
+    if labels.shape != tokens:
+        raise ValueError(f"labels must have shape {tokens}, one for each token, not {tuple(labels.shape)}")
+    x = x.to(product_dtype(x, shard, bias))
+    wanted = [needs_grad(tensor) for tensor in (x, shard, bias)]
+    return _Loss.apply(x, shard, bias, labels, vocab_size, reduction, options, layout, wanted)
+
+
+class _Loss(torch.autograd.Function):
+    """A scalar loss's gradients are known up to one factor, so the forward pass computes them while it has the logits.
+
+    The backward pass sweeps again where that cannot be: for `reduction="none"`, for a second pass through a retained
+    graph, and in fp16, where gradients underflow unless the loss scale is applied before they are rounded.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        shard: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        vocab_size: int,
+        reduction: str,
+        options: LossOptions,
+        layout: Layout,
+        wanted: list[bool],
+    ) -> Tensor:
+        ctx.settings = (vocab_size, options, layout)
+        ctx.wanted = wanted
+        weights = (labels != options.ignore_index).to(math_dtype(x.dtype))
+        if reduction == "mean":
+            weights = weights / weights.sum().clamp(min=1)
+        early = any(wanted) and reduction != "none" and x.dtype != torch.float16
+        losses, *gradients = _sweep(
+            x, shard, bias, labels, weights if early else None, wanted if early else [False] * 3, *ctx.settings
+        )
+        ctx.save_for_backward(x, shard, bias, labels, weights)
+        ctx.gradients = gradients if early else None
+        if reduction == "none":
+            return losses.view(labels.shape).clone()
+        return (losses * weights.view(-1)).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("the fused loss")
+        x, shard, bias, labels, weights = ctx.saved_tensors
+        gradients, layout = ctx.gradients, ctx.settings[2]
+        if gradients is None:
+            _, *gradients = _sweep(x, shard, bias, labels, weights * grad, ctx.wanted, *ctx.settings)
+            grad = grad.new_ones(())
+        elif not torch.compiler.is_compiling():
+            # They are scaled in place and handed to autograd, which keeps a tensor that no one else holds.
+            ctx.gradients = None
+        grad_x, row_factors, grad_shard, grad_bias = gradients
+        wants_x, wants_shard, wants_bias = ctx.wanted
+        return (
+            reduce(_rescale(grad_x, grad, row_factors).view(*labels.shape, x.shape[-1]), layout) if wants_x else None,
+            _rescale(grad_shard, grad, None) if wants_shard else None,
+            grad_bias * grad if wants_bias else None,
+            *[None] * 6,
+        )
+
+
+def _sweep(
+    x: Tensor,
+    shard: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    weights: Tensor | None,
+    wanted: list[bool],
+    vocab_size: int,
+    options: LossOptions,
+    layout: Layout,
+) -> list[Tensor]:
+    return sweep(
+        as_rows(collect(x, layout)).contiguous(),
+        shard,
+        bias,
+        labels.reshape(-1).long(),
+        None if weights is None else weights.reshape(-1),
+        wanted,
+        layout.span(vocab_size)[0],
+        vocab_size,
+        *options,
+        layout.group.group_name if layout.size > 1 else None,
+    )
+
+
+def _rescale(matrix: Tensor, factor: Tensor, row_factors: Tensor | None) -> Tensor:
+    if _dispatch.uses_kernels(matrix) and not torch.compiler.is_compiling():
+        from tpembed_kernels.rescale import rescale_
+
+        return rescale_(matrix, factor, row_factors)
+    factor = factor.view(1, 1) if row_factors is None else row_factors[:, None] * factor
+    return (matrix * factor).to(matrix.dtype) if torch.compiler.is_compiling() else matrix.mul_(factor)

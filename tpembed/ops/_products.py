@@ -1,0 +1,28 @@
+"""Matrix products into a buffer that may be wider than their operands."""
+
+import torch
+
+
+def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
+    """`out = a @ b`, or `out += a @ b`, rounded once to the dtype of `out`. Autocast does not apply."""
+    if a.shape[1] == 0 or out.numel() == 0:
+        return out if accumulate else out.zero_()
+    if out.dtype == a.dtype:
+        return torch.addmm(out, a, b, out=out) if accumulate else torch.mm(a, b, out=out)
+    if not a.is_cuda:
+        return product_into(out, a.to(out.dtype), b.to(out.dtype), accumulate)
+    if accumulate:
+        return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    return torch.mm(a, b, out_dtype=out.dtype, out=out)
+
+
+def linear_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`out = F.linear(x, weight, bias)` in the dtype of `x`."""
+    if bias is None:
+        return product_into(out, x, weight.to(x.dtype).T)
+    return torch.addmm(bias.to(x.dtype), x, weight.to(x.dtype).T, out=out)
+
+
+def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
+    """The dtype to produce a parameter's gradient in: under autocast, fp32 weights need no separate cast."""
+    return torch.float32 if parameter == torch.float32 else compute
