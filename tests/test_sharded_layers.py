@@ -218,10 +218,16 @@ def compiled_matches_dense(sequence_parallel):
         tpembed.sum_gradients_over_tp(model.norm, mesh)
     dense = DenseTied(model)
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     ids, labels = torch.randint(301, (2, 3, 12), device=device)
     labels[:, ::4] = -100
-    losses = compiled(ids, labels), dense(ids, labels)
+
+    def both_uses_of_the_head():
+        return model(ids, labels) + model.head(model.embedding(ids)).sin().mean()
+
+    compiled = torch.compile(
+        both_uses_of_the_head, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
+    losses = compiled(), dense(ids, labels) + dense.head(dense.embedding(ids)).sin().mean()
     close(*losses)
     torch.autograd.backward(losses)
     assert_same_gradients(model, dense)

@@ -97,3 +97,12 @@ def test_second_derivative_is_refused():
         torch.autograd.grad(swiglu(x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         swiglu_backward(torch.ones(2), x).sum().backward()
+
+
+def test_compiles_without_a_graph_break():
+    x = torch.randn(3, 8)
+    compiled = torch.compile(swiglu, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results_of(compiled, x), results_of(dense, x))
+    amax = torch.zeros(1)
+    compiled(x, out_dtype=torch.float8_e4m3fn, amax=amax)
+    assert amax == dense(x).abs().max()

@@ -37,9 +37,9 @@ def _exponentiate(
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    cols = first_col + tl.arange(0, raw.shape[1])[None, :]
+    cols = tl.arange(0, raw.shape[1])[None, :]
     logits, slope = transform_logits(raw, SCALE, SOFTCAP)
-    others = tl.where((cols < width) & (cols != column[:, None]), logits, float("-inf"))
+    others = tl.where((cols < width - first_col) & (cols != (column - first_col)[:, None]), logits, float("-inf"))
     exps = tl.exp2(others * _LOG2_E - (reference * _LOG2_E)[:, None])
     if out is not None:
         out.store([first_row, first_col], (exps * slope).to(out.dtype))
@@ -84,7 +84,7 @@ def _exp_product_kernel(
         down, across = _tile_origin(finished_tile, tiles_down, tiles_across, GROUP)
         top, left = down * BLOCK_ROWS, across * BLOCK_COLS
         token = top + tl.arange(0, BLOCK_ROWS)
-        column = tl.load(columns_ptr + token, mask=token < tokens, other=-1)
+        column = tl.load(columns_ptr + token, mask=token < tokens, other=-1).to(tl.int32)
         reference = tl.load(reference_ptr + token, mask=token < tokens, other=0.0)
         # Storing in halves leaves shared memory for a fourth pipeline stage.
         first, second = raw.reshape(BLOCK_ROWS, 2, BLOCK_COLS // 2).permute(0, 2, 1).split()

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.runtime import block_width, ceil_div, launch, math_dtype, as_matrix
+from tpembed_kernels.runtime import as_matrix, block_width, ceil_div, launch, math_dtype
 
 _SEGMENT = tl.constexpr(32)
 _TOKENS_A_LOAD = tl.constexpr(4)

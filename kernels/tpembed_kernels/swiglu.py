@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.runtime import launch, math_dtype, tiling, as_matrix
+from tpembed_kernels.runtime import as_matrix, launch, math_dtype, tiling
 from tpembed_kernels.tiles import tile_indices
 
 

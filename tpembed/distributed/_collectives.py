@@ -36,22 +36,31 @@ def start_reduce(partial: torch.Tensor, layout: Layout) -> Callable[[], torch.Te
     """Start summing the ranks' contiguous `partial`, which is overwritten. The function returned waits for the sum."""
     if layout.size == 1:
         return lambda: partial
-    # The compiler schedules collectives by itself.
-    overlap = not torch.compiler.is_compiling()
     if layout.sequence_parallel:
-        parts = partial.unflatten(-2, (layout.size, partial.shape[-2] // layout.size)).movedim(-3, 0).contiguous()
-        total = parts.new_empty(parts.shape[1:])
-        work = _reduce_scatter(total.view(-1), parts.view(-1), group=layout.group, async_op=overlap)
+        partial = partial.unflatten(-2, (layout.size, partial.shape[-2] // layout.size)).movedim(-3, 0).contiguous()
+    if torch.compiler.is_compiling():
+        total = _traceable_reduce(partial, layout)
+        return lambda: total
+    if layout.sequence_parallel:
+        total = partial.new_empty(partial.shape[1:])
+        work = _reduce_scatter(total.view(-1), partial.view(-1), group=layout.group, async_op=True)
     else:
         total = partial
-        work = dist.all_reduce(total, group=layout.group, async_op=overlap)
+        work = dist.all_reduce(total, group=layout.group, async_op=True)
 
     def wait() -> torch.Tensor:
-        if overlap:
-            work.wait()
+        work.wait()
         return total
 
     return wait
+
+
+def _traceable_reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
+    # Compiled by PyTorch 2.11, an autograd function that returns a tensor it changed in place gets no gradient.
+    collectives, name = torch.ops._c10d_functional, layout.group.group_name
+    if layout.sequence_parallel:
+        return collectives.wait_tensor(collectives.reduce_scatter_tensor(partial, "sum", layout.size, name))[0]
+    return collectives.wait_tensor(collectives.all_reduce(partial, "sum", name))
 
 
 def reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
