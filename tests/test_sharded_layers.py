@@ -225,7 +225,7 @@ def compiled_matches_dense(sequence_parallel):
         return model(ids, labels) + model.head(model.embedding(ids)).sin().mean()
 
     compiled = torch.compile(
-        both_uses_of_the_head, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
+        both_uses_of_the_head, fullgraph=True
     )
     losses = compiled(), dense(ids, labels) + dense.head(dense.embedding(ids)).sin().mean()
     close(*losses)

@@ -6,23 +6,13 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpembed_kernels.logit_transform import transform_logits
+from tpembed_kernels.products import halves, multiprocessors, tile_origin
 from tpembed_kernels.runtime import ceil_div, launch
 
 TILE_COLS = 256
 _TILE_ROWS = 128
 _TILE_DEPTH = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _tile_origin(
-    tile: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tensor, GROUP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Walk down bands of GROUP tile rows, so that programs running together share operands in the L2 cache."""
-    band_top = tile // (GROUP * tiles_across) * GROUP
-    band_height = tl.minimum(tiles_down - band_top, GROUP)
-    within = tile % (GROUP * tiles_across)
-    return band_top + within % band_height, within // band_height
 
 
 @triton.jit
@@ -62,36 +52,32 @@ def _exp_product_kernel(
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     PROGRAMS: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    tiles_down = tl.cdiv(tokens, BLOCK_ROWS)
-    tiles_across = tl.cdiv(width, BLOCK_COLS)
-    tiles = tiles_down * tiles_across * tl.load(wanted_ptr)
+    tiles = tl.cdiv(tokens, BLOCK_ROWS) * tl.cdiv(width, BLOCK_COLS) * tl.load(wanted_ptr)
     # The epilogue counts tiles by itself, which lets the next tile's loads start before it.
     finished_tile = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
-        down, across = _tile_origin(tile, tiles_down, tiles_across, GROUP)
+        top, left = tile_origin(tile, tokens, width, BLOCK_ROWS, BLOCK_COLS)
         raw = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
         for step in range(tl.cdiv(depth, BLOCK_DEPTH)):
-            x_tile = x.load([down * BLOCK_ROWS, step * BLOCK_DEPTH])
-            weight_tile = weight.load([across * BLOCK_COLS, step * BLOCK_DEPTH])
+            x_tile = x.load([top, step * BLOCK_DEPTH])
+            weight_tile = weight.load([left, step * BLOCK_DEPTH])
             raw = tl.dot(x_tile, weight_tile.T, raw)
 
         finished_tile += PROGRAMS
-        down, across = _tile_origin(finished_tile, tiles_down, tiles_across, GROUP)
-        top, left = down * BLOCK_ROWS, across * BLOCK_COLS
+        top, left = tile_origin(finished_tile, tokens, width, BLOCK_ROWS, BLOCK_COLS)
         token = top + tl.arange(0, BLOCK_ROWS)
         column = tl.load(columns_ptr + token, mask=token < tokens, other=-1).to(tl.int32)
         reference = tl.load(reference_ptr + token, mask=token < tokens, other=0.0)
-        # Storing in halves leaves shared memory for a fourth pipeline stage.
-        first, second = raw.reshape(BLOCK_ROWS, 2, BLOCK_COLS // 2).permute(0, 2, 1).split()
+        first, second = halves(raw)
         sum_a, max_a = _exponentiate(first, out, top, left, column, reference, width, SCALE, SOFTCAP)
         sum_b, max_b = _exponentiate(second, out, top, left + BLOCK_COLS // 2, column, reference, width, SCALE, SOFTCAP)
-        tl.store(sums_ptr + across * tokens + token, sum_a + sum_b, mask=token < tokens)
-        tl.store(maxima_ptr + across * tokens + token, tl.maximum(max_a, max_b), mask=token < tokens)
+        partial = left // BLOCK_COLS * tokens + token
+        tl.store(sums_ptr + partial, sum_a + sum_b, mask=token < tokens)
+        tl.store(maxima_ptr + partial, tl.maximum(max_a, max_b), mask=token < tokens)
 
 
 def exp_product(
@@ -111,8 +97,7 @@ def exp_product(
     out. The launch does nothing if `wanted`, on the device, is 0.
     """
     (tokens, depth), width = x.shape, weight.shape[0]
-    # Without a GPU, this is Triton's interpreter.
-    programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    programs = multiprocessors(x.device)
     launch(
         _exp_product_kernel,
         min(programs, ceil_div(tokens, _TILE_ROWS) * ceil_div(width, TILE_COLS)),
@@ -131,7 +116,6 @@ def exp_product(
         SCALE=scale,
         SOFTCAP=softcap,
         PROGRAMS=programs,
-        GROUP=16,
         BLOCK_ROWS=_TILE_ROWS,
         BLOCK_COLS=TILE_COLS,
         BLOCK_DEPTH=_TILE_DEPTH,

@@ -9,7 +9,7 @@ from tpembed_kernels.tiles import tile_indices
 
 
 @triton.jit
-def _activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its slope. Each is `a * gate(a)` for a gate between 0 and 1."""
     if ACTIVATION == "silu":
         gate = 1 / (1 + tl.exp(-a))
@@ -30,9 +30,9 @@ def _forward_kernel(
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_bits_ptr: tl.tensor,
-    tokens: int,
+    tokens: tl.int64,
     width: int,
-    x_stride: int,
+    x_stride: tl.int64,
     ACTIVATION: tl.constexpr,
     SATURATE_AT: tl.constexpr,
     MATH: tl.constexpr,
@@ -44,7 +44,7 @@ def _forward_kernel(
     a_ptrs = x_ptr + rows[:, None] * x_stride + cols[None, :]
     a = tl.load(a_ptrs, mask=inside, other=0.0).to(MATH)
     b = tl.load(a_ptrs + width, mask=inside, other=0.0).to(MATH)
-    activated, _ = _activate(a, ACTIVATION)
+    activated, _ = activate(a, ACTIVATION)
     y = activated * b
     if amax_bits_ptr is not None:
         # Magnitudes order as their bits do, and NaN comes last, so it is not lost.
@@ -62,10 +62,10 @@ def _backward_kernel(
     grad_ptr: tl.tensor,
     x_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
-    tokens: int,
+    tokens: tl.int64,
     width: int,
-    grad_stride: int,
-    x_stride: int,
+    grad_stride: tl.int64,
+    x_stride: tl.int64,
     ACTIVATION: tl.constexpr,
     OUTPUT_OVER_GRAD: tl.constexpr,
     MATH: tl.constexpr,
@@ -79,7 +79,7 @@ def _backward_kernel(
     a = tl.load(a_ptrs, mask=inside, other=0.0).to(MATH)
     b = tl.load(a_ptrs + width, mask=inside, other=0.0).to(MATH)
     grad = tl.load(grad_ptrs, mask=inside, other=0.0).to(MATH)
-    activated, slope = _activate(a, ACTIVATION)
+    activated, slope = activate(a, ACTIVATION)
     grad_a_ptrs = grad_x_ptr + rows[:, None] * 2 * width + cols[None, :]
     tl.store(grad_a_ptrs, grad * b * slope, mask=inside)
     tl.store(grad_a_ptrs + width, grad * activated, mask=inside)

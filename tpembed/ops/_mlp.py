@@ -55,7 +55,7 @@ class _MLP(torch.autograd.Function):
         preactivations = _project_up(as_rows(whole), gate, up, gate_bias, up_bias)
         ctx.save_for_backward(x, None if recompute else preactivations, gate, up, down, gate_bias, up_bias)
         ctx.activation, ctx.layout = activation, layout
-        hidden = activate(preactivations, activation, x.dtype, None, None)
+        hidden = activate(preactivations, activation, x.dtype, None)
         out = reduce(_project_down(hidden, down, whole.shape), layout)
         return out if down_bias is None else out + down_bias.to(out.dtype)
 

@@ -34,13 +34,15 @@ def swiglu(
     out_dtype = out_dtype or x.dtype
     if out_dtype in _FP8_DTYPES:
         _check_fp8(x, scale, amax)
+        if amax is not None:
+            return _activate_with_amax(x, activation, out_dtype, scale, amax)
     elif out_dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype must be a float dtype, float8_e4m3fn or float8_e5m2, not {out_dtype}")
     elif scale is not None or amax is not None:
         raise ValueError(f"scale and amax apply only to an fp8 out_dtype, not {out_dtype}")
     if needs_grad(x):
         return _SwiGLU.apply(x, activation, out_dtype)
-    return activate(x, activation, out_dtype, scale, amax)
+    return activate(x, activation, out_dtype, scale)
 
 
 def swiglu_backward(grad: torch.Tensor, x: torch.Tensor, *, activation: str = "silu") -> torch.Tensor:
@@ -87,7 +89,7 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, activation: str, out_dtype: torch.dtype) -> torch.Tensor:
         ctx.save_for_backward(x)
         ctx.activation = activation
-        return activate(x, activation, out_dtype, None, None)
+        return activate(x, activation, out_dtype, None)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
@@ -105,8 +107,24 @@ class _SwiGLUBackward(torch.autograd.Function):
         raise NotImplementedError("swiglu has no second derivative, so swiglu_backward cannot be differentiated")
 
 
-@operator("swiglu", fake=lambda x, _, dtype, *__: x.new_empty(_result_shape(x), dtype=dtype), mutates=("amax",))
-def activate(
+def _fake_result(x: torch.Tensor, activation: str, out_dtype: torch.dtype, *_: object) -> torch.Tensor:
+    return x.new_empty(_result_shape(x), dtype=out_dtype)
+
+
+@operator("swiglu", fake=_fake_result)
+def activate(x: torch.Tensor, activation: str, out_dtype: torch.dtype, scale: torch.Tensor | None) -> torch.Tensor:
+    return _forward(x, activation, out_dtype, scale, None)
+
+
+# An operator of its own, because Inductor fails on a mutated argument that is None.
+@operator("swiglu_with_amax", fake=_fake_result, mutates=("amax",))
+def _activate_with_amax(
+    x: torch.Tensor, activation: str, out_dtype: torch.dtype, scale: torch.Tensor | None, amax: torch.Tensor
+) -> torch.Tensor:
+    return _forward(x, activation, out_dtype, scale, amax)
+
+
+def _forward(
     x: torch.Tensor, activation: str, out_dtype: torch.dtype, scale: torch.Tensor | None, amax: torch.Tensor | None
 ) -> torch.Tensor:
     if _dispatch.uses_kernels(x):
