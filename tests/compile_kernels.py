@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import tpembed_kernels.runtime
 from tpembed import SwiGLUMLP, VocabParallelEmbedding, functional
-from tpembed.ops import _dispatch, _logit_chunks
+from tpembed.ops import _dispatch, _products
 
 CAPABILITY = int(sys.argv[1])
 shared_memory = {}
@@ -41,7 +41,8 @@ def run_operations(dtype):
     VocabParallelEmbedding(32, 2048, scale=2.0, dtype=dtype)(ids).sum().backward()
     for activation in ("silu", "gelu", "gelu_tanh"):
         functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
-    SwiGLUMLP(16, 1024, dtype=dtype)(leaf(16, 16)).sum().backward()
+    for tokens in (16, 8192):
+        SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
         functional.linear_cross_entropy(leaf(16, 1024), leaf(4096, 1024), ids, **options).backward()
     if CAPABILITY >= 89:
@@ -52,7 +53,7 @@ def run_operations(dtype):
 triton.runtime.driver.set_active(AbsentGPU())
 tpembed_kernels.runtime.launch = compile_only
 _dispatch.uses_kernels = lambda tensor: True
-_logit_chunks.has_epilogue_kernel = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
+_products.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
 for name in sys.argv[2:]:
     run_operations(getattr(torch, name))
 print(json.dumps(shared_memory))

@@ -48,3 +48,12 @@ def dtype(request, backend):
     if request.param == torch.bfloat16 and backend == "triton" and not torch.cuda.is_available():
         pytest.skip("Triton's interpreter rounds bf16 wrongly")
     return request.param
+
+
+@pytest.fixture
+def epilogue(backend, device, monkeypatch):
+    """The dtype in which the kernels' epilogue path runs here. The interpreter cannot multiply bf16."""
+    if backend == "triton" and device == "cpu":
+        monkeypatch.setattr("tpembed.ops._products.has_epilogue_kernels", lambda x: True)
+        return torch.float32
+    return torch.bfloat16

@@ -8,7 +8,7 @@ from support import assert_rounds_to, run_python
 from test_loss import assert_as_accurate_as_dense, problem
 from tpembed import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
 from tpembed.functional import sharded_embedding, swiglu
-from tpembed.ops import _logit_chunks
+from tpembed.ops import _products
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
@@ -73,7 +73,7 @@ def test_a_cuda_graph_replays_with_other_ids():
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "z_loss": 1e-3}], ids=str)
 def test_loss_at_a_real_vocabulary(portable, options, monkeypatch):
     if portable:
-        monkeypatch.setattr(_logit_chunks, "has_epilogue_kernel", lambda x: False)
+        monkeypatch.setattr(_products, "has_epilogue_kernels", lambda x: False)
     x, weight, labels = problem(1001, 576, 50257, **ON_GPU)
     assert_as_accurate_as_dense(labels, x, weight, **options)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import assert_rounds_to, dense_logits, dense_loss, relative_error, results_of
 from tpembed import VocabParallelLMHead
 from tpembed.functional import linear_cross_entropy
-from tpembed.ops import _logit_chunks, _loss_sweep
+from tpembed.ops import _loss_sweep
 
 OPTIONS = [
     {},
@@ -67,15 +67,6 @@ def test_any_shape(device, shape, hidden, vocab):
     x = torch.randn(*shape, 2 * hidden, device=device)[..., ::2]
     labels = torch.randint(vocab, shape, device=device, dtype=torch.int32)
     assert_as_accurate_as_dense(labels, x, torch.randn(hidden, vocab, device=device).T)
-
-
-@pytest.fixture
-def epilogue(backend, device, monkeypatch):
-    """The dtype in which the kernels' epilogue path runs here. The interpreter cannot multiply bf16."""
-    if backend == "triton" and device == "cpu":
-        monkeypatch.setattr(_logit_chunks, "has_epilogue_kernel", lambda x: True)
-        return torch.float32
-    return torch.bfloat16
 
 
 @pytest.mark.parametrize("options", OPTIONS[:4], ids=str)

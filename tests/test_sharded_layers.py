@@ -224,9 +224,7 @@ def compiled_matches_dense(sequence_parallel):
     def both_uses_of_the_head():
         return model(ids, labels) + model.head(model.embedding(ids)).sin().mean()
 
-    compiled = torch.compile(
-        both_uses_of_the_head, fullgraph=True
-    )
+    compiled = torch.compile(both_uses_of_the_head, fullgraph=True)
     losses = compiled(), dense(ids, labels) + dense.head(dense.embedding(ids)).sin().mean()
     close(*losses)
     torch.autograd.backward(losses)

@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.exp_product import TILE_COLS, exp_product
+from tpembed_kernels.exp_product import exp_product
 from tpembed_kernels.logit_transform import transform_logits
+from tpembed_kernels.products import TILE_COLS
 from tpembed_kernels.runtime import block_width, ceil_div, launch
 
 _HEADROOM = tl.constexpr(45.0)

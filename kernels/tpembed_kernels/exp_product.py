@@ -6,12 +6,9 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tpembed_kernels.logit_transform import transform_logits
-from tpembed_kernels.products import halves, multiprocessors, tile_origin
+from tpembed_kernels.products import TILE_COLS, TILE_DEPTH, TILE_ROWS, halves, multiprocessors, tile_origin
 from tpembed_kernels.runtime import ceil_div, launch
 
-TILE_COLS = 256
-_TILE_ROWS = 128
-_TILE_DEPTH = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -100,11 +97,11 @@ def exp_product(
     programs = multiprocessors(x.device)
     launch(
         _exp_product_kernel,
-        min(programs, ceil_div(tokens, _TILE_ROWS) * ceil_div(width, TILE_COLS)),
+        min(programs, ceil_div(tokens, TILE_ROWS) * ceil_div(width, TILE_COLS)),
         x.device,
-        TensorDescriptor.from_tensor(x, [_TILE_ROWS, _TILE_DEPTH]),
-        TensorDescriptor.from_tensor(weight, [TILE_COLS, _TILE_DEPTH]),
-        None if out is None else TensorDescriptor.from_tensor(out, [_TILE_ROWS, TILE_COLS // 2]),
+        TensorDescriptor.from_tensor(x, [TILE_ROWS, TILE_DEPTH]),
+        TensorDescriptor.from_tensor(weight, [TILE_COLS, TILE_DEPTH]),
+        None if out is None else TensorDescriptor.from_tensor(out, [TILE_ROWS, TILE_COLS // 2]),
         columns,
         reference,
         partials[0],
@@ -116,9 +113,9 @@ def exp_product(
         SCALE=scale,
         SOFTCAP=softcap,
         PROGRAMS=programs,
-        BLOCK_ROWS=_TILE_ROWS,
+        BLOCK_ROWS=TILE_ROWS,
         BLOCK_COLS=TILE_COLS,
-        BLOCK_DEPTH=_TILE_DEPTH,
+        BLOCK_DEPTH=TILE_DEPTH,
         num_warps=8,
         num_stages=4,
     )

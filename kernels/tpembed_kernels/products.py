@@ -1,4 +1,4 @@
-"""What the Hopper matrix products share: the order of their tiles, and how many programs walk through them."""
+"""What the Hopper matrix products share: the size and order of their tiles, and how many programs walk through them."""
 
 import functools
 
@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+TILE_ROWS, TILE_COLS, TILE_DEPTH = 128, 256, 64
 _BAND = tl.constexpr(16)
 
 

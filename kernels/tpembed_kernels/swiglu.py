@@ -9,14 +9,21 @@ from tpembed_kernels.tiles import tile_indices
 
 
 @triton.jit
+def _sigmoid(u: tl.tensor) -> tl.tensor:
+    # Five instructions. With exp and a division it takes far more, which shows in a product's epilogue.
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * u))
+    return root * root
+
+
+@triton.jit
 def activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its slope. Each is `a * gate(a)` for a gate between 0 and 1."""
     if ACTIVATION == "silu":
-        gate = 1 / (1 + tl.exp(-a))
+        gate = _sigmoid(a)
         gate_slope = gate * (1 - gate)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) * (a + 0.044715 a^3).
-        gate = 1 / (1 + tl.exp(-1.5957691216057308 * a * (1 + 0.044715 * a * a)))
+        gate = _sigmoid(1.5957691216057308 * a * (1 + 0.044715 * a * a))
         gate_slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * a * a)
     else:
         gate = 0.5 * (1 + tl.erf(a * 0.7071067811865476))

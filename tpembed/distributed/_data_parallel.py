@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,14 +14,16 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import data_dims, data_rank, mesh_device
 
+_Model = TypeVar("_Model", bound=nn.Module)
+
 
 def data_parallel(
-    model: nn.Module,
+    model: _Model,
     mesh: DeviceMesh,
     *,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = torch.float32,
-) -> nn.Module:
+) -> _Model:
     """Average gradients over the mesh's data-parallel ranks, and shard the weights over `dp_shard`. In place.
 
     Every replica starts from the first one's weights. Parameters are replaced, so build the optimizer afterwards.

@@ -33,7 +33,7 @@ def obstacle_to_sharding(attentions: list[nn.Module], config: Any, ranks: int) -
 
 
 def shard(attention: nn.Module, layout: Layout) -> None:
-    plan = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in _PROJECTIONS}
+    plan: dict[str, Any] = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in _PROJECTIONS}
     parallelize_module(attention, layout.mesh, plan)
     # One DTensor for all three projections, so that their input gradients take one all-reduce and not three.
     replicated = {"hidden_states": Replicate()}

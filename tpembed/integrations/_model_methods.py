@@ -105,18 +105,20 @@ def _generate_in_step(stock_generate: Callable[..., Any], layout: Layout) -> Cal
 @torch.no_grad()
 def _init_weights(self: Any, module: Any) -> None:
     """The stock method would skip tpembed's layers, and on a CPU give every rank the same shard of a DTensor."""
-    weight = getattr(module, "weight", None)
-    if not isinstance(module, Layer) and not (isinstance(module, nn.Linear) and isinstance(weight, DTensor)):
+    embedding = self.get_input_embeddings()
+    if not _is_sharded_layer(module):
         type(self)._init_weights(self, module)
-        return
-    if weight is self.get_input_embeddings().weight and module is not self.get_input_embeddings():
-        return
-    deviation = self.config.initializer_range
-    initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
-    if getattr(module, "bias", None) is not None:
-        local(module.bias).zero_()
-    if getattr(module, "padding_idx", None) is not None:
-        zero_row(module.weight, module.padding_idx)
+    elif module is embedding or module.weight is not embedding.weight:
+        deviation = self.config.initializer_range
+        initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
+        if getattr(module, "bias", None) is not None:
+            local(module.bias).zero_()
+        if getattr(module, "padding_idx", None) is not None:
+            zero_row(module.weight, module.padding_idx)
+
+
+def _is_sharded_layer(module: nn.Module) -> bool:
+    return isinstance(module, Layer) or (isinstance(module, nn.Linear) and isinstance(module.weight, DTensor))
 
 
 def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:

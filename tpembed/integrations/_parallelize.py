@@ -62,7 +62,7 @@ def parallelize(
         _replace(layer, "mlp", mlp)
         if shards_attention:
             _attention.shard(layer.self_attn, layout)
-        if layout.mesh is not None and getattr(layer.self_attn, "attention_dropout", 0):
+        if layout.mesh is not None and layer.self_attn.attention_dropout > 0:
             seed_dropout(layer.self_attn, layout, shards_attention)
     if layout.mesh is not None:
         _replicate_the_rest(model, layout)

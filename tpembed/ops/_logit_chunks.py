@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tpembed.ops import _dispatch
-from tpembed.ops._dispatch import compute_capability, math_dtype
+from tpembed.ops._dispatch import math_dtype
 from tpembed.ops._products import linear_into
 
 Tensor = torch.Tensor
@@ -63,18 +63,6 @@ class PortableChunk:
         from tpembed_kernels.cross_entropy import logits_to_gradient
 
         logits_to_gradient(self.scratch, self.columns, terms, self.head.logit_scale, self.head.softcap)
-
-
-def fits_epilogue(x: Tensor, head: Head, label_smoothing: float) -> bool:
-    """Whether `tpembed_kernels.exp_cross_entropy`, which never passes over the logits, can take this work."""
-    aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 and t.shape[1] % 8 == 0 for t in (x, head.weight))
-    simple = head.bias is None and label_smoothing == 0 and head.weight.numel() > 0
-    return aligned and simple and has_epilogue_kernel(x)
-
-
-def has_epilogue_kernel(x: Tensor) -> bool:
-    # The stored exponentials need bf16's range, and the tiles are sized for Hopper.
-    return x.is_cuda and x.dtype == torch.bfloat16 and compute_capability(x.device)[0] == 9
 
 
 def stored_logits_chunk(x: Tensor, head: Head, columns: Tensor, scratch: Tensor) -> TorchChunk | PortableChunk:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from tpembed.distributed._collectives import stack_ranks
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import math_dtype, operator
-from tpembed.ops._logit_chunks import Head, fits_epilogue, stored_logits_chunk
-from tpembed.ops._products import gradient_dtype, product_into
+from tpembed.ops._logit_chunks import Head, stored_logits_chunk
+from tpembed.ops._products import fits_epilogue_kernels, gradient_dtype, product_into
 
 Tensor = torch.Tensor
 
@@ -78,7 +78,7 @@ def sweep(
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     step = chunk_tokens(x, -(-vocab_size // (1 if group is None else group.size())))
     head = Head(weight.to(x.dtype), None if bias is None else bias.to(x.dtype), logit_scale, softcap)
-    in_epilogue = fits_epilogue(x, head, label_smoothing)
+    in_epilogue = bias is None and label_smoothing == 0 and fits_epilogue_kernels(x, head.weight)
 
     wants_x, wants_weight, wants_bias = wanted
     final_dtype = gradient_dtype(x.dtype, weight.dtype)
