@@ -55,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         parser.error(str(error))
 
+    # A model hands its backward pass to autograd's thread once a step. A layer timed alone would pay that every time.
+    torch.autograd.set_multithreading_enabled(False)
     harness = Harness(device, args.rounds, args.rivals, args.slow, log)
     measured: dict[str, records.CaseRecord] = {}
     failures = []
