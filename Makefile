@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint check-wheel install
+
+# Fine-tune SmolLM2-135M. Options go in ARGS, as in: make demo ARGS='--text book.txt'
+demo: install
+	PYTHON=$(BIN)/python launch/single_node.sh $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-wheel: install
+	PYTHON=$(abspath $(BIN))/python .ci/check_wheel
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[transformers,dev]'
+	touch $@
