@@ -41,7 +41,8 @@ def data_parallel(
         return model
     _copy_first_replica(model, mesh)
     policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
-    for module in (*_blocks(model), model):
+    units: list[nn.Module] = [*_blocks(model), model]
+    for module in units:
         fully_shard(module, mesh=mesh[dims], mp_policy=policy)
     model.register_forward_hook(_reshard_after_inference)
     return model
