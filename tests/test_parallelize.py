@@ -1,6 +1,5 @@
 """Whole Hugging Face models against unmodified single-process transformers."""
 
-import contextlib
 import copy
 import inspect
 import logging
@@ -14,40 +13,13 @@ from torch.distributed.tensor import DTensor
 
 import tpembed
 from support import (
-    assert_equal_across_ranks,
     assert_same_gradients,
-    from_every_rank,
-    relative_error,
     seeded_mesh,
-    whole,
 )
+from tiny_models import VOCAB, batch, tiny_config, tiny_model, transformers
 from tpembed.testing import run_ranks
 
-transformers = pytest.importorskip("transformers")
 close = torch.testing.assert_close
-VOCAB = 101
-
-
-def tiny_config(family="llama", **changes):
-    sizes = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "head_dim": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    tokens = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": True}
-    return transformers.AutoConfig.for_model(family, **{**sizes, **heads, **tokens, **changes})
-
-
-def tiny_model(family="llama", **changes):
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
-    # Zero biases and all-ones norms would hide faults.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(0.1 * torch.randn_like(parameter))
-    return model
-
-
-def batch(device, rows=4):
-    ids = torch.randint(VOCAB, (rows, 12), device=device)
-    ids[0, 5] = 3
-    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape, device=device) < 0.3, -100)}
 
 
 def is_sharded(model):
@@ -60,6 +32,7 @@ def one_step_matches(family, changes):
     model = tpembed.parallelize(copy.deepcopy(dense), mesh)
     dense.to(device)
     assert list(model.state_dict()) == list(dense.state_dict())
+    model.load_state_dict(dense.state_dict())
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == dense.config.tie_word_embeddings
     inputs = batch(device)
     ours, theirs = model(**inputs), dense(**inputs)
@@ -91,105 +64,6 @@ def test_loss_gradients_and_logits(ranks, family, changes, shards_attention):
     assert run_ranks(one_step_matches, ranks, args=[family, changes]) == [shards_attention] * ranks
 
 
-def training_matches(dp_shard, changes):
-    mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
-    dense = tiny_model("qwen3", **changes)
-    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
-    dense.to(device)
-    # With the default eps, Adam would hide a wrong gradient scale.
-    adam = {"lr": 1e-2, "eps": 1e-3, "foreach": True}
-    optimizers = torch.optim.AdamW(tpembed.param_groups(model), **adam), torch.optim.AdamW(dense.parameters(), **adam)
-    replica, replicas = tpembed.data_rank(mesh)
-    for _ in range(10):
-        inputs = batch(device)
-        ids, labels = (inputs[key].chunk(replicas)[replica].split(1) for key in ("input_ids", "labels"))
-        divisor, total = tpembed.token_divisor(labels, mesh), 0
-        for micro in range(2):
-            with tpembed.no_sync(model) if micro == 0 else contextlib.nullcontext():
-                loss = model(input_ids=ids[micro], labels=labels[micro], num_items_in_batch=divisor).loss
-                loss.backward()
-            total += loss.detach()
-        expected = dense(**inputs).loss
-        expected.backward()
-        close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0)
-        assert_same_gradients(model, dense, rtol=1e-4, atol=1e-5)
-        close(tpembed.clip_grad_norm_(model.parameters(), 0.5), nn.utils.clip_grad_norm_(dense.parameters(), 0.5))
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    close(tpembed.full_state_dict(model), dense.cpu().state_dict(), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("dp_shard", [1, 2])
-@pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False, "num_key_value_heads": 1}], ids=str)
-def test_ten_steps_at_dp2_tp2(dp_shard, changes):
-    run_ranks(training_matches, 4, args=[dp_shard, changes])
-
-
-def mixed_precision(tp):
-    mesh, device = seeded_mesh(tp=tp)
-    exact = tiny_model()
-    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(exact), mesh), mesh, param_dtype=torch.bfloat16)
-    dense = copy.deepcopy(exact).to(device, torch.bfloat16)
-    inputs = batch(device)
-    for each in (model, dense, exact.to(device, torch.float64)):
-        each(**inputs).loss.backward()
-    with torch.no_grad():
-        assert model(inputs["input_ids"]).logits.dtype == torch.bfloat16
-    for ours, theirs, truth in zip(model.parameters(), dense.parameters(), exact.parameters(), strict=True):
-        assert ours.dtype == ours.grad.dtype == torch.float32
-        assert relative_error(ours.grad, truth.grad) <= 2 * relative_error(theirs.grad, truth.grad)
-
-
-@pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (2, 1), (2, 2), (4, 2)])
-def test_fp32_weights_with_bf16_compute(ranks, tp):
-    run_ranks(mixed_precision, ranks, args=[tp])
-
-
-def replicas_stay_equal(attention, param_dtype):
-    mesh, device = seeded_mesh()
-    inputs = batch(device)
-    torch.manual_seed(dist.get_rank())
-    model = tiny_model(attention_dropout=0.5, attention_bias=True, mlp_bias=True)
-    model = tpembed.data_parallel(tpembed.parallelize(model, mesh, attention=attention), mesh, param_dtype=param_dtype)
-
-    def jitter(module, args, output):
-        # What a nondeterministic backward kernel does.
-        assert_equal_across_ranks(output)
-        output.register_hook(lambda grad: grad * (1 + 0.01 * torch.randn_like(grad)))
-
-    model.model.norm.register_forward_hook(jitter)
-    optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
-    for _ in range(3):
-        model(**inputs).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    for parameter in model.parameters():
-        assert_equal_across_ranks(whole(parameter))
-
-
-@pytest.mark.parametrize("attention", [False, True])
-@pytest.mark.parametrize("param_dtype", [None, torch.bfloat16], ids=str)
-def test_replicated_weights_stay_equal_despite_seeds_dropout_and_jitter(attention, param_dtype):
-    run_ranks(replicas_stay_equal, 2, args=[attention, param_dtype])
-
-
-def dropout_masks(attention):
-    mesh, device = seeded_mesh(tp=2)
-    model = tpembed.parallelize(tiny_model(attention_dropout=0.5), mesh, attention=attention)
-    model.set_attn_implementation("eager")
-    masks = []
-    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: masks.append(output[1] == 0))
-    model(**batch(device))
-    return tuple(masks[0].flatten().tolist())
-
-
-def test_dropout_differs_across_shards_and_replicas_only():
-    assert len(set(run_ranks(dropout_masks, 4, args=[True]))) == 4
-    first, peer, other_replica, _ = run_ranks(dropout_masks, 4, args=[False])
-    assert first == peer != other_replica
-
-
 def generates():
     mesh, device = seeded_mesh()
     dense = tiny_model().eval()
@@ -212,7 +86,9 @@ def built_on_meta():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(tiny_config(mlp_bias=True))
     tpembed.parallelize(model, mesh).to_empty(device=device)
+    torch.manual_seed(dist.get_rank())
     model.init_weights()
+    torch.manual_seed(0)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     dense = transformers.AutoModelForCausalLM.from_config(model.config).to(device)
     state = tpembed.full_state_dict(model)
@@ -226,8 +102,9 @@ def built_on_meta():
     assert_same_gradients(model, dense)
 
 
-def test_built_on_the_meta_device():
-    run_ranks(built_on_meta, 2)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_built_on_the_meta_device_with_different_seeds(ranks):
+    run_ranks(built_on_meta, ranks)
 
 
 def logged():
@@ -259,8 +136,9 @@ def test_when_logits_are_returned(logits, expected):
 
 def test_arguments_of_the_stock_forward():
     dense, inputs = tiny_model(), batch("cpu")
-    model = tpembed.parallelize(copy.deepcopy(dense), recompute=True)
+    model = copy.deepcopy(dense)
     model.gradient_checkpointing_enable()
+    tpembed.parallelize(model, recompute=True)
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
     mask = torch.ones(4, 12, dtype=torch.long)
     mask[1, :3] = 0

@@ -58,6 +58,11 @@ def gathered_state(options):
     assert all(type(tensor) is torch.Tensor for tensor in state.values())
     torch.testing.assert_close(state, dense.state_dict(), rtol=0, atol=0)
     assert [len(group["params"]) for group in tpembed.param_groups(model)] == [1, 5]
+    doubled = {key: 2 * value for key, value in state.items()}
+    model.load_state_dict(doubled)
+    torch.testing.assert_close(tpembed.full_state_dict(model), doubled, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="empty shard, and weight leaves one"):
+        tpembed.data_parallel(tpembed.VocabParallelEmbedding(1, 2, mesh=mesh), mesh, param_dtype=torch.bfloat16)
     return len(tpembed.full_state_dict(model, rank0_only=True))
 
 

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from tpembed.distributed._rank_pool import RankPool
+from tpembed.distributed import _rank_pool
 
 __all__ = ["run_ranks"]
 
 _Result = TypeVar("_Result")
-_pools: dict[tuple[int, str], RankPool] = {}
+_pools: dict[tuple[int, str], _rank_pool.RankPool] = {}
 
 
 def run_ranks(
@@ -39,5 +39,5 @@ def run_ranks(
         raise ValueError(f"world_size must be a positive integer, not {world_size!r}")
     key = (world_size, device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
     if key not in _pools or not _pools[key].is_alive():
-        _pools[key] = RankPool(*key)
+        _pools[key] = _rank_pool.RankPool(*key)
     return _pools[key].call(fn, tuple(args), dict(kwargs or {}), timeout)

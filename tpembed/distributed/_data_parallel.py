@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_map_only
 
-from tpembed.distributed._layout import local
+from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._mesh import data_dims, data_rank, mesh_device
+from tpembed.distributed._parameters import take_own_parts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,12 +43,17 @@ def data_parallel(
         raise ValueError("the model is already data-parallel")
     if data_rank(mesh)[1] == 1 and param_dtype is None:
         return model
+    _check_no_empty_shards(model)
     _copy_first_replica(model, mesh)
-    policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
-    units: list[nn.Module] = [*_blocks(model), model]
-    for module in units:
-        fully_shard(module, mesh=mesh[dims], mp_policy=policy)
-    model.register_forward_hook(_reshard_after_inference)
+    # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
+    options: dict[str, Any] = {"mesh": mesh[dims], "reshard_after_forward": True}
+    for block in _blocks(model):
+        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
+    if param_dtype is not None:
+        model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
+    for module in model.modules():
+        module.register_load_state_dict_pre_hook(take_own_parts)
     return model
 
 
@@ -120,8 +129,22 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return list(within(model))
 
 
-def _reshard_after_inference(model: nn.Module, args: object, output: object) -> None:
-    # FSDP keeps the root's gathered copies for a backward pass. With none to come, `parameters()` would return them.
-    if not torch.is_grad_enabled():
-        assert isinstance(model, FSDPModule)
-        model.reshard()
+def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """FSDP's own cast would also round scalars, such as `num_items_in_batch`."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.ndim and tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, cast, (args, kwargs))
+
+
+def _check_no_empty_shards(model: nn.Module) -> None:
+    """FSDP fails on the rank that holds one, and the others would wait for it."""
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor) and isinstance(placement := parameter.placements[-1], Shard):
+            size, ranks = parameter.shape[placement.dim], parameter.device_mesh.size(-1)
+            if Layout(size=ranks).span(size, ranks - 1)[1] == 0:
+                raise ValueError(
+                    f"data_parallel cannot take an empty shard, and {name} leaves one when {size} is split "
+                    f"over {ranks} ranks; use a smaller tp"
+                )

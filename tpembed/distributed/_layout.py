@@ -65,6 +65,18 @@ class Layout:
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(shard, self.mesh, [Shard(dim)], shape=torch.Size(shape), stride=stride)
 
+    def unwrap(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This TP rank's part of a layer's parameter, for its forward pass."""
+        if not isinstance(parameter, DTensor):
+            return parameter
+        mesh = parameter.device_mesh
+        if self.mesh is None or mesh.ndim > 1 or (mesh.mesh_dim_names or ("tp",))[0] in DATA_DIMS:
+            raise RuntimeError(
+                "the layer's weight is sharded over other ranks than the layer's own mesh; after data_parallel, "
+                "a layer can be called only from within the model's forward, where FSDP has gathered its weight"
+            )
+        return parameter.to_local()
+
     def describe(self) -> str:
         """The end of a module's `extra_repr`."""
         sharding = "" if self.mesh is None else f", tp_rank={self.rank}, tp_size={self.size}"
@@ -73,10 +85,6 @@ class Layout:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def local_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else local(tensor)
 
 
 def _tp_mesh(mesh: DeviceMesh | dist.ProcessGroup) -> DeviceMesh:

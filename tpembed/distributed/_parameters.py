@@ -1,6 +1,7 @@
 """Creating, copying and initialising sharded parameters, never holding more than a shard of one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -98,3 +99,12 @@ def shard_like(full: torch.Tensor, like: DTensor) -> DTensor:
         part = part.narrow(dim, start, length)
     part = part.clone(memory_format=torch.contiguous_format)
     return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def take_own_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    """A `load_state_dict` pre-hook that lets the module's sharded parameters load whole tensors."""
+    for name, parameter in module.named_parameters(recurse=False):
+        value: Any = state_dict.get(prefix + name)
+        whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+        if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+            state_dict[prefix + name] = shard_like(value, parameter)

@@ -7,6 +7,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, parallelize_module
 
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._replicas import sum_gradients_over_tp
 from tpembed.nn._base import check_plain
 
@@ -35,6 +36,8 @@ def obstacle_to_sharding(attentions: list[nn.Module], config: Any, ranks: int) -
 def shard(attention: nn.Module, layout: Layout) -> None:
     plan: dict[str, Any] = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in _PROJECTIONS}
     parallelize_module(attention, layout.mesh, plan)
+    for name in _PROJECTIONS:
+        attention.get_submodule(name).register_load_state_dict_pre_hook(take_own_parts)
     # One DTensor for all three projections, so that their input gradients take one all-reduce and not three.
     replicated = {"hidden_states": Replicate()}
     prepare = PrepareModuleInput(input_kwarg_layouts=replicated, desired_input_kwarg_layouts=replicated)  # type: ignore[arg-type]

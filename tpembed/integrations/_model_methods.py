@@ -1,11 +1,12 @@
 """The methods of a Hugging Face model that sharding changes. They are set on the instance, never on its class.
 
-All use of transformers' private names is here: `_init_weights` and `_is_hf_initialized`.
+All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized` and `_require_grads_hooks`.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -24,8 +25,10 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
     """`logits` is `None` for a model with no language-model head."""
     if logits is not None:
         _override(model, "forward", _fused_forward(type(model).forward, logits))
-    if layout.size > 1 and hasattr(model, "generate"):
-        _override(model, "generate", _generate_in_step(type(model).generate, layout))
+    # Ranks that drew different tokens, or different replicated weights, would add up parts of different models.
+    for name in ("generate", "initialize_weights"):
+        if layout.size > 1 and hasattr(model, name):
+            _override(model, name, _with_shared_random_state(getattr(type(model), name), layout))
     if attention_is_sharded:
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
     for part in {model, model.base_model}:
@@ -38,6 +41,19 @@ def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
     for name, module in replacement.named_modules():
         if getattr(source.get_submodule(name), "_is_hf_initialized", False):
             module._is_hf_initialized = True  # type: ignore[assignment]
+
+
+@contextmanager
+def input_gradient_hooks_lifted(model: Any) -> Iterator[None]:
+    """Gradient checkpointing hooks the embedding. Take that hook off, and put it on whichever is there afterwards."""
+    hooked = bool(getattr(model, "_require_grads_hooks", None))
+    if hooked:
+        model.disable_input_require_grads()
+    try:
+        yield
+    finally:
+        if hooked:
+            model.enable_input_require_grads()
 
 
 def _override(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
@@ -92,14 +108,13 @@ def _fused_forward(stock_forward: Callable[..., Any], logits: str) -> Callable[.
     return forward
 
 
-def _generate_in_step(stock_generate: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
-    @functools.wraps(stock_generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Ranks that sampled different tokens would add up parts of different sequences.
+def _with_shared_random_state(stock_method: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    @functools.wraps(stock_method)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         share_random_state(layout)
-        return stock_generate(self, *args, **kwargs)
+        return stock_method(self, *args, **kwargs)
 
-    return generate
+    return method
 
 
 @torch.no_grad()

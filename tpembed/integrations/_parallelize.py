@@ -40,7 +40,12 @@ def parallelize(
     """
     if logits not in ("auto", "always", "never"):
         raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
-    layout = Layout.of(mesh)
+    with _model_methods.input_gradient_hooks_lifted(model):
+        _parallelize(model, Layout.of(mesh), attention, logits, recompute)
+    return model
+
+
+def _parallelize(model: nn.Module, layout: Layout, attention: bool, logits: str, recompute: bool) -> None:
     backbone, head = _checked_parts(model)
     activations = [mlp_activation(layer.mlp, f"the MLP of layer {i}") for i, layer in enumerate(backbone.layers)]
     attentions = [layer.self_attn for layer in backbone.layers]
@@ -68,7 +73,6 @@ def parallelize(
         _replicate_the_rest(model, layout)
         keep_gradients_equal(model, layout)
     _model_methods.adapt(model, layout, None if head is None else logits, shards_attention)
-    return model
 
 
 def _checked_parts(model: nn.Module) -> tuple[Any, Any]:
@@ -112,6 +116,8 @@ def _replace(parent: nn.Module, name: str, replacement: nn.Module) -> None:
 def _replicate_the_rest(model: nn.Module, layout: Layout) -> None:
     device = layout.device(None)
     for module in model.modules():
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            seed_dropout(module, layout, sharded=False)
         for parameter in module.parameters(recurse=False):
             if type(parameter) is nn.Parameter and not parameter.is_meta:
                 parameter.data = from_first_rank(parameter.data.to(device), layout)

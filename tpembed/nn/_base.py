@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._parameters import shard_like
+from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._replicas import ShardedModule
 
 Device = torch.device | str | int | None
@@ -15,12 +15,7 @@ Device = torch.device | str | int | None
 
 class Layer(ShardedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Accept whole tensors, as the replaced module saves them, by taking this rank's part."""
-        for name, parameter in self.named_parameters(recurse=False):
-            value = state_dict.get(prefix + name)
-            whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-            if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:  # type: ignore[union-attr]
-                state_dict[prefix + name] = shard_like(value, parameter)  # type: ignore[arg-type]
+        take_own_parts(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

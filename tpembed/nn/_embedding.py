@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
 from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
 from tpembed.ops._embedding import embedding
@@ -79,7 +79,7 @@ class VocabParallelEmbedding(Layer):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         start, _ = self._layout.span(self.num_embeddings)
-        shard = local(self.weight)
+        shard = self._layout.unwrap(self.weight)
         return embedding(input, shard, start, self.num_embeddings, self.padding_idx, self.scale, self._layout)
 
     def extra_repr(self) -> str:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
-from tpembed.distributed._layout import Layout, MeshLike, local, local_or_none
+from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.nn._base import Device, check_plain, check_sizes
 from tpembed.nn._linear import LinearShard
 from tpembed.ops._checks import check_hidden_states
@@ -91,7 +91,7 @@ class VocabParallelLMHead(LinearShard):
             reduction: `"mean"` over the counted labels, which is 0 if there are none; `"sum"`; or `"none"`.
             z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each counted token.
         """
-        shard, bias = local(self.weight), local_or_none(self.bias)
+        shard, bias = self._shards()
         if self.weight.shape[0] != self.vocab_size or shard.shape[0] != self._layout.span(self.vocab_size)[1]:
             raise ValueError(
                 f"the head has {self.vocab_size} classes on {self._layout.size} rank(s), but its weight has "

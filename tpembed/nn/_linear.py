@@ -48,6 +48,9 @@ class LinearShard(Layer):
             # The ranks may have different seeds.
             local(self.bias).copy_(from_first_rank(local(self.bias), self._layout))
 
+    def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self._layout.unwrap(self.weight), None if self.bias is None else self._layout.unwrap(self.bias)
+
     def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> None:
         device = device_for_copy(linear.weight, self._layout, device)
         self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tpembed.distributed._layout import Layout, MeshLike, local, local_or_none
+from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._replicas import ShardedModule
 from tpembed.nn._base import Device, check_sizes, check_unmodified
 from tpembed.nn._linear import LinearShard
@@ -91,8 +91,7 @@ class SwiGLUMLP(ShardedModule):
                     f"{name} is now a {type(projection).__name__}, which the fused MLP would skip"
                 )
             check_unmodified(projection, name)
-        weights = tuple(local(projection.weight) for projection in projections)
-        biases = tuple(local_or_none(projection.bias) for projection in projections)
+        weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
         return swiglu_mlp(x, weights, biases, self.activation, self.recompute, self._layout)
 
     def extra_repr(self) -> str:

@@ -1,0 +1,141 @@
+"""Training whole models, data-parallel too, against unmodified single-process transformers."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import tpembed
+from support import (
+    assert_equal_across_ranks,
+    assert_same_gradients,
+    from_every_rank,
+    relative_error,
+    seeded_mesh,
+    whole,
+)
+from tiny_models import batch, tiny_config, tiny_model, transformers
+from tpembed.testing import run_ranks
+
+close = torch.testing.assert_close
+
+
+def training_matches(dp_shard, changes):
+    mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
+    dense = tiny_model("qwen3", **changes)
+    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
+    dense.to(device)
+    # A forward pass with no backward pass must not leave gathered copies for the optimizer to pick up.
+    model(**batch(device))
+    # With the default eps, Adam would hide a wrong gradient scale.
+    adam = {"lr": 1e-2, "eps": 1e-3, "foreach": True}
+    optimizers = torch.optim.AdamW(tpembed.param_groups(model), **adam), torch.optim.AdamW(dense.parameters(), **adam)
+    replica, replicas = tpembed.data_rank(mesh)
+    for _ in range(10):
+        inputs = batch(device)
+        ids, labels = (inputs[key].chunk(replicas)[replica].split(1) for key in ("input_ids", "labels"))
+        divisor, total = tpembed.token_divisor(labels, mesh), 0
+        for micro in range(2):
+            with tpembed.no_sync(model) if micro == 0 else contextlib.nullcontext():
+                loss = model(input_ids=ids[micro], labels=labels[micro], num_items_in_batch=divisor).loss
+                loss.backward()
+            total += loss.detach()
+        expected = dense(**inputs).loss
+        expected.backward()
+        close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0)
+        assert_same_gradients(model, dense, rtol=1e-4, atol=1e-5)
+        close(tpembed.clip_grad_norm_(model.parameters(), 0.5), nn.utils.clip_grad_norm_(dense.parameters(), 0.5))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    close(tpembed.full_state_dict(model), dense.cpu().state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dp_shard", [1, 2])
+@pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False, "num_key_value_heads": 1}], ids=str)
+def test_ten_steps_at_dp2_tp2(dp_shard, changes):
+    run_ranks(training_matches, 4, args=[dp_shard, changes])
+
+
+def mixed_precision(tp):
+    mesh, device = seeded_mesh(tp=tp)
+    exact = tiny_model()
+    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(exact), mesh), mesh, param_dtype=torch.bfloat16)
+    dense = copy.deepcopy(exact).to(device, torch.bfloat16)
+    inputs = batch(device)
+    for each in (model, dense, exact.to(device, torch.float64)):
+        each(**inputs).loss.backward()
+    with torch.no_grad():
+        assert model(inputs_embeds=torch.ones(1, 2, 32, device=device)).logits.dtype == torch.bfloat16
+        # bf16 has no 257.
+        losses = [model(**inputs, num_items_in_batch=torch.tensor(count)).loss for count in (257.0, 1.0)]
+        close(257 * losses[0], losses[1])
+        with pytest.raises(RuntimeError, match="within the model's forward"):
+            model.get_input_embeddings()(inputs["input_ids"])
+    for ours, theirs, truth in zip(model.parameters(), dense.parameters(), exact.parameters(), strict=True):
+        assert ours.dtype == ours.grad.dtype == torch.float32
+        assert relative_error(ours.grad, truth.grad) <= 2 * relative_error(theirs.grad, truth.grad)
+
+
+@pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (2, 1), (2, 2), (4, 2)])
+def test_fp32_weights_with_bf16_compute(ranks, tp):
+    run_ranks(mixed_precision, ranks, args=[tp])
+
+
+def replicas_stay_equal(attention, param_dtype):
+    mesh, device = seeded_mesh()
+    inputs = batch(device)
+    torch.manual_seed(dist.get_rank())
+    model = tiny_model(attention_dropout=0.5, attention_bias=True, mlp_bias=True)
+    model = tpembed.data_parallel(tpembed.parallelize(model, mesh, attention=attention), mesh, param_dtype=param_dtype)
+
+    def jitter(module, args, output):
+        # What a nondeterministic backward kernel does.
+        assert_equal_across_ranks(output)
+        output.register_hook(lambda grad: grad * (1 + 0.01 * torch.randn_like(grad)))
+
+    model.model.norm.register_forward_hook(jitter)
+    optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
+    for _ in range(3):
+        model(**inputs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for parameter in model.parameters():
+        assert_equal_across_ranks(whole(parameter))
+
+
+@pytest.mark.parametrize("attention", [False, True])
+@pytest.mark.parametrize("param_dtype", [None, torch.bfloat16], ids=str)
+def test_replicated_weights_stay_equal_despite_seeds_dropout_and_jitter(attention, param_dtype):
+    run_ranks(replicas_stay_equal, 2, args=[attention, param_dtype])
+
+
+def dropout_masks(attention):
+    mesh, device = seeded_mesh(tp=2)
+    model = tpembed.parallelize(tiny_model(attention_dropout=0.5), mesh, attention=attention)
+    model.set_attn_implementation("eager")
+    masks = []
+    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: masks.append(output[1] == 0))
+    model(**batch(device))
+    return tuple(masks[0].flatten().tolist())
+
+
+def test_dropout_differs_across_shards_and_replicas_only():
+    assert len(set(run_ranks(dropout_masks, 4, args=[True]))) == 4
+    first, peer, other_replica, _ = run_ranks(dropout_masks, 4, args=[False])
+    assert first == peer != other_replica
+
+
+def classifier_loss():
+    mesh, device = seeded_mesh()
+    ids = batch(device)["input_ids"]
+    model = tpembed.parallelize(transformers.AutoModelForTokenClassification.from_config(tiny_config()), mesh)
+    torch.manual_seed(dist.get_rank())
+    return model(ids, labels=ids % 2).loss.item()
+
+
+def test_other_dropout_matches_across_tp():
+    assert len(set(run_ranks(classifier_loss, 2))) == 1
