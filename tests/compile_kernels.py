@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tpembed_kernels.runtime
-from tpembed import SwiGLUMLP, VocabParallelEmbedding, functional
+from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, SwiGLUMLP, VocabParallelEmbedding, functional
 from tpembed.ops import _dispatch, _logit_chunks
 
 CAPABILITY = int(sys.argv[1])
@@ -39,6 +39,10 @@ def run_operations(dtype):
 
     ids = torch.zeros(16, dtype=torch.long)
     VocabParallelEmbedding(32, 2048, scale=2.0, dtype=dtype)(ids).sum().backward()
+    functional.ragged_embedding(ids, RaggedBatch.from_lengths([16]), leaf(32, 768), leaf(8, 768))
+    for layout, width in (("paddle8", 1024), ("torch8", 1023), ("torch4", 1024)):
+        QuantizedEmbedding(32, width, layout=layout, dtype=dtype)(ids)
+    KeyedEmbedding.from_rows(torch.arange(32), leaf(32, 128), padding_idx=0)(ids)
     for activation in ("silu", "gelu", "gelu_tanh"):
         functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
     SwiGLUMLP(16, 1024, dtype=dtype)(leaf(16, 16)).sum().backward()

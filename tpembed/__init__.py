@@ -7,9 +7,21 @@ from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.distributed._replicas import sum_gradients_over_tp
 from tpembed.distributed._state import full_state_dict
 from tpembed.integrations._parallelize import parallelize
-from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.nn import (
+    KeyedEmbedding,
+    QuantizedEmbedding,
+    RaggedBatch,
+    RaggedEmbedding,
+    SwiGLUMLP,
+    VocabParallelEmbedding,
+    VocabParallelLMHead,
+)
 
 __all__ = [
+    "KeyedEmbedding",
+    "QuantizedEmbedding",
+    "RaggedBatch",
+    "RaggedEmbedding",
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",

@@ -36,6 +36,10 @@ def data_parallel(
         raise ValueError("the model is already data-parallel")
     if data_rank(mesh)[1] == 1 and param_dtype is None:
         return model
+    for module in model.modules():
+        # For state that FSDP does not see, such as a keyed table's keys.
+        if join_replicas := getattr(module, "_join_replicas", None):
+            join_replicas(mesh)
     _copy_first_replica(model, mesh)
     policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
     for module in (*_blocks(model), model):

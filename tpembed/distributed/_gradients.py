@@ -58,6 +58,10 @@ def clip_grad_norm_(
             continue
         if isinstance(grad, DTensor) and isinstance(parameter, DTensor) and grad.placements != parameter.placements:
             grad = parameter.grad = grad.redistribute(placements=parameter.placements)
+        if grad.is_sparse:
+            # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
+            parameter.grad = grad.coalesce()
+            grad = parameter.grad.values()
         by_layout[_sharded_over(grad), grad.device, grad.dtype].append(local(grad))
     if not by_layout:
         return torch.tensor(0.0)

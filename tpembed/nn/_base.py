@@ -16,7 +16,7 @@ Device = torch.device | str | int | None
 class Layer(ShardedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Accept whole tensors, as the replaced module saves them, by taking this rank's part."""
-        for name, parameter in self.named_parameters(recurse=False):
+        for name, parameter in (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)):
             value = state_dict.get(prefix + name)
             whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:  # type: ignore[union-attr]

@@ -1,5 +1,8 @@
 """The vocabulary-sharded lookup."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,14 +13,14 @@ from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_float, check_ids, check_in_range, check_same_device
 from tpembed.ops._dispatch import as_rows, math_dtype, needs_grad, operator
 
-_ONE_DEVICE = Layout()
+ONE_DEVICE = Layout()
 
 
 def sharded_embedding(ids: torch.Tensor, weight: torch.Tensor, start_index: int = 0) -> torch.Tensor:
     """One rank's step of a sharded lookup: row `id - start_index` of `weight` if there is one, and zeros if not."""
     if not isinstance(start_index, int) or start_index < 0:
         raise ValueError(f"start_index must be an integer that is not negative, not {start_index!r}")
-    return embedding(ids, weight, start_index, None, None, None, _ONE_DEVICE)
+    return embedding(ids, weight, start_index, None, None, None, ONE_DEVICE)
 
 
 def embedding(
@@ -31,14 +34,28 @@ def embedding(
 ) -> torch.Tensor:
     """The lookup summed over the layout's ranks. Given `vocab_size`, an id outside it is an error."""
     check_ids("ids", ids)
-    check_float("the weight", shard)
+    check_table("the weight", shard)
     check_same_device("ids", ids, "the weight", shard)
-    if shard.ndim != 2:
-        raise ValueError(f"the weight must be a matrix, but its shape is {tuple(shard.shape)}")
     check_sequence_splits(ids.shape[-1] if ids.ndim else None, layout)
     if needs_grad(shard):
         return _Embedding.apply(ids, shard, start, vocab_size, padding_idx, scale, layout)
     return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
+
+
+def check_table(name: str, table: torch.Tensor) -> None:
+    check_float(name, table)
+    if table.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, but its shape is {tuple(table.shape)}")
+
+
+def check_padding(padding_idx: int | None, limit: int) -> None:
+    """For tables that may come from Paddle, where -1 means no padding and not the last row."""
+    if padding_idx is None:
+        return
+    if not isinstance(padding_idx, int) or padding_idx < 0:
+        raise ValueError(f"padding_idx must be an integer that is not negative, or None for none, not {padding_idx!r}")
+    if padding_idx >= limit:
+        raise ValueError(f"padding_idx {padding_idx} is outside [0, {limit})")
 
 
 class _Embedding(torch.autograd.Function):
@@ -73,14 +90,23 @@ def _gather(
     if vocab_size is not None and not ids.is_cuda:
         check_in_range("id", ids, (ids >= 0) & (ids < vocab_size), vocab_size)
     if _dispatch.uses_kernels(shard):
-        from tpembed_kernels.gather import gather_rows
-
-        return gather_rows(ids, shard, start, vocab_size, scale)
-    rows = ids.long() - start
-    owned = (rows >= 0) & (rows < len(shard))
-    out = shard.new_zeros((*ids.shape, shard.shape[1]))
-    out[owned] = shard[rows[owned]]
+        return gather_kernel().gather_rows(ids, shard, None, start, vocab_size, scale)
+    out = take_rows(shard, ids.long() - start)
     return out if scale is None else out.mul_(scale)
+
+
+def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """The gather in PyTorch: zeros for a row that `table` does not have."""
+    owned = (rows >= 0) & (rows < len(table))
+    out = table.new_zeros((*rows.shape, table.shape[1]))
+    out[owned] = table[rows[owned]]
+    return out
+
+
+@functools.cache
+def gather_kernel() -> ModuleType:
+    """Triton may be absent, and an `import` statement in each call would cost a microsecond."""
+    return importlib.import_module("tpembed_kernels.gather")
 
 
 @operator("scatter_rows", fake=lambda grad, ids, start, owned_rows, *_: grad.new_empty((owned_rows, grad.shape[1])))

@@ -1,0 +1,123 @@
+"""Token and position embeddings for a flat batch of many sequences."""
+
+import torch
+from torch import nn
+
+from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
+from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
+from tpembed.nn._embedding import check_embedding
+from tpembed.ops._ragged import check_options, check_position_table, ragged
+from tpembed.ops._ragged_batch import RaggedBatch
+
+
+class RaggedEmbedding(Layer):
+    """Each token's row plus its position's row, in one launch. Token rows are split over the TP ranks.
+
+    Args:
+        max_positions: Rows of the position table, which every rank holds whole. `None` means no such table.
+        position_offset: Added to each position, which is then clamped to the table. OPT uses 2.
+        on_invalid: What an id outside the table gives: an `"error"`, or a row of `"zeros"`.
+        mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
+    """
+
+    position_weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        max_positions: int | None = None,
+        position_offset: int = 0,
+        on_invalid: str = "error",
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        check_options(position_offset, on_invalid)
+        self.num_embeddings, self.embedding_dim, self.max_positions = num_embeddings, embedding_dim, max_positions
+        self.position_offset, self.on_invalid = position_offset, on_invalid
+        self._layout = Layout.of(mesh)
+        self._start, _ = self._layout.span(num_embeddings)
+        device = self._layout.device(device)
+        self.weight = empty_parameter((num_embeddings, embedding_dim), 0, self._layout, device, dtype)
+        self.register_parameter("position_weight", None)
+        if max_positions is not None:
+            check_sizes(max_positions=max_positions)
+            self.position_weight = empty_parameter((max_positions, embedding_dim), None, self._layout, device, dtype)
+        self.reset_parameters()
+
+    @classmethod
+    def from_modules(
+        cls,
+        tokens: nn.Embedding,
+        positions: nn.Embedding | None = None,
+        *,
+        position_offset: int = 0,
+        on_invalid: str = "error",
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> "RaggedEmbedding":
+        """A copy of the two tables, as they are on the first TP rank. Call it on every rank.
+
+        Only the rows of `positions` are taken, not its own way of numbering them: pass OPT's as `position_offset=2`.
+        """
+        check_embedding(tokens, "the token table")
+        if positions is not None:
+            if not isinstance(positions, nn.Embedding):
+                raise NotImplementedError(f"the position table is a {type(positions).__name__}, not an nn.Embedding")
+            if positions.max_norm is not None:
+                raise NotImplementedError("the position table has max_norm, which is not supported")
+            check_position_table(positions.weight, tokens.weight)
+        rows, width = tokens.weight.shape
+        copy = cls(
+            rows,
+            width,
+            max_positions=None if positions is None else len(positions.weight),
+            position_offset=position_offset,
+            on_invalid=on_invalid,
+            mesh=mesh,
+            device="meta",
+        )
+        device = device_for_copy(tokens.weight, copy._layout, device)
+        copy.weight = copy_parameter(tokens.weight, 0, copy._layout, device, dtype)
+        if positions is not None:
+            copy.position_weight = copy_parameter(positions.weight, None, copy._layout, device, dtype)
+        return copy.train(tokens.training)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for table in self.parameters(recurse=False):
+            initialize(table, lambda block, generator: block.normal_(generator=generator))
+        if (
+            self.position_weight is not None
+            and (positions := local(self.position_weight)).numel()
+            and not positions.is_meta
+        ):
+            # Ranks may have been seeded differently.
+            positions.copy_(from_first_rank(positions, self._layout))
+
+    def forward(self, input_ids: torch.Tensor, batch: RaggedBatch, out: torch.Tensor | None = None) -> torch.Tensor:
+        """A row for each id, and zeros for the batch's padding. Given `out`, the rows are written there."""
+        return ragged(
+            input_ids,
+            batch,
+            local(self.weight),
+            self.position_weight,
+            out,
+            self._start,
+            self.num_embeddings,
+            self.position_offset,
+            self.on_invalid == "error",
+            self._layout,
+        )
+
+    def extra_repr(self) -> str:
+        positions = f", max_positions={self.max_positions}, position_offset={self.position_offset}"
+        options = f"{positions if self.max_positions else ''}, on_invalid={self.on_invalid!r}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{options}{self._layout.describe()}"

@@ -1,0 +1,53 @@
+"""Sharded tables that may hold integers, which casts and collectives must leave exactly as they are."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._layout import Layout, local
+
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def zero_table(rows: int, width: int, layout: Layout, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return layout.wrap(torch.zeros(layout.span(rows)[1], width, device=device, dtype=dtype), (rows, width), 0)
+
+
+@torch.no_grad()
+def copy_rows(
+    table: Tensor, source: Tensor, layout: Layout, convert: Callable[[Tensor, int], Tensor] = lambda block, _: block
+) -> None:
+    """Fill the first rows of `table` from the first TP rank's `source`, a bounded block at a time.
+
+    `convert` gets a block and its first row. Every rank converts every block, so that all of them raise or none does.
+    """
+    shard = local(table)
+    if shard.is_meta:
+        return
+    start, length = layout.span(len(table))
+    block_rows = max(_BLOCK_ELEMENTS // source.shape[1], 1)
+    for first in range(0, len(source), block_rows):
+        block = source[first : first + block_rows].to(shard.device)
+        if layout.size > 1:
+            # As bytes, since neither NCCL nor gloo has int16.
+            block = (
+                from_first_rank(block.flatten().contiguous().view(torch.uint8), layout).view(block.dtype).view_as(block)
+            )
+        block = convert(block, first)
+        top, bottom = max(first, start), min(first + len(block), start + length)
+        if top < bottom:
+            shard[top - start : bottom - start] = block[top - first : bottom - first]
+
+
+def sparing_integers(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`: `module.type(dtype)` would cast packed bytes and keys along with the weights."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        converted = convert(tensor)
+        return (
+            converted if tensor.is_floating_point() or converted.dtype == tensor.dtype else tensor.to(converted.device)
+        )
+
+    return apply
