@@ -20,7 +20,7 @@ class FixedLaunch:
     def __init__(self, kernel: Any, **options: Any) -> None:
         self._kernel = kernel
         self._options = options
-        self._constants = tuple(options[name] for name in kernel.arg_names if name in options)
+        self.constants = tuple(options[name] for name in kernel.arg_names if name in options)
         self._compiled: dict[tuple[object, ...], CompiledKernel] = {}
 
     def __call__(
@@ -44,4 +44,8 @@ class FixedLaunch:
             if compiled is not None:
                 self._compiled[key] = compiled
         else:
-            runtime.relaunch(compiled, programs, index, (*addresses, *integers, *self._constants))
+            runtime.relaunch(compiled, programs, index, (*addresses, *integers, *self.constants))
+
+    def compiled_for(self, device: torch.device, dtypes: Sequence[torch.dtype | None]) -> CompiledKernel | None:
+        """The code for aligned pointers of these dtypes, if a launch has needed it."""
+        return self._compiled.get((device.index, *dtypes))

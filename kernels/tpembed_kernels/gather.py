@@ -101,7 +101,7 @@ def _tile(width: int, itemsize: int) -> tuple[int, int, int]:
 
 
 @functools.cache
-def _plan(
+def plan(
     width: int,
     dtype: torch.dtype,
     table_stride: int,
@@ -164,7 +164,7 @@ def gather_rows(
             sequences, token_sequence = all_sequences, all_token_sequences
             sequence_count, positions = sequences.numel() // 4, position_table.shape[0]
             position_table, position_stride = _with_adjacent_columns(position_table)
-    launch, tile_rows, tiles_across = _plan(
+    launch, tile_rows, tiles_across = plan(
         width, out.dtype, table_stride, position_stride, layout, aligned_rows, vocab_size is not None, scale
     )
     tokens = ids.numel()

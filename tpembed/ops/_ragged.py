@@ -1,18 +1,17 @@
 """The ragged lookup: token rows plus position rows, for a flat batch of many sequences."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tpembed.distributed._collectives import reduce, refuse_second_derivative
+from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
-from tpembed.ops._checks import check_float, check_ids, check_in_range, check_same_device
-from tpembed.ops._dispatch import as_rows, needs_grad, operator
-from tpembed.ops._embedding import ONE_DEVICE, _scatter, check_table, gather_kernel, take_rows
+from tpembed.ops._checks import check_float, check_ids, check_same_device
+from tpembed.ops._dispatch import needs_grad
+from tpembed.ops._embedding import ONE_DEVICE, check_table
 from tpembed.ops._ragged_batch import RaggedBatch
+from tpembed.ops._ragged_repeat import remember, repeat
+from tpembed.ops._ragged_rows import RaggedRows, ragged_rows, ragged_rows_into
 
 
 def ragged_embedding(
@@ -61,20 +60,28 @@ def ragged(
     layout: Layout,
 ) -> Tensor:
     """The lookup summed over the layout's ranks. Unless `strict`, an invalid token gives zeros."""
+    settings = (start, vocab_size, offset, strict)
+    recording = torch.is_grad_enabled() and (shard.requires_grad or getattr(positions, "requires_grad", False))
+    plain_eager = not (recording or torch.compiler.is_compiling())
+    if plain_eager and (rows := repeat(ids, batch, shard, positions, out, settings)) is not None:
+        return rows if layout.size == 1 else reduce(rows, layout)
+
     _check(ids, batch, shard, positions, out)
-    arguments = (ids, shard, positions, *batch._buffers, start, vocab_size, offset, strict)
-    if needs_grad(shard, positions):
-        result = _Ragged.apply(*arguments, layout)
+    arguments = (ids, shard, positions, *batch._buffers, *settings)
+    if recording:
+        rows = RaggedRows.apply(*arguments, layout)
         if out is not None:
             # Kept out of the graph: a buffer that is used again would chain every step's history.
-            out.copy_(result.detach())
-        return result
-    if out is None:
-        return reduce(_ragged_rows(*arguments), layout)
-    if not out.is_contiguous() or (layout.size > 1 and torch.compiler.is_compiling()):
-        return out.copy_(reduce(_ragged_rows(*arguments), layout))
-    _ragged_rows_into(out, *arguments)
-    return reduce(out, layout)
+            out.copy_(rows.detach())
+        return rows
+    if out is not None and out.is_contiguous() and (plain_eager or layout.size == 1):
+        ragged_rows_into(out, *arguments)
+        rows = reduce(out, layout)
+    else:
+        rows = reduce(ragged_rows(*arguments), layout)
+    if plain_eager and _dispatch.uses_kernels(shard):
+        remember(ids, batch, shard, positions, settings)
+    return rows if out is None or rows is out else out.copy_(rows)
 
 
 def _check(ids: Tensor, batch: RaggedBatch, shard: Tensor, positions: Tensor | None, out: Tensor | None) -> None:
@@ -97,101 +104,3 @@ def _check(ids: Tensor, batch: RaggedBatch, shard: Tensor, positions: Tensor | N
             raise ValueError(f"out must have shape {(*ids.shape, shard.shape[1])}, not {tuple(out.shape)}")
         if needs_grad(out):
             raise ValueError("out must not require a gradient")
-
-
-def _locate(
-    ids: Tensor, positions: Tensor | None, buffers: tuple[Tensor, ...], vocab_size: int, offset: int
-) -> tuple[Tensor, Tensor]:
-    """Each token's row and its position's row, flat. Both are -1 for padding and for an invalid token."""
-    counts, sequences, token_sequence = buffers
-    ids = ids.reshape(-1).long()
-    token = position = torch.arange(len(ids), device=ids.device)
-    valid = (token < counts[0]) & (ids >= 0) & (ids < vocab_size)
-    if positions is not None:
-        valid = valid & (token_sequence >= 0) & (token_sequence < len(sequences))
-        # The extra row gives invalid tokens something to read, even if there are no sequences.
-        first, _, seen, _ = F.pad(sequences, (0, 0, 0, 1))[token_sequence.where(valid, 0)].unbind(1)
-        position = (token - first + seen + offset).clamp(0, len(positions) - 1)
-    return ids.where(valid, -1), position.where(valid, -1)
-
-
-def _lookup(out: Tensor | None, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-    counts, sequences, token_sequence, start, vocab_size, offset, strict = rest
-    if strict and not ids.is_cuda:
-        _check_tokens(ids, positions, (counts, sequences, token_sequence), vocab_size)
-    if _dispatch.uses_kernels(shard):
-        batch = (counts, sequences, token_sequence, positions, offset)
-        return gather_kernel().gather_rows(ids, shard, out, start, vocab_size if strict else None, None, batch)
-    rows, position = _locate(ids, positions, (counts, sequences, token_sequence), vocab_size, offset)
-    result = take_rows(shard, rows - start)
-    if positions is not None:
-        result += take_rows(positions, position.where((rows >= start) & (rows < start + len(shard)), -1))
-    result = result.view(*ids.shape, shard.shape[1])
-    return result if out is None else out.copy_(result)
-
-
-def _check_tokens(ids: Tensor, positions: Tensor | None, buffers: tuple[Tensor, ...], vocab_size: int) -> None:
-    """What the kernel asserts on a GPU."""
-    count = int(buffers[0][0])
-    if not 0 <= count <= ids.numel():
-        raise ValueError(f"the batch counts {count} tokens, but there are {ids.numel()} ids")
-    real, sequence = ids.reshape(-1)[:count], buffers[2][:count]
-    check_in_range("id", real, (real >= 0) & (real < vocab_size), vocab_size)
-    if positions is not None:
-        check_in_range("sequence", sequence, (sequence >= 0) & (sequence < len(buffers[1])), len(buffers[1]))
-
-
-@operator("ragged_rows", fake=lambda ids, shard, *_: shard.new_empty((*ids.shape, shard.shape[1])))
-def _ragged_rows(
-    ids: Tensor,
-    shard: Tensor,
-    positions: Tensor | None,
-    counts: Tensor,
-    sequences: Tensor,
-    token_sequence: Tensor,
-    start: int,
-    vocab_size: int,
-    offset: int,
-    strict: bool,
-) -> Tensor:
-    return _lookup(None, ids, shard, positions, counts, sequences, token_sequence, start, vocab_size, offset, strict)
-
-
-@operator("ragged_rows_into", fake=lambda *_: None, mutates=("out",))
-def _ragged_rows_into(
-    out: Tensor,
-    ids: Tensor,
-    shard: Tensor,
-    positions: Tensor | None,
-    counts: Tensor,
-    sequences: Tensor,
-    token_sequence: Tensor,
-    start: int,
-    vocab_size: int,
-    offset: int,
-    strict: bool,
-) -> None:
-    _lookup(out, ids, shard, positions, counts, sequences, token_sequence, start, vocab_size, offset, strict)
-    # Autograd cannot see a kernel's writes, and `out` may be saved for some other backward pass.
-    torch.autograd.graph.increment_version(out)
-
-
-class _Ragged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-        *buffers, start, vocab_size, offset, strict, layout = rest
-        # Located now, since the ids and the batch may be updated in place before the backward pass.
-        ctx.save_for_backward(*_locate(ids, positions, tuple(buffers), vocab_size, offset))
-        ctx.sizes = (start, shard.shape[0], 0 if positions is None else positions.shape[0])
-        return reduce(_ragged_rows(ids, shard, positions, *buffers, start, vocab_size, offset, strict), layout)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("the ragged embedding")
-        rows, position = ctx.saved_tensors
-        start, owned_rows, position_rows = ctx.sizes
-        grad = as_rows(grad)
-        grad_shard = _scatter(grad, rows, start, owned_rows, -1, None) if ctx.needs_input_grad[1] else None
-        # Every rank has the whole upstream gradient, so each computes the replicated table's to the same bits.
-        grad_positions = _scatter(grad, position, 0, position_rows, -1, None) if ctx.needs_input_grad[2] else None
-        return None, grad_shard, grad_positions, *[None] * 8
