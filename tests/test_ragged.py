@@ -121,6 +121,17 @@ def test_copies_modules_and_round_trips():
     assert list(RaggedEmbedding.from_modules(tokens).state_dict()) == ["weight"]
 
 
+def test_copies_opts_offset_positions_and_padding_row():
+    opt = pytest.importorskip("transformers.models.opt.modeling_opt")
+    tokens, positions = nn.Embedding(7, 4, padding_idx=1), opt.OPTLearnedPositionalEmbedding(5, 4)
+    with pytest.raises(ValueError, match="position_offset=2"):
+        RaggedEmbedding.from_modules(tokens, positions)
+    module, ids = RaggedEmbedding.from_modules(tokens, positions, position_offset=2), torch.tensor([[3, 1, 0]])
+    out, expected = module(ids, RaggedBatch.from_lengths([3])), tokens(ids) + positions(torch.ones_like(ids))
+    (out.sum() + expected.sum()).backward()
+    assert torch.equal(out, expected) and torch.equal(module.weight.grad, tokens.weight.grad)
+
+
 @pytest.mark.parametrize("max_positions", [None, 6])
 @torch.no_grad()
 def test_a_repeated_call_launches_as_the_first_did(max_positions, monkeypatch):

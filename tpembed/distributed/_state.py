@@ -20,8 +20,19 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     for key, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, torch.Tensor):
             if id(value) not in gathered:
-                whole = value.full_tensor() if isinstance(value, DTensor) else value
+                whole = _whole(value) if isinstance(value, DTensor) else value
                 gathered[id(value)] = whole.detach().to("cpu", copy=True) if keep else None
             value = gathered[id(value)]
         state[key] = value
     return state if keep else {}
+
+
+def _whole(tensor: DTensor) -> torch.Tensor:
+    if tensor.dtype != torch.int16:
+        return tensor.full_tensor()
+    # Neither NCCL nor gloo has int16, and gathering only moves bits.
+    bits = tensor.to_local().view(torch.float16)
+    as_floats = DTensor.from_local(
+        bits, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
+    return as_floats.full_tensor().view(torch.int16)

@@ -27,8 +27,6 @@ class QuantizedEmbedding(Layer):
         dtype: The output's, fp32 by default. Casting the module changes this, and never the table.
     """
 
-    _output_like: Tensor
-
     def __init__(
         self,
         num_embeddings: int,
@@ -50,7 +48,7 @@ class QuantizedEmbedding(Layer):
         table = zero_table(num_embeddings, packed_width(embedding_dim, layout), self._layout, device, torch.uint8)
         # Named after the layout, so that a checkpoint in another one, which may have the same shape, cannot load.
         self.register_buffer(f"{layout}_table", table)
-        self.register_buffer("_output_like", torch.empty(0, device=device, dtype=output_dtype(dtype)), persistent=False)
+        self._dtype = output_dtype(dtype)
 
     @classmethod
     def from_float(
@@ -97,11 +95,12 @@ class QuantizedEmbedding(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         start, _ = self._layout.span(self.num_embeddings)
-        shard, dtype = local(self.table), self._output_like.dtype
-        rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, dtype)
+        shard = local(self.table)
+        rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, self._dtype)
         return reduce(rows, self._layout)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedEmbedding":
+        self._dtype = output_dtype(fn(torch.empty(0, device=self.table.device, dtype=self._dtype)).dtype)
         return super()._apply(sparing_integers(fn), recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -112,5 +111,5 @@ class QuantizedEmbedding(Layer):
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        options = f"layout={self.layout!r}{padding}, dtype={self._output_like.dtype}"
+        options = f"layout={self.layout!r}{padding}, dtype={self._dtype}"
         return f"{self.num_embeddings}, {self.embedding_dim}, {options}{self._layout.describe()}"

@@ -6,7 +6,7 @@ from torch import nn
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
-from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
+from tpembed.nn._base import Device, Layer, check_sizes, check_unmodified, device_for_copy
 from tpembed.nn._embedding import check_embedding
 from tpembed.ops._ragged import check_options, check_position_table, ragged
 from tpembed.ops._ragged_batch import RaggedBatch
@@ -42,6 +42,7 @@ class RaggedEmbedding(Layer):
         self.num_embeddings, self.embedding_dim, self.max_positions = num_embeddings, embedding_dim, max_positions
         self.position_offset, self.on_invalid = position_offset, on_invalid
         self._layout = Layout.of(mesh)
+        self._frozen_rows = (-1, -1)
         self._start, _ = self._layout.span(num_embeddings)
         device = self._layout.device(device)
         self.weight = empty_parameter((num_embeddings, embedding_dim), 0, self._layout, device, dtype)
@@ -65,14 +66,11 @@ class RaggedEmbedding(Layer):
     ) -> "RaggedEmbedding":
         """A copy of the two tables, as they are on the first TP rank. Call it on every rank.
 
-        Only the rows of `positions` are taken, not its own way of numbering them: pass OPT's as `position_offset=2`.
+        A `padding_idx` row of either still gets no gradient. OPT's positions need `position_offset=2`.
         """
         check_embedding(tokens, "the token table")
         if positions is not None:
-            if not isinstance(positions, nn.Embedding):
-                raise NotImplementedError(f"the position table is a {type(positions).__name__}, not an nn.Embedding")
-            if positions.max_norm is not None:
-                raise NotImplementedError("the position table has max_norm, which is not supported")
+            _check_positions(positions, position_offset)
             check_position_table(positions.weight, tokens.weight)
         rows, width = tokens.weight.shape
         copy = cls(
@@ -88,6 +86,11 @@ class RaggedEmbedding(Layer):
         copy.weight = copy_parameter(tokens.weight, 0, copy._layout, device, dtype)
         if positions is not None:
             copy.position_weight = copy_parameter(positions.weight, None, copy._layout, device, dtype)
+        token_padding, position_padding = tokens.padding_idx, getattr(positions, "padding_idx", None)
+        copy._frozen_rows = (
+            -1 if token_padding is None else token_padding,
+            -1 if position_padding is None else position_padding,
+        )
         return copy.train(tokens.training)
 
     @torch.no_grad()
@@ -115,9 +118,20 @@ class RaggedEmbedding(Layer):
             self.position_offset,
             self.on_invalid == "error",
             self._layout,
+            self._frozen_rows,
         )
 
     def extra_repr(self) -> str:
         positions = f", max_positions={self.max_positions}, position_offset={self.position_offset}"
         options = f"{positions if self.max_positions else ''}, on_invalid={self.on_invalid!r}"
         return f"{self.num_embeddings}, {self.embedding_dim}{options}{self._layout.describe()}"
+
+
+def _check_positions(positions: nn.Embedding, position_offset: int) -> None:
+    # The learned positions of OPT and BART have a forward of their own, which only adds this attribute.
+    own_offset = getattr(positions, "offset", None)
+    if own_offset is None:
+        check_embedding(positions, "the position table")
+    elif own_offset != position_offset:
+        raise ValueError(f"the position table has an offset of its own, so pass position_offset={own_offset}")
+    check_unmodified(positions, "the position table")

@@ -32,9 +32,8 @@ def copy_rows(
         block = source[first : first + block_rows].to(shard.device)
         if layout.size > 1:
             # As bytes, since neither NCCL nor gloo has int16.
-            block = (
-                from_first_rank(block.flatten().contiguous().view(torch.uint8), layout).view(block.dtype).view_as(block)
-            )
+            as_bytes = block.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            block = from_first_rank(as_bytes, layout).view(block.dtype)
         block = convert(block, first)
         top, bottom = max(first, start), min(first + len(block), start + length)
         if top < bottom:

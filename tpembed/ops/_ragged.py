@@ -58,8 +58,12 @@ def ragged(
     offset: int,
     strict: bool,
     layout: Layout,
+    frozen_rows: tuple[int, int] = (-1, -1),
 ) -> Tensor:
-    """The lookup summed over the layout's ranks. Unless `strict`, an invalid token gives zeros."""
+    """The lookup summed over the layout's ranks. Unless `strict`, an invalid token gives zeros.
+
+    `frozen_rows` is a row of each table that gets no gradient, or -1.
+    """
     settings = (start, vocab_size, offset, strict)
     recording = torch.is_grad_enabled() and (shard.requires_grad or getattr(positions, "requires_grad", False))
     plain_eager = not (recording or torch.compiler.is_compiling())
@@ -69,7 +73,7 @@ def ragged(
     _check(ids, batch, shard, positions, out)
     arguments = (ids, shard, positions, *batch._buffers, *settings)
     if recording:
-        rows = RaggedRows.apply(*arguments, layout)
+        rows = RaggedRows.apply(*arguments, layout, frozen_rows)
         if out is not None:
             # Kept out of the graph: a buffer that is used again would chain every step's history.
             out.copy_(rows.detach())

@@ -93,7 +93,7 @@ def ragged_rows_into(
 class RaggedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-        *buffers, start, vocab_size, offset, strict, layout = rest
+        *buffers, start, vocab_size, offset, strict, layout, ctx.frozen_rows = rest
         # Located now, since the ids and the batch may be updated in place before the backward pass.
         ctx.save_for_backward(*_locate(ids, positions, tuple(buffers), vocab_size, offset))
         ctx.sizes = (start, shard.shape[0], 0 if positions is None else positions.shape[0])
@@ -104,8 +104,9 @@ class RaggedRows(torch.autograd.Function):
         refuse_second_derivative("the ragged embedding")
         rows, position = ctx.saved_tensors
         start, owned_rows, position_rows = ctx.sizes
-        grad = as_rows(grad)
-        grad_shard = _scatter(grad, rows, start, owned_rows, -1, None) if ctx.needs_input_grad[1] else None
+        grad, (frozen_row, frozen_place) = as_rows(grad), ctx.frozen_rows
+        _, needs_shard, needs_positions, *_ = ctx.needs_input_grad
+        grad_shard = _scatter(grad, rows, start, owned_rows, frozen_row - start, None) if needs_shard else None
         # Every rank has the whole upstream gradient, so each computes the replicated table's to the same bits.
-        grad_positions = _scatter(grad, position, 0, position_rows, -1, None) if ctx.needs_input_grad[2] else None
-        return None, grad_shard, grad_positions, *[None] * 8
+        grad_positions = _scatter(grad, position, 0, position_rows, frozen_place, None) if needs_positions else None
+        return None, grad_shard, grad_positions, *[None] * 9
