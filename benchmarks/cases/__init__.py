@@ -7,6 +7,9 @@ from benchmarks.case import Case
 FAMILIES = (
     "lookup",
     "lookup_backward",
+    "ragged",
+    "quantized",
+    "keyed",
     "swiglu",
     "mlp",
     "loss",
