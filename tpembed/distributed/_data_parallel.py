@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,14 +14,16 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import data_dims, data_rank, mesh_device
 
+_Model = TypeVar("_Model", bound=nn.Module)
+
 
 def data_parallel(
-    model: nn.Module,
+    model: _Model,
     mesh: DeviceMesh,
     *,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = torch.float32,
-) -> nn.Module:
+) -> _Model:
     """Average gradients over the mesh's data-parallel ranks, and shard the weights over `dp_shard`. In place.
 
     Every replica starts from the first one's weights. Parameters are replaced, so build the optimizer afterwards.
@@ -42,7 +45,8 @@ def data_parallel(
             join_replicas(mesh)
     _copy_first_replica(model, mesh)
     policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
-    for module in (*_blocks(model), model):
+    units: list[nn.Module] = [*_blocks(model), model]
+    for module in units:
         fully_shard(module, mesh=mesh[dims], mp_policy=policy)
     model.register_forward_hook(_reshard_after_inference)
     return model
