@@ -93,11 +93,11 @@ def ragged_rows_into(
 class RaggedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-        *buffers, start, vocab_size, offset, strict, layout, ctx.frozen_rows = rest
+        *buffers, start, vocab_size, offset, _, layout, ctx.frozen_rows = rest
         # Located now, since the ids and the batch may be updated in place before the backward pass.
         ctx.save_for_backward(*_locate(ids, positions, tuple(buffers), vocab_size, offset))
         ctx.sizes = (start, shard.shape[0], 0 if positions is None else positions.shape[0])
-        return reduce(ragged_rows(ids, shard, positions, *buffers, start, vocab_size, offset, strict), layout)
+        return reduce(ragged_rows(ids, shard, positions, *rest[:-2]), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
