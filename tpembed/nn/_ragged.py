@@ -1,5 +1,7 @@
 """Token and position embeddings for a flat batch of many sequences."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -107,11 +109,15 @@ class RaggedEmbedding(Layer):
 
     def forward(self, input_ids: torch.Tensor, batch: RaggedBatch, out: torch.Tensor | None = None) -> torch.Tensor:
         """A row for each id, and zeros for the batch's padding. Given `out`, the rows are written there."""
+        # `Module.__getattr__` is slow enough to matter in a decode call. A parametrized table is not in `_parameters`.
+        tables: dict[str, Any] = self._parameters
+        if "weight" not in tables or "position_weight" not in tables:
+            tables = {"weight": self.weight, "position_weight": self.position_weight}
         return ragged(
             input_ids,
             batch,
-            local(self.weight),
-            self.position_weight,
+            local(tables["weight"]),
+            tables["position_weight"],
             out,
             self._start,
             self.num_embeddings,

@@ -43,4 +43,5 @@ class _SparseRows(torch.autograd.Function):
         places = torch.searchsorted(used, rows).where(rows >= 0, -1)
         sums = _scatter(as_rows(grad), places, 0, len(used), -1, None)
         indices = used.long().unsqueeze(0)
-        return None, torch.sparse_coo_tensor(indices, sums, ctx.shape, is_coalesced=True, check_invariants=False)
+        # In PyTorch 2.11, `torch.sparse_coo_tensor` warns about unchecked invariants even when told not to check.
+        return None, torch.ops.aten._sparse_coo_tensor_unsafe(indices, sums, ctx.shape, is_coalesced=True)
