@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 RESULTS_DIRECTORY = Path(__file__).parent / "results"
-PACKAGES = ("triton", "liger-kernel", "megatron-core", "cut-cross-entropy")
+PACKAGES = ("triton", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed")
 
 
 def device_name(device: torch.device) -> str:

@@ -24,7 +24,7 @@ def render(results: Results) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
     summary = (_summary_row(name, case) for name, case in cases.items())
     blocks = [
-        f"Measured in bf16 on one {results['gpu']}, with {versions}.",
+        f"Measured on one {results['gpu']}, with {versions}.",
         LEGEND,
         _table(["Case", "tpembed", "Fastest peer", "Speed-up", "Floor"], summary),
     ]

@@ -44,6 +44,10 @@ def data_parallel(
     if data_rank(mesh)[1] == 1 and param_dtype is None:
         return model
     _check_no_empty_shards(model)
+    for module in model.modules():
+        # For state that FSDP does not see, such as a keyed table's keys.
+        if join_replicas := getattr(module, "_join_replicas", None):
+            join_replicas(mesh)
     _copy_first_replica(model, mesh)
     # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[dims], "reshard_after_forward": True}

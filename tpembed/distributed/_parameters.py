@@ -103,7 +103,7 @@ def shard_like(full: torch.Tensor, like: DTensor) -> DTensor:
 
 def take_own_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     """A `load_state_dict` pre-hook that lets the module's sharded parameters load whole tensors."""
-    for name, parameter in module.named_parameters(recurse=False):
+    for name, parameter in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         value: Any = state_dict.get(prefix + name)
         whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
         if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
