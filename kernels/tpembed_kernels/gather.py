@@ -13,7 +13,6 @@ import triton.language as tl
 from tpembed_kernels.fixed_launch import FixedLaunch
 from tpembed_kernels.packed_rows import decode_rows
 from tpembed_kernels.runtime import block_width, ceil_div, math_dtype
-from tpembed_kernels.tiles import tile_indices
 
 # DeepSpeed's three buffers, the position table if there is one, and the position offset.
 Ragged = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, int]
@@ -49,8 +48,15 @@ def _gather_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
-    token, cols = tile_indices(WIDTH, BLOCK_ROWS, BLOCK_COLS)
-    token = token[:, None]
+    STRIPS: tl.constexpr = (WIDTH + BLOCK_COLS - 1) // BLOCK_COLS
+    if position_table_ptr is None:
+        down, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    else:
+        # A strip of columns at a time, so that a position's row is still in L2 when the next sequence needs it.
+        tiles_down = tl.num_programs(0) // STRIPS
+        down, strip = tl.program_id(0) % tiles_down, tl.program_id(0) // tiles_down
+    token = (down.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
+    cols = strip * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     in_width = (cols < WIDTH)[None, :]
     in_batch = token < tokens
     ids = tl.load(ids_ptr + token, mask=in_batch, other=0).to(tl.int64)
@@ -73,7 +79,7 @@ def _gather_kernel(
     else:
         COLS_A_STORE: tl.constexpr = 128 // out_ptr.dtype.element_ty.primitive_bitwidth
         owned &= ids != padding_id
-        values = decode_rows(row_ptr, owned, WIDTH, LAYOUT, ALIGNED_ROWS, MATH, BLOCK_COLS, COLS_A_STORE)
+        values = decode_rows(row_ptr, owned, strip, WIDTH, LAYOUT, ALIGNED_ROWS, MATH, BLOCK_COLS, COLS_A_STORE)
     if position_table_ptr is not None:
         # Only the token's owner adds it, so that the sum over ranks has it once and rounds once.
         position = tl.minimum(tl.maximum(token - first + seen + position_offset, 0), positions - 1)
@@ -81,7 +87,9 @@ def _gather_kernel(
         values = values.to(MATH) + tl.load(position_ptr + cols[None, :], mask=owned & in_width, other=0).to(MATH)
     if SCALE is not None:
         values = values.to(MATH) * SCALE
-    tl.store(out_ptr + token * WIDTH + cols[None, :], values, mask=in_batch & in_width)
+    # The output should not push the table's common rows out of L2. Strips of wide rows measure faster without the hint.
+    EVICTION: tl.constexpr = "" if position_table_ptr is not None and WIDTH > 1024 else "evict_first"
+    tl.store(out_ptr + token * WIDTH + cols[None, :], values, mask=in_batch & in_width, eviction_policy=EVICTION)
 
     if CHECK_IDS:
         tl.device_assert(~real | ((ids >= 0) & (ids < vocab_size)), "tpembed: an id is outside [0, num_embeddings)")
@@ -91,8 +99,11 @@ def _gather_kernel(
             tl.device_assert(~real | in_sequence, "tpembed: a token belongs to no sequence of the batch")
 
 
-def _tile(width: int, itemsize: int) -> tuple[int, int, int]:
+def _tile(width: int, itemsize: int, with_positions: bool) -> tuple[int, int, int]:
     """A tile's rows and columns, and its warps."""
+    if with_positions:
+        cols = block_width(width, 256)
+        return 2048 // cols, cols, 4
     cols = block_width(width, 4096)
     # Widths such as 768 and 5120 are cut evenly, so that no thread idles.
     if 128 <= width & -width < cols:
@@ -112,7 +123,7 @@ def plan(
     scale: float | None,
 ) -> tuple[FixedLaunch, int, int]:
     """The launch, the rows in a tile, and the tiles across a row."""
-    rows, cols, warps = _tile(width, dtype.itemsize)
+    rows, cols, warps = _tile(width, dtype.itemsize, position_stride > 0)
     launch = FixedLaunch(
         _gather_kernel,
         WIDTH=width,

@@ -12,7 +12,7 @@ from tpembed_kernels.runtime import ceil_div, launch
 _FREE = tl.constexpr(2**31 - 1)
 _MULTIPLIER = tl.constexpr(0x2545F4914F6CDD1D)
 # A program waits for its longest probe, so it is one warp with a key for each thread.
-_BLOCK = 32
+_BLOCK = 64
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _find_launch(refuse_negative: bool, refuse_unknown: bool) -> FixedLaunch:
         REFUSE_NEGATIVE=refuse_negative,
         REFUSE_UNKNOWN=refuse_unknown,
         BLOCK=_BLOCK,
-        num_warps=_BLOCK // 32,
+        num_warps=1,
         debug=True,
         sanitize_overflow=False,
     )
@@ -108,6 +108,4 @@ def find_rows(
 def place_rows(row_keys: torch.Tensor, slots: torch.Tensor, first: int, last: int) -> None:
     """Enter rows `[first, last)`, whose keys are distinct and not yet in the index."""
     arguments = (row_keys.contiguous(), slots, first, last, slots.numel())
-    launch(
-        _place_kernel, ceil_div(last - first, _BLOCK), slots.device, *arguments, BLOCK=_BLOCK, num_warps=_BLOCK // 32
-    )
+    launch(_place_kernel, ceil_div(last - first, _BLOCK), slots.device, *arguments, BLOCK=_BLOCK, num_warps=1)

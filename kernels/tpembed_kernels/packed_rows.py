@@ -22,6 +22,7 @@ def _load_float(byte_ptr: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, ALIGN
 def decode_rows(
     row_ptr: tl.tensor,
     owned: tl.tensor,
+    strip: tl.tensor,
     WIDTH: tl.constexpr,
     LAYOUT: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -29,7 +30,7 @@ def decode_rows(
     BLOCK_COLS: tl.constexpr,
     COLS_A_STORE: tl.constexpr,
 ) -> tl.tensor:
-    """This program's columns of the rows that start at `row_ptr`, a column of pointers. Zeros where not `owned`."""
+    """One strip of columns of the rows that start at `row_ptr`, a column of pointers. Zeros where not `owned`."""
     CODES_A_BYTE: tl.constexpr = 2 if LAYOUT == "torch4" else 1
     CODE_BYTES: tl.constexpr = WIDTH // CODES_A_BYTE
     BLOCK_BYTES: tl.constexpr = BLOCK_COLS // CODES_A_BYTE
@@ -43,7 +44,7 @@ def decode_rows(
     else:
         step = _load_float(row_ptr + CODE_BYTES, owned, tl.float16, ALIGNED).to(MATH)
         bias = _load_float(row_ptr + CODE_BYTES + 2, owned, tl.float16, ALIGNED).to(MATH)
-    byte = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_COLS) * BLOCK_BYTES + tl.arange(0, BLOCK_BYTES)
+    byte = strip * BLOCK_BYTES + tl.arange(0, BLOCK_BYTES)
     # A thread that loaded more codes than it stores at once would trade them through shared memory.
     codes_ptr = tl.max_contiguous(row_ptr + byte[None, :], [1, min(COLS_A_STORE // CODES_A_BYTE, BLOCK_BYTES)])
     codes = tl.load(codes_ptr, mask=owned & (byte < CODE_BYTES)[None, :], other=0)
