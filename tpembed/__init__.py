@@ -1,11 +1,12 @@
 """Drop-in tensor-parallel layers for PyTorch, on Triton kernels."""
 
-from tpembed import functional, testing
+from tpembed import checkpoint, functional, testing
 from tpembed.distributed._data_parallel import data_parallel, no_sync, token_divisor
 from tpembed.distributed._gradients import clip_grad_norm_, param_groups
 from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.distributed._replicas import sum_gradients_over_tp
 from tpembed.distributed._state import full_state_dict
+from tpembed.integrations._from_pretrained import from_pretrained
 from tpembed.integrations._parallelize import parallelize
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
 
@@ -13,9 +14,11 @@ __all__ = [
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",
+    "checkpoint",
     "clip_grad_norm_",
     "data_parallel",
     "data_rank",
+    "from_pretrained",
     "full_state_dict",
     "functional",
     "init_mesh",

@@ -1,0 +1,7 @@
+"""`python -m tpembed`."""
+
+import sys
+
+from tpembed._cli import main
+
+sys.exit(main())

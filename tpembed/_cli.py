@@ -1,0 +1,165 @@
+"""The `tpembed` command."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tpembed.checkpoint import _folder, _values, latest
+from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
+from tpembed.checkpoint._files import DTYPES
+from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._team import Team
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        args.run(args)
+    except BrokenPipeError:
+        return 1
+    except (OSError, ValueError) as error:
+        print(f"tpembed: error: {_printable(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("tpembed: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tpembed", description="Work with checkpoints, in one process on the CPU.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify its checksums")
+    export = commands.add_parser("export", help="write a checkpoint's model as a folder that transformers loads")
+    for command, run in ((inspect, _inspect), (export, _export)):
+        command.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its latest one")
+        command.set_defaults(run=run)
+    inspect.add_argument("--tensors", action="store_true", help="list the model's tensors too")
+    inspect.add_argument("--no-verify", action="store_true", help="check only that the files have the right sizes")
+    export.add_argument("folder", type=Path, help="where to write")
+    export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")
+    export.add_argument("--max-file-bytes", type=int, default=MAX_FILE_BYTES, metavar="N", help="default: %(default)s")
+    return parser
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    reader = _open(args.checkpoint)
+    _folder.check_sizes(reader.folder, reader.files)
+    if not args.no_verify:
+        _verify(reader, reader.files)
+    index, names = reader.index, reader.model_tensors()
+    tensors = {name: index["tensors"][name] for name in names.values()}
+    elements = sum(math.prod(fields["shape"]) for fields in tensors.values())
+    dtypes = ", ".join(sorted(set(map(_dtype_name, tensors.values()))))
+    replicas = len({rank["replica"] for rank in index["ranks"]})
+    size = _in_units(sum(record["bytes"] for record in reader.files.values()))
+    summary = {
+        "checkpoint": reader.folder,
+        "format": f"version {reader.version}",
+        "saved by": f"{len(index['ranks'])} rank(s), dp={replicas} x tp={len(index['ranks']) // replicas}",
+        "model": f"{len(tensors)} tensors, {elements:,} elements, {dtypes}",
+        "transformers": index["transformers"]["config"].get("model_type") if index["transformers"] else "no",
+        "optimizer": index["optimizer"]["class"] if index["optimizer"] else "none",
+        "extra": _shortened(repr(_values.decode(index["ranks"][0]["extra"], lambda name: _outline(reader, name)))),
+        "files": f"{len(reader.files)}, {size}, checksums {'not checked' if args.no_verify else 'verified'}",
+    }
+    for label, value in summary.items():
+        print(f"{label:14}{_printable(value)}")
+    if args.tensors:
+        width = max(map(len, names), default=0)
+        for key, name in names.items():
+            fields, owner = tensors[name], name.removeprefix("model/")
+            storage = f"{len(fields['pieces'])} piece(s)" if owner == key else f"tied to {owner}"
+            print(_printable(f"{key:{width}}  {_dtype_name(fields):9} {fields['shape']!s:16} {storage}"))
+
+
+def _export(args: argparse.Namespace) -> None:
+    dtype = None if args.dtype is None else getattr(torch, args.dtype)
+    check_options(dtype, args.max_file_bytes)
+    reader = _open(args.checkpoint)
+    if reader.index["transformers"] is None:
+        raise ValueError(f"{reader.folder} is not of a transformers model, so there is no config.json to write")
+    # Only the model's files, so that weights can be rescued from a checkpoint whose other files are damaged.
+    pieces = [piece for name in reader.model_tensors().values() for piece in reader.index["tensors"][name]["pieces"]]
+    _verify(reader, sorted({piece["file"] for piece in pieces}))
+    with Export(Team("export", None), args.folder) as export:
+        export.plan(reader, dtype, args.max_file_bytes)
+        with _Meter("writing", export.bytes) as meter:
+            export.write(meter.advance)
+    print(_printable(f"exported {reader.folder} to {args.folder}"))
+
+
+def _open(path: Path) -> Reader:
+    return Reader(path if (path / _folder.MANIFEST).exists() else latest(path) or path)
+
+
+def _verify(reader: Reader, names: Iterable[str]) -> None:
+    with _Meter("verifying", sum(reader.files[name]["bytes"] for name in names)) as meter:
+        reader.verify(names, meter.advance)
+
+
+class _Meter:
+    """Progress on standard error: one line that changes on a terminal, and a line now and then in a log."""
+
+    def __init__(self, verb: str, total: int) -> None:
+        self._verb, self._total, self._done = verb, total, 0
+        self._on_terminal = sys.stderr.isatty()
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> "_Meter":
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            self._show("\n")
+        elif self._on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr)
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() - self._shown_at > (0.1 if self._on_terminal else 5):
+            self._show("" if self._on_terminal else "\n")
+
+    def _show(self, end: str) -> None:
+        line = f"{self._verb} {_in_units(self._total)}: {self._done / max(self._total, 1):4.0%}"
+        print("\r" * self._on_terminal + line, end=end, file=sys.stderr, flush=True)
+        self._shown_at = time.monotonic()
+
+
+class _Outline(str):
+    """Stands in for a tensor or array, which need not be read to be described."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def numpy(self) -> "_Outline":
+        return self
+
+
+def _outline(reader: Reader, name: str) -> Any:
+    stored = reader.tensor(name)
+    return _Outline(f"<{str(stored.dtype).removeprefix('torch.')} {list(stored.shape)}>")
+
+
+def _dtype_name(fields: dict[str, Any]) -> str:
+    return str(DTYPES[fields["dtype"]]).removeprefix("torch.")
+
+
+def _in_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 300 else text[:297] + "..."
+
+
+def _printable(value: object) -> str:
+    """One line, on which a name from a file cannot act as a terminal's control code."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))

@@ -1,0 +1,9 @@
+"""Sharded checkpoints that resume at any size, and export to Hugging Face's format."""
+
+from tpembed.checkpoint._background import wait
+from tpembed.checkpoint._export import export_hf
+from tpembed.checkpoint._load import load
+from tpembed.checkpoint._runs import latest
+from tpembed.checkpoint._save import save
+
+__all__ = ["export_hf", "latest", "load", "save", "wait"]

@@ -1,0 +1,116 @@
+"""What a save writes: each rank's description of its state, and the index that joins the descriptions."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from tpembed.checkpoint import _model, _optimizer, _ranks, _values
+from tpembed.checkpoint._files import DTYPE_NAMES, bytes_of
+from tpembed.checkpoint._folder import data_file_name
+from tpembed.checkpoint._stored import check_layout, covers_once
+from tpembed.distributed._layout import local
+from tpembed.distributed._parameters import shard_offsets
+
+
+class Contents:
+    """This rank's part of every tensor, by stored name."""
+
+    def __init__(self) -> None:
+        self.shards: dict[str, torch.Tensor] = {}
+        self._tensors: dict[str, dict[str, Any]] = {}
+        # It holds the tensors too, so that no id is used again.
+        self._seen: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def describe(self, model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[str, Any]:
+        model = _model.unwrapped(model)
+        # First, since it makes FSDP put its shards back in place of gathered weights.
+        state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+        random = _ranks.random_state(_model.gpu_of(model))
+        return {
+            "model": {key: self._shared(value, f"model/{key}") for key, value in state.items()},
+            "optimizer": None if optimizer is None else _optimizer.describe(optimizer, model, self._shared, self._own),
+            "transformers": _model.transformers_files(model),
+            "extra": self._own(extra, "extra"),
+            "random": {name: self._own(value, name) for name, value in random.items()},
+            "first_tp_peer": _model.first_tp_peer(model),
+            "tensors": self._tensors,
+        }
+
+    def _shared(self, value: Any, where: str) -> Any:
+        """Encode a value that the ranks hold together, as shards or as copies."""
+        return _values.encode(value, where, self._add)
+
+    def _own(self, value: Any, where: str) -> Any:
+        """Encode a value that may differ between ranks."""
+        return _values.encode(value, where, self._add_by_content)
+
+    def _add(self, name: str, tensor: torch.Tensor) -> str:
+        if id(tensor) not in self._seen:
+            _check_storable(name, tensor)
+            self._seen[id(tensor)] = name, tensor
+            shard = self.shards[name] = local(tensor.detach())
+            piece = {"offset": shard_offsets(tensor), "shape": list(shard.shape)} if shard.numel() else None
+            self._tensors[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "piece": piece}
+        return self._seen[id(tensor)][0]
+
+    def _add_by_content(self, where: str, tensor: torch.Tensor) -> str:
+        """Equal tensors get one name, so they are stored once, and values are equal exactly if their encodings are."""
+        if isinstance(tensor, DTensor):
+            raise TypeError(f"{where} is a DTensor; make it a parameter or buffer of the model, or pass full_tensor()")
+        _check_storable(where, tensor)
+        tensor = tensor.detach().cpu()
+        digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(bytes_of(tensor))
+        return self._add(f"value/{digest.hexdigest()[:32]}", tensor)
+
+
+def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any], list[dict[str, list[str]]]]:
+    """The index, and for each rank its files with their tensors. Of equal pieces, the lowest rank writes its own."""
+    first = descriptions[0]
+    tensors: dict[str, dict[str, Any]] = {}
+    written = set()
+    duties: list[dict[str, list[str]]] = [{} for _ in descriptions]
+    for rank, description in enumerate(descriptions):
+        _check_alike(first, description, rank)
+        for name, fields in description["tensors"].items():
+            piece = fields["piece"]
+            entry = tensors.setdefault(name, {"dtype": fields["dtype"], "shape": fields["shape"], "pieces": []})
+            if (entry["dtype"], entry["shape"]) != (fields["dtype"], fields["shape"]):
+                raise ValueError(f"{name} has another shape or dtype on rank {rank} than on rank 0")
+            if piece is not None and (place := (name, *piece["offset"], *piece["shape"])) not in written:
+                written.add(place)
+                file = data_file_name(token, "model" if name.startswith("model/") else "state", rank)
+                entry["pieces"].append({"file": file, **piece})
+                duties[rank].setdefault(file, []).append(name)
+    for name, entry in tensors.items():
+        if not covers_once(entry["shape"], [(piece["offset"], piece["shape"]) for piece in entry["pieces"]]):
+            raise ValueError(f"the ranks' shards of {name} do not make up the whole of it")
+    replicas = _ranks.replica_numbers([each["first_tp_peer"] for each in descriptions])
+    ranks = [
+        {"replica": replica, "extra": each["extra"], "random": each["random"]}
+        for replica, each in zip(replicas, descriptions, strict=True)
+    ]
+    sections = {section: first[section] for section in ("model", "optimizer", "transformers")}
+    return {**sections, "ranks": ranks, "tensors": tensors}, duties
+
+
+def _check_alike(first: dict[str, Any], other: dict[str, Any], rank: int) -> None:
+    """Only the first rank's description of the model and optimizer is kept, so it must hold for the others."""
+    if (first["optimizer"] is None) != (other["optimizer"] is None):
+        raise ValueError(f"only one of ranks 0 and {rank} passed an optimizer")
+    pairs = {"model": (first["model"], other["model"])}
+    if first["optimizer"] is not None:
+        pairs["optimizer"] = first["optimizer"]["state"], other["optimizer"]["state"]
+    for what, (ours, theirs) in pairs.items():
+        if different := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+            raise ValueError(f"the {what}'s state differs between ranks 0 and {rank}, at {different[0]}")
+
+
+def _check_storable(name: str, tensor: torch.Tensor) -> None:
+    check_layout(name, tensor)
+    if tensor.dtype not in DTYPE_NAMES:
+        raise TypeError(f"{name} is {tensor.dtype}, which a checkpoint cannot hold")

@@ -1,0 +1,105 @@
+"""Loading: every check comes first, and only then is anything changed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tpembed.checkpoint import _background, _model, _optimizer, _ranks, _values
+from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._stored import Stored, check_layout, empty_like
+from tpembed.checkpoint._team import Team
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Restore the model, the optimizer and the random state in place, and return `extra`. Call it on every rank.
+
+    The layout may differ from the one that saved. If the checkpoint is damaged or is another model's, every rank raises
+    and nothing has changed. Build a learning-rate scheduler before this call, and restore its state after it.
+    """
+    _background.wait()
+    team = _model.team_for("checkpoint.load", model)
+    loading = _Loading(team, model, optimizer)
+    replicas = team.agree(lambda: loading.verify(Path(path)), _replicas_of_ranks)
+    team.agree(lambda: loading.plan(replicas))
+    team.agree(loading.apply)
+    return loading.extra
+
+
+def _replicas_of_ranks(reports: list[dict[str, Any]]) -> list[int]:
+    for rank, report in enumerate(reports):
+        if report["index"] != reports[0]["index"]:
+            raise ValueError(
+                f"ranks 0 and {rank} see different checkpoints, in {reports[0]['path']} and {report['path']}"
+            )
+    return _ranks.replica_numbers([report["first_tp_peer"] for report in reports])
+
+
+class _Loading:
+    def __init__(self, team: Team, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self._team, self._model, self._optimizer = team, model, optimizer
+        self._fills: list[tuple[Stored, torch.Tensor]] = []
+
+    def verify(self, folder: Path) -> dict[str, Any]:
+        """Check this rank's share of the files."""
+        self._model = _model.unwrapped(self._model)
+        reader = self._reader = Reader(folder)
+        largest_first = sorted(reader.files, key=lambda name: -reader.files[name]["bytes"])
+        reader.verify(largest_first[self._team.rank :: self._team.size], self._team.still_working)
+        return {"path": str(folder), "index": reader.index_name, "first_tp_peer": _model.first_tp_peer(self._model)}
+
+    def plan(self, replicas: list[int]) -> None:
+        reader = self._reader
+        self._plan_model()
+        if self._optimizer is not None:
+            self._optimizer_state, fills = _optimizer.plan(self._optimizer, self._model, reader)
+            self._fills += fills
+        extra, random = _ranks.inherit(reader.index["ranks"], replicas, self._team.rank)
+        self.extra = reader.value(extra)
+        self._random = {name: reader.value(state) for name, state in random.items()}
+        self._gpu = _model.gpu_of(self._model)
+        # Only the generators can tell whether they accept a state.
+        before = _ranks.random_state(self._gpu)
+        try:
+            _ranks.set_random_state(self._random, self._gpu)
+        finally:
+            _ranks.set_random_state(before, self._gpu)
+
+    def _plan_model(self) -> None:
+        reader, saved = self._reader, self._reader.index["model"]
+        state = self._model_state = self._model.state_dict(keep_vars=True)
+        _model.check_same_keys(map(_model.plain_key, state), saved, f"{reader.folder} is of another model")
+        sources: dict[int, tuple[str, str]] = {}
+        for key, tensor in list(state.items()):
+            value = saved[_model.plain_key(key)]
+            if not isinstance(tensor, torch.Tensor) or key.rpartition(".")[2] == "_extra_state":
+                state[key] = reader.value(value)
+                continue
+            if (name := _values.tensor_name(value)) is None:
+                raise ValueError(f"{key} is a tensor in the model, but not in the checkpoint")
+            stored = reader.tensor(name)
+            check_layout(key, tensor)
+            stored.check_fits(key, tensor)
+            first_key, first_name = sources.setdefault(id(tensor), (key, name))
+            if first_name != name:
+                raise ValueError(f"{first_key} and {key} are tied in the model, but not in the checkpoint")
+            if first_key != key:
+                state[key] = state[first_key]
+                continue
+            # Parameters are filled where they lie. Buffers go through a copy, since a module's load hooks may check
+            # them or compare them with its own.
+            if not isinstance(tensor, nn.Parameter):
+                tensor = state[key] = empty_like(tensor, tensor.dtype, tensor.device)
+            self._fills.append((stored, tensor))
+
+    def apply(self) -> None:
+        for stored, tensor in self._fills:
+            stored.fill(tensor)
+            self._team.still_working()
+        self._model.load_state_dict(self._model_state)
+        if self._optimizer is not None:
+            self._optimizer.load_state_dict(self._optimizer_state)
+        _ranks.set_random_state(self._random, self._gpu)

@@ -1,0 +1,76 @@
+"""What checkpoints need to know of a model: its names, its ranks and its configuration."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tpembed.checkpoint._team import Team, all_ranks
+from tpembed.distributed._mesh import DATA_DIMS
+
+# torch.compile and activation checkpointing put these into names.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def plain_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> None:
+    wanted, stored = set(wanted), set(stored)
+    differences = {"it lacks": sorted(wanted - stored), "it also has": sorted(stored - wanted)}
+    problems = [
+        f"{verb} {', '.join(keys[:5])}" + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+        for verb, keys in differences.items()
+        if keys
+    ]
+    if problems:
+        raise ValueError(f"{what}: {'; '.join(problems)}")
+
+
+def team_for(operation: str, model: nn.Module) -> Team:
+    groups = [group for mesh in _meshes(model) for group in mesh.get_all_groups()]
+    return Team(operation, all_ranks(), groups)
+
+
+def first_tp_peer(model: nn.Module) -> int:
+    """The lowest rank of those that share this rank's layers, and so its data."""
+    for mesh in _meshes(model):
+        names = mesh.mesh_dim_names or ()
+        if "tp" in names or (mesh.ndim == 1 and not set(names) & set(DATA_DIMS)):
+            return min(dist.get_process_group_ranks(mesh.get_group("tp" if "tp" in names else 0)))
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def gpu_of(model: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda), None)
+
+
+def transformers_files(model: Any) -> dict[str, Any] | None:
+    """The contents of a Hugging Face model's `config.json` and `generation_config.json`."""
+    if not any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
+        return None
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    generation = None
+    if model.can_generate() and getattr(model, "generation_config", None) is not None:
+        generation = json.loads(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
+    return {"config": config, "generation_config": generation}
+
+
+def _meshes(model: nn.Module) -> list[DeviceMesh]:
+    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
+    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))

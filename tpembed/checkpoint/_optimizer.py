@@ -1,0 +1,126 @@
+"""An optimizer's state by parameter name, since positions and groups change with the layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from tpembed.checkpoint import _values
+from tpembed.checkpoint._model import check_same_keys, plain_key
+from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._stored import Stored, empty_like
+
+_MEMBERSHIP = ("params", "param_names")
+# They pick an implementation for the hardware at hand, so the resuming optimizer keeps its own.
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+
+Encoder = Callable[[Any, str], Any]
+
+
+def describe(optimizer: Optimizer, model: nn.Module, encode_state: Encoder, encode_option: Encoder) -> dict[str, Any]:
+    """The index's `optimizer` section."""
+    members = _members(optimizer, model)
+    packed = optimizer.state_dict()
+    state, groups = {}, []
+    for group, parameters in zip(packed["param_groups"], members, strict=True):
+        options = {key: encode_option(value, key) for key, value in group.items() if key not in _MEMBERSHIP}
+        groups.append({"params": list(parameters), "options": options})
+        for number, (name, parameter) in zip(group["params"], parameters.items(), strict=True):
+            if values := packed["state"].get(number):
+                _check_follows_sharding(name, parameter, values)
+                state[name] = {key: encode_state(value, f"optimizer/{name}/{key}") for key, value in values.items()}
+    return {"class": type(optimizer).__name__, "groups": groups, "state": state}
+
+
+def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[str, Any], list[tuple[Stored, Any]]]:
+    """A state dict for `optimizer`, and the tensors in it that are yet to be filled. Nothing is changed."""
+    saved = reader.index["optimizer"]
+    members = _members(optimizer, model)
+    if saved is None:
+        raise ValueError(f"{reader.folder} was saved without an optimizer")
+    if saved["class"] != type(optimizer).__name__:
+        raise ValueError(f"{reader.folder} holds the state of {saved['class']}, not of {type(optimizer).__name__}")
+    options_of = {name: group["options"] for group in saved["groups"] for name in group["params"]}
+    names = [name for parameters in members for name in parameters]
+    check_same_keys(names, options_of, f"the optimizer in {reader.folder} has other parameters")
+
+    groups = []
+    for number, (group, parameters) in enumerate(zip(optimizer.param_groups, members, strict=True)):
+        # A group that is empty at this layout still needs its options, for a scheduler.
+        own = saved["groups"][min(number, len(saved["groups"]) - 1)]["options"]
+        options = _shared_options({name: options_of[name] for name in parameters} or {"": own})
+        restored = {key: reader.value(value) for key, value in options.items()}
+        for key, value in restored.items():
+            if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
+                restored[key] = value.to(group[key].device)
+        groups.append({**group, **restored, "params": list(parameters)})
+
+    state: dict[str, Any] = {}
+    fills = []
+    for name, parameter in (item for parameters in members for item in parameters.items()):
+        for key, value in saved["state"].get(name, {}).items():
+            stored_name = _values.tensor_name(value)
+            stored = None if stored_name is None else reader.tensor(stored_name)
+            if stored is not None and stored.shape and stored.shape == parameter.shape:
+                value = _room_for(stored, parameter, optimizer.state.get(parameter, {}).get(key))
+                fills.append((stored, value))
+            elif stored is not None and stored.shape and isinstance(parameter, DTensor):
+                # Such as Adafactor's row and column statistics.
+                mesh = parameter.device_mesh
+                value = DTensor.from_local(stored.whole().to(parameter.device), mesh, [Replicate()] * mesh.ndim)
+            else:
+                # `load_state_dict` moves a step count to the device that the implementation wants.
+                value = reader.value(value)
+            state.setdefault(name, {})[key] = value
+    numbers = {name: number for number, name in enumerate(names)}
+    for group in groups:
+        group["params"] = [numbers[name] for name in group["params"]]
+    return {"state": {numbers[name]: values for name, values in state.items()}, "param_groups": groups}, fills
+
+
+def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Tensor]]:
+    """Each group's parameters, by name."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    names = {id(parameter): plain_key(name) for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise ValueError(
+                    f"the optimizer has a parameter of shape {tuple(parameter.shape)} that the model does not; "
+                    "build the optimizer after parallelize and data_parallel"
+                )
+    return [{names[id(parameter)]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
+
+
+def _check_follows_sharding(name: str, parameter: torch.Tensor, values: dict[str, Any]) -> None:
+    if isinstance(parameter, DTensor) and parameter.device_mesh.size() > 1:
+        for key, value in values.items():
+            if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.numel() > 1:
+                raise NotImplementedError(
+                    f"{name} is sharded, but the optimizer's {key} for it is not a DTensor, so it cannot be resharded"
+                )
+
+
+def _shared_options(options_of: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    (first, options), *others = options_of.items()
+    options = {key: value for key, value in options.items() if key not in _IMPLEMENTATION}
+    for name, theirs in others:
+        if different := [key for key, value in options.items() if theirs.get(key) != value]:
+            raise ValueError(
+                f"{first} and {name} are in one group of the optimizer, but were saved with different {different[0]}"
+            )
+    return options
+
+
+def _room_for(stored: Stored, parameter: torch.Tensor, present: Any) -> torch.Tensor:
+    """A tensor laid out as the parameter is: the optimizer's own if it has one, so that there are never two."""
+    reusable = (
+        isinstance(present, torch.Tensor)
+        and (present.shape, present.dtype, present.layout) == (parameter.shape, stored.dtype, torch.strided)
+        and getattr(present, "placements", None) == getattr(parameter, "placements", None)
+    )
+    return present if reusable else empty_like(parameter, stored.dtype, parameter.device)

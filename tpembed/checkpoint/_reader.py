@@ -1,0 +1,85 @@
+"""A checkpoint on disk, checked before it is believed."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tpembed.checkpoint import _folder, _values
+from tpembed.checkpoint._files import DTYPES, Entry, Progress, read_header, sha256_of
+from tpembed.checkpoint._stored import Stored, covers_once
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        manifest = _folder.read_manifest(folder)
+        self.folder = folder
+        self.version: int = manifest["version"]
+        self.files: dict[str, Any] = manifest["files"]
+        self.index_name: str = manifest["index"]
+        self._headers: dict[str, dict[str, Entry]] = {}
+        self.verify([self.index_name], lambda amount: None)
+        path = folder / self.index_name
+        try:
+            self.index: dict[str, Any] = json.loads(path.read_bytes())
+            self._check_index()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{path} is not a valid index: {error!r}") from error
+
+    def verify(self, names: Iterable[str], progress: Progress) -> None:
+        """Read these files through, and compare them with their checksums."""
+        records = {name: self.files[name] for name in names}
+        _folder.check_sizes(self.folder, records)
+        for name, record in records.items():
+            if sha256_of(self.folder / name, progress) != record["sha256"]:
+                raise ValueError(f"{self.folder / name} is damaged: its SHA-256 is not the one in {_folder.MANIFEST}")
+
+    def tensor(self, name: str) -> Stored:
+        if name not in self.index["tensors"]:
+            raise ValueError(f"{self.folder / self.index_name} refers to the tensor {name}, but does not list it")
+        fields = self.index["tensors"][name]
+        dtype, pieces = DTYPES[fields["dtype"]], {}
+        for piece in fields["pieces"]:
+            if piece["file"] not in self._headers:
+                self._headers[piece["file"]] = read_header(self.folder / piece["file"])[0]
+            entry = self._headers[piece["file"]].get(name)
+            if entry is None or (entry.dtype, list(entry.shape)) != (dtype, piece["shape"]):
+                raise ValueError(
+                    f"{self.folder / piece['file']} does not hold the piece of {name} that the index lists"
+                )
+            pieces[tuple(piece["offset"])] = entry
+        return Stored(name, dtype, tuple(fields["shape"]), pieces)
+
+    def value(self, encoded: Any) -> Any:
+        """A decoded value, with its tensors whole and on the CPU."""
+        return _values.decode(encoded, lambda name: self.tensor(name).whole())
+
+    def model_tensors(self) -> dict[str, str]:
+        """The stored name for each of the model's keys that is a tensor."""
+        return {key: name for key, value in self.index["model"].items() if (name := _values.tensor_name(value))}
+
+    def _check_index(self) -> None:
+        """A checksum shows that the index is as written, but a stranger may have written it."""
+        match self.index:
+            case {"tensors": dict(), "model": dict(), "ranks": [_, *_], "transformers": None | {"config": dict()}}:
+                pass
+            case _:
+                raise ValueError("a section is missing or malformed")
+        match self.index["optimizer"]:
+            case None | {"class": str(), "state": dict(), "groups": [_, *_]}:
+                pass
+            case _:
+                raise ValueError("the optimizer is malformed")
+        if not all(type(rank["replica"]) is int and "extra" in rank and rank["random"] for rank in self.index["ranks"]):
+            raise ValueError("a rank is malformed")
+        for name, fields in self.index["tensors"].items():
+            pieces = [(piece["offset"], piece["shape"]) for piece in fields["pieces"]]
+            sizes = [*fields["shape"], *(size for offset, shape in pieces for size in (*offset, *shape))]
+            if fields["dtype"] not in DTYPES or not all(type(size) is int and size >= 0 for size in sizes):
+                raise ValueError(f"{name} has a bad dtype or shape")
+            if not covers_once(fields["shape"], pieces):
+                raise ValueError(f"the pieces of {name} do not cover it exactly once")
+            if not all(piece["file"] in self.files for piece in fields["pieces"]):
+                raise ValueError(f"{name} lies in a file that the manifest does not list")
+        if unlisted := set(self.model_tensors().values()) - set(self.index["tensors"]):
+            raise ValueError(f"{min(unlisted)} is not listed")

@@ -1,0 +1,100 @@
+"""A tensor that lies in files as rectangular pieces, and the reading of any part of it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor, Shard
+
+from tpembed.checkpoint._files import Entry, row_blocks
+from tpembed.distributed._layout import local
+from tpembed.distributed._parameters import shard_offsets
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: dict[tuple[int, ...], Entry]  # by offset
+
+    @classmethod
+    def in_one_piece(cls, name: str, entry: Entry) -> "Stored":
+        return cls(name, entry.dtype, entry.shape, {(0,) * len(entry.shape): entry})
+
+    def check_fits(self, key: str, tensor: torch.Tensor) -> None:
+        if self.shape != tuple(tensor.shape):
+            raise ValueError(f"{key} has shape {self.shape} in the checkpoint, but {tuple(tensor.shape)} in the model")
+        if self.dtype != tensor.dtype and not (self.dtype.is_floating_point and tensor.is_floating_point()):
+            raise ValueError(f"{key} is {self.dtype} in the checkpoint, but {tensor.dtype} in the model")
+
+    @torch.no_grad()
+    def fill(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrite this rank's part of `tensor`, and return `tensor`."""
+        self._copy_to(local(tensor.detach()), shard_offsets(tensor))
+        return tensor
+
+    def whole(self) -> torch.Tensor:
+        return self.fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+
+    def blocks(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """The whole tensor, as consecutive runs of rows."""
+        if not self.shape:
+            yield self.whole().to(dtype)
+            return
+        for first, count in row_blocks(self.shape, self.dtype):
+            block = torch.empty((count, *self.shape[1:]), dtype=dtype, device="cpu")
+            self._copy_to(block, [first] + [0] * (block.ndim - 1))
+            yield block
+
+    def _copy_to(self, target: torch.Tensor, offset: Sequence[int]) -> None:
+        if target.numel() == 0:
+            return
+        chunks = [ChunkStorageMetadata(torch.Size(at), torch.Size(entry.shape)) for at, entry in self.pieces.items()]
+        saved = TensorStorageMetadata(TensorProperties(self.dtype), torch.Size(self.shape), chunks)
+        wanted = ChunkStorageMetadata(torch.Size(offset), target.shape)
+        for read in create_read_items_for_chunk_list(self.name, saved, [wanted]):
+            part = target
+            for dim, (start, length) in enumerate(zip(read.dest_offsets, read.lengths, strict=True)):
+                part = part.narrow(dim, start, length)
+            self.pieces[tuple(read.storage_index.offset or ())].copy_to(part, read.storage_offsets)
+
+
+def covers_once(shape: Sequence[int], pieces: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether the pieces, each an offset and a shape, cut a tensor of this shape into a grid."""
+    if math.prod(shape) == 0:
+        return not pieces
+    if any(len(offset) != len(shape) or len(size) != len(shape) for offset, size in pieces):
+        return False
+    cells = 1
+    for dim, total in enumerate(shape):
+        spans = sorted({(offset[dim], offset[dim] + size[dim]) for offset, size in pieces})
+        if [start for start, _ in spans] + [total] != [0] + [stop for _, stop in spans]:
+            return False
+        cells *= len(spans)
+    return len({tuple(offset) for offset, _ in pieces}) == len(pieces) == cells
+
+
+def check_layout(name: str, tensor: torch.Tensor) -> None:
+    """Refuse a tensor whose values on this rank are not the rectangle that `shard_offsets` gives."""
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no values; give the model memory first")
+    if tensor.layout != torch.strided:
+        raise NotImplementedError(f"{name} has the layout {tensor.layout}, but a checkpoint holds only dense tensors")
+    if isinstance(tensor, DTensor):
+        splits = [each for dim, each in enumerate(tensor.placements) if tensor.device_mesh.size(dim) > 1]
+        outermost_first = [each.dim for each in splits if type(each) is Shard]
+        if any(each.is_partial() for each in splits) or len(set(outermost_first)) < len(outermost_first):
+            raise NotImplementedError(
+                f"{name} has the placements {tensor.placements}, which checkpoints do not support"
+            )
+
+
+def empty_like(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    shard = torch.empty_like(local(tensor.detach()), dtype=dtype, device=device)
+    if not isinstance(tensor, DTensor):
+        return shard
+    return DTensor.from_local(shard, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())

@@ -1,0 +1,76 @@
+"""Python values as JSON, in place of pickle. Every JSON object has one key, which names a type from a fixed list."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+_COLLECTIONS: dict[type, str] = {tuple: "tuple", torch.Size: "tuple", set: "set"}
+# MultiStepLR keeps its milestones in a Counter.
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", defaultdict: "dict", Counter: "counter"}
+
+
+def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str]) -> Any:
+    """`where` names the value in errors. `add_tensor` takes a tensor and its place, and returns its stored name."""
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        value = value.item()
+    kind = type(value)
+    if kind is float and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": add_tensor(where, value)}
+    if kind is np.ndarray and value.dtype.kind in "biufc":
+        return {"ndarray": add_tensor(where, torch.from_numpy(value.copy()))}
+    if kind is list or kind in _COLLECTIONS:
+        members = sorted(value, key=repr) if kind is set else value
+        items = [encode(item, f"{where}[{index}]", add_tensor) for index, item in enumerate(members)]
+        return items if kind is list else {_COLLECTIONS[kind]: items}
+    if kind in _MAPPINGS:
+        pairs = [
+            [encode(key, f"a key of {where}", add_tensor), encode(item, f"{where}[{key!r}]", add_tensor)]
+            for key, item in value.items()
+        ]
+        return {_MAPPINGS[kind]: pairs}
+    hint = "; pass its state_dict()" if hasattr(value, "state_dict") else ""
+    raise TypeError(
+        f"{where} is a {kind.__name__}, but a checkpoint holds only None, booleans, numbers, strings, bytes, "
+        f"tensors, numeric arrays, and lists, tuples, sets and dicts of them{hint}"
+    )
+
+
+def decode(value: Any, read_tensor: Callable[[str], torch.Tensor]) -> Any:
+    match value:
+        case list():
+            return [decode(item, read_tensor) for item in value]
+        case {"dict": list(pairs)}:
+            return dict(decode(pairs, read_tensor))
+        case {"counter": list(pairs)}:
+            return Counter(dict(decode(pairs, read_tensor)))
+        case {"tuple": list(items)}:
+            return tuple(decode(items, read_tensor))
+        case {"set": list(items)}:
+            return set(decode(items, read_tensor))
+        case {"float": str(text)}:
+            return float(text)
+        case {"bytes": str(text)}:
+            return base64.b64decode(text, validate=True)
+        case {"tensor": str(name)}:
+            return read_tensor(name)
+        case {"ndarray": str(name)}:
+            return read_tensor(name).numpy()
+        case dict():
+            raise ValueError(f"the checkpoint holds a value of the unknown type {', '.join(value)}")
+    return value
+
+
+def tensor_name(value: Any) -> str | None:
+    """The name of the stored tensor, if the encoded value is one."""
+    return value.get("tensor") if isinstance(value, dict) else None
