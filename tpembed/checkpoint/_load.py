@@ -65,6 +65,8 @@ class _Loading:
         before = _ranks.random_state(self._gpu)
         try:
             _ranks.set_random_state(self._random, self._gpu)
+        except Exception as error:
+            raise ValueError(f"the random state in {reader.folder} cannot be restored: {error!r}") from error
         finally:
             _ranks.set_random_state(before, self._gpu)
 

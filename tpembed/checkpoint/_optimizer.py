@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tpembed.checkpoint import _values
@@ -68,9 +68,7 @@ def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[s
                 value = _room_for(stored, parameter, optimizer.state.get(parameter, {}).get(key))
                 fills.append((stored, value))
             elif stored is not None and stored.shape and isinstance(parameter, DTensor):
-                # Such as Adafactor's row and column statistics.
-                mesh = parameter.device_mesh
-                value = DTensor.from_local(stored.whole().to(parameter.device), mesh, [Replicate()] * mesh.ndim)
+                raise NotImplementedError(f"{name} is sharded, but its saved {key} has another shape")
             else:
                 # `load_state_dict` moves a step count to the device that the implementation wants.
                 value = reader.value(value)
@@ -97,12 +95,10 @@ def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Ten
 
 
 def _check_follows_sharding(name: str, parameter: torch.Tensor, values: dict[str, Any]) -> None:
-    if isinstance(parameter, DTensor) and parameter.device_mesh.size() > 1:
-        for key, value in values.items():
-            if isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.numel() > 1:
-                raise NotImplementedError(
-                    f"{name} is sharded, but the optimizer's {key} for it is not a DTensor, so it cannot be resharded"
-                )
+    for key, value in values.items():
+        follows = isinstance(value, DTensor) and value.shape == parameter.shape
+        if isinstance(parameter, DTensor) and isinstance(value, torch.Tensor) and value.ndim and not follows:
+            raise NotImplementedError(f"{name} is sharded, but the optimizer's {key} is not a DTensor of its shape")
 
 
 def _shared_options(options_of: dict[str, dict[str, Any]]) -> dict[str, Any]:

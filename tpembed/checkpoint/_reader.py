@@ -66,7 +66,11 @@ class Reader:
             case _:
                 raise ValueError("a section is missing or malformed")
         match self.index["optimizer"]:
-            case None | {"class": str(), "state": dict(), "groups": [_, *_]}:
+            case None:
+                pass
+            case {"class": str(), "state": dict(), "groups": [_, *_] as groups} if all(
+                isinstance(group["params"], list) and isinstance(group["options"], dict) for group in groups
+            ):
                 pass
             case _:
                 raise ValueError("the optimizer is malformed")

@@ -6,12 +6,13 @@ while training uses NCCL, and a rank that never comes is a `TimeoutError` that n
 
 import json
 import secrets
-import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
+
+from tpembed.distributed._meeting import Meeting
 
 # A TCPStore refuses values over 8 MiB.
 _PART_BYTES = 1 << 22
@@ -24,14 +25,13 @@ class Team:
     def __init__(self, operation: str, group: dist.ProcessGroup | None, others: Iterable[dist.ProcessGroup] = ()):
         """It waits as long as the least patient of `group` and `others` would in a collective."""
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self.token = secrets.token_hex(8)
-        self._operation = operation
         self._round = 0
-        self._last_sign = time.monotonic()
-        if group is not None and self.size > 1:
-            self._store = dist.PrefixStore("tpembed-checkpoint", group.get_group_store())
-            self._timeout = min(map(_timeout_of, (group, *others)))
-            self._meet()
+        if group is None or self.size == 1:
+            self.token = secrets.token_hex(8)
+            return
+        timeout = min(map(_timeout_of, (group, *others)))
+        self._meeting = Meeting(operation, group.get_group_store(), self.rank, self.size, timeout)
+        self._store, self.token = self._meeting.store, self._meeting.token
 
     def agree(self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda results: None) -> Any:
         """Run `work` on every rank, then `decide` on the first with all their results, and return the decision.
@@ -59,10 +59,8 @@ class Team:
         return verdict["result"]
 
     def still_working(self, amount: int = 0) -> None:
-        """Restart the others' timeouts, which are for ranks that are gone and not for slow disks."""
-        if self.size > 1 and time.monotonic() - self._last_sign > min(self._timeout / 4, 5):
-            self._store.add("signs-of-life", 1)
-            self._last_sign = time.monotonic()
+        if self.size > 1:
+            self._meeting.still_working()
 
     def _attempt(self, work: Callable[[], Any]) -> tuple[dict[str, Any], Exception | None]:
         try:
@@ -74,33 +72,11 @@ class Team:
             message = f"{text} (on rank {self.rank})"
             return {"error": kind and kind.__name__, "errno": number, "message": message}, error
 
-    def _meet(self) -> None:
-        """Take the first rank's token. The store may hold keys of ranks that have since timed out or been restarted."""
-        if self.rank > 0:
-            greeting = self.token
-            self._store.set(f"hello/{self.rank}", greeting)
-            for _ in self._patiently(lambda: [0]):
-                answered, _space, token = self._peek(f"welcome/{self.rank}").partition(" ")
-                if answered == greeting:
-                    self.token = token
-                    self._store.set(f"met/{self.rank}", token)
-                    return
-        absent = dict.fromkeys(range(1, self.size), "")
-        for _ in self._patiently(lambda: list(absent)):
-            for rank in list(absent):
-                if self._peek(f"met/{rank}") == self.token:
-                    del absent[rank]
-                elif (greeting := self._peek(f"hello/{rank}")) != absent[rank]:
-                    absent[rank] = greeting
-                    self._store.set(f"welcome/{rank}", f"{greeting} {self.token}")
-            if not absent:
-                return
-
     def _announce(self, verdict: dict[str, Any]) -> None:
         packed = _pack(verdict)
         unread = {rank: self._put("verdict", rank, packed) for rank in range(1, self.size)}
         # This process may host the store, so it must not exit before the others have read.
-        for _ in self._patiently(lambda: list(unread)):
+        for _ in self._meeting.patiently(lambda: list(unread)):
             for rank in [rank for rank, key in unread.items() if not self._store.check([key])]:
                 del unread[rank]
             if not unread:
@@ -118,33 +94,14 @@ class Team:
 
     def _take(self, kind: str, rank: int) -> Any:
         key = self._key(kind, rank)
-        for _ in self._patiently(lambda: [rank if self.rank == 0 else 0]):
-            if count := self._peek(key):
+        for _ in self._meeting.patiently(lambda: [rank if self.rank == 0 else 0]):
+            if count := self._meeting.peek(key):
                 break
         parts = [f"{key}/{part}" for part in range(int(count))]
         packed = b"".join(self._store.get(part) for part in parts)
         for used in (*parts, key):
             self._store.delete_key(used)
         return json.loads(zlib.decompress(packed))
-
-    def _peek(self, key: str) -> str:
-        # A blocking `get` would hold the store's connection, which other threads share.
-        return self._store.get(key).decode() if self._store.check([key]) else ""
-
-    def _patiently(self, awaited: Callable[[], list[int]]) -> Iterator[None]:
-        """Yields until no rank has shown a sign of life for the whole timeout."""
-        signs, since, pause = None, time.monotonic(), 0.0005
-        while True:
-            yield
-            if (now := self._peek("signs-of-life")) != signs:
-                signs, since = now, time.monotonic()
-            if time.monotonic() - since > self._timeout:
-                raise TimeoutError(
-                    f"{self._operation} must be called on every rank, but rank {self.rank} "
-                    f"heard nothing from rank(s) {awaited()} for {self._timeout:g} s"
-                )
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.1)
 
 
 def all_ranks() -> dist.ProcessGroup | None:

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpembed.distributed._meeting import Meeting
+
 DATA_DIMS = ("dp_replicate", "dp_shard")
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 _SHARED_GPU_HOST = "tpembed-shared-gpu"
@@ -140,7 +142,11 @@ def bind_gpu(world_size: int, share_gpu: bool) -> None:
 
 def _open_world(backend: str, timeout: timedelta) -> None:
     if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
+        # is no remedy, since it differs between nodes.
+        store = dist.PrefixStore(Meeting("init_mesh", store, rank, size, timeout.total_seconds()).token, store)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     else:
         dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(_close_world, dist.group.WORLD)
