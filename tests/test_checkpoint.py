@@ -176,6 +176,9 @@ def one_rank_errs(path):
         checkpoint.save(path / str(last), model)
     with pytest.raises(ValueError, match="only one of ranks 0 and 1 passed an optimizer"):
         checkpoint.save(path, model, optimizer if last else None)
+    optimizer.state[model.embedding.weight]["scales"] = torch.ones(2)
+    with pytest.raises(NotImplementedError, match="optimizer's scales is not a DTensor"):
+        checkpoint.save(path, model, optimizer)
     other, _ = build(mesh, seed=1)
     before = state_of(other)
     if last:
