@@ -9,14 +9,21 @@ from tpembed_kernels.tiles import tile_indices
 
 
 @triton.jit
-def _activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _sigmoid(u: tl.tensor) -> tl.tensor:
+    # Five instructions. With exp and a division it takes far more, which shows in a product's epilogue.
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * u))
+    return root * root
+
+
+@triton.jit
+def activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The activation and its slope. Each is `a * gate(a)` for a gate between 0 and 1."""
     if ACTIVATION == "silu":
-        gate = 1 / (1 + tl.exp(-a))
+        gate = _sigmoid(a)
         gate_slope = gate * (1 - gate)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) * (a + 0.044715 a^3).
-        gate = 1 / (1 + tl.exp(-1.5957691216057308 * a * (1 + 0.044715 * a * a)))
+        gate = _sigmoid(1.5957691216057308 * a * (1 + 0.044715 * a * a))
         gate_slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * a * a)
     else:
         gate = 0.5 * (1 + tl.erf(a * 0.7071067811865476))
@@ -30,9 +37,9 @@ def _forward_kernel(
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_bits_ptr: tl.tensor,
-    tokens: int,
+    tokens: tl.int64,
     width: int,
-    x_stride: int,
+    x_stride: tl.int64,
     ACTIVATION: tl.constexpr,
     SATURATE_AT: tl.constexpr,
     MATH: tl.constexpr,
@@ -44,7 +51,7 @@ def _forward_kernel(
     a_ptrs = x_ptr + rows[:, None] * x_stride + cols[None, :]
     a = tl.load(a_ptrs, mask=inside, other=0.0).to(MATH)
     b = tl.load(a_ptrs + width, mask=inside, other=0.0).to(MATH)
-    activated, _ = _activate(a, ACTIVATION)
+    activated, _ = activate(a, ACTIVATION)
     y = activated * b
     if amax_bits_ptr is not None:
         # Magnitudes order as their bits do, and NaN comes last, so it is not lost.
@@ -62,10 +69,10 @@ def _backward_kernel(
     grad_ptr: tl.tensor,
     x_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
-    tokens: int,
+    tokens: tl.int64,
     width: int,
-    grad_stride: int,
-    x_stride: int,
+    grad_stride: tl.int64,
+    x_stride: tl.int64,
     ACTIVATION: tl.constexpr,
     OUTPUT_OVER_GRAD: tl.constexpr,
     MATH: tl.constexpr,
@@ -79,7 +86,7 @@ def _backward_kernel(
     a = tl.load(a_ptrs, mask=inside, other=0.0).to(MATH)
     b = tl.load(a_ptrs + width, mask=inside, other=0.0).to(MATH)
     grad = tl.load(grad_ptrs, mask=inside, other=0.0).to(MATH)
-    activated, slope = _activate(a, ACTIVATION)
+    activated, slope = activate(a, ACTIVATION)
     grad_a_ptrs = grad_x_ptr + rows[:, None] * 2 * width + cols[None, :]
     tl.store(grad_a_ptrs, grad * b * slope, mask=inside)
     tl.store(grad_a_ptrs + width, grad * activated, mask=inside)
