@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tpembed.checkpoint import _background, _model, _optimizer, _ranks, _values
 from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._stored import Stored, check_layout, empty_like
+from tpembed.checkpoint._stored import Stored, check_layout
 from tpembed.checkpoint._team import Team
 
 
@@ -91,10 +92,10 @@ class _Loading:
             if first_key != key:
                 state[key] = state[first_key]
                 continue
-            # Parameters are filled where they lie. Buffers go through a copy, since a module's load hooks may check
-            # them or compare them with its own.
-            if not isinstance(tensor, nn.Parameter):
-                tensor = state[key] = empty_like(tensor, tensor.dtype, tensor.device)
+            # Parameters and shards are filled where they lie. Other buffers go through a copy, since a module's load
+            # hooks may check them or compare them with its own.
+            if not isinstance(tensor, nn.Parameter | DTensor):
+                tensor = state[key] = torch.empty_like(tensor, device="cpu")
             self._fills.append((stored, tensor))
 
     def apply(self) -> None:
