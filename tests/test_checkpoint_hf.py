@@ -6,15 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 
 import tpembed
 from checkpoint_support import assert_identical, files_in, state_of
 from support import assert_same_gradients
+from tiny_models import VOCAB, tiny_model, transformers
 from tpembed import checkpoint
 from tpembed.testing import run_ranks
-
-transformers = pytest.importorskip("transformers")
-from test_parallelize import VOCAB, is_sharded, tiny_model  # noqa: E402
 
 IDS = torch.arange(24).view(2, 12) * 7 % VOCAB
 LLAMA3_ROPE = {
@@ -81,7 +80,7 @@ def one_step(folder, source, target):
     model(input_ids=IDS.to(mesh.device_type), labels=IDS.to(mesh.device_type)).loss.backward()
     optimizer.step()
     checkpoint.save(target, model, optimizer)
-    return is_sharded(model), loaded, state_of(model, optimizer)
+    return isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor), loaded, state_of(model, optimizer)
 
 
 def test_resuming_where_attention_is_sharded_otherwise(tmp_path):

@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 import torch
 
 from checkpoint_support import assert_identical
@@ -24,8 +23,7 @@ def test_inspect_as_a_program_that_imports_no_optional_package():
 
 
 def test_export_takes_a_runs_latest_weights_even_if_its_other_state_is_lost(tmp_path, capsys):
-    transformers = pytest.importorskip("transformers")
-    from test_parallelize import tiny_model
+    from tiny_models import tiny_model, transformers
 
     for step in (1, 2):
         checkpoint.save(tmp_path / "run", model := tiny_model(), step=step)
