@@ -169,3 +169,17 @@ def test_every_rank_names_what_is_wrong_with_a_folder(tmp_path):
     index.write_text(json.dumps({"weight_map": {"model.norm.weight": "../other.safetensors"}}))
     check(ValueError, "not a file of its folder")
     check(FileNotFoundError, "neither a folder nor", tmp_path / "absent")
+
+
+def save_pretrained_is_refused(folder):
+    model = tpembed.parallelize(tiny_model(), tpembed.init_mesh())
+    with pytest.raises(NotImplementedError, match=r"save_pretrained .*export_hf"):
+        model.save_pretrained(folder)
+
+
+def test_save_pretrained_works_unsharded_and_otherwise_points_to_export_hf(tmp_path):
+    run_ranks(save_pretrained_is_refused, 2, args=[tmp_path])
+    assert files_in(tmp_path) == {}
+    model = tpembed.parallelize(tiny_model())
+    model.save_pretrained(tmp_path)
+    assert_identical(dict(stock(tmp_path).state_dict()), state_of(model))

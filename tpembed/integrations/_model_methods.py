@@ -34,6 +34,7 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
     for part in {model, model.base_model}:
         _override(part, "_init_weights", _init_weights)
         _override(part, "resize_token_embeddings", _refuse_resizing)
+        _override(part, "save_pretrained", _save_unless_sharded)
 
 
 def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
@@ -138,6 +139,14 @@ def _is_sharded_layer(module: nn.Module) -> bool:
 
 def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError("call resize_token_embeddings before tpembed.parallelize, not after")
+
+
+def _save_unless_sharded(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None and any(isinstance(parameter, DTensor) for parameter in self.parameters()):
+        raise NotImplementedError(
+            "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
+        )
+    return type(self).save_pretrained(self, *args, **kwargs)
 
 
 def _refuse_attention_maps(backbone: Any, args: object, kwargs: dict[str, Any]) -> None:
