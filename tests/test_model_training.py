@@ -23,10 +23,10 @@ from tpembed.testing import run_ranks
 close = torch.testing.assert_close
 
 
-def training_matches(dp_shard, changes):
+def training_matches(dp_shard, changes, options):
     mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
     dense = tiny_model("qwen3", **changes)
-    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
+    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh, **options), mesh)
     dense.to(device)
     # A forward pass with no backward pass must not leave gathered copies for the optimizer to pick up.
     model(**batch(device))
@@ -57,7 +57,9 @@ def training_matches(dp_shard, changes):
 @pytest.mark.parametrize("dp_shard", [1, 2])
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False, "num_key_value_heads": 1}], ids=str)
 def test_ten_steps_at_dp2_tp2(dp_shard, changes):
-    run_ranks(training_matches, 4, args=[dp_shard, changes])
+    # Each kind of model, and each kind of data parallelism, runs once with the embedding's options and once without.
+    options = {"dedupe": True, "fuse_grad_accumulation": True} if (dp_shard == 2) == bool(changes) else {}
+    run_ranks(training_matches, 4, args=[dp_shard, changes, options])
 
 
 def mixed_precision(tp):

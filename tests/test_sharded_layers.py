@@ -1,6 +1,7 @@
 """Each layer on 1 to 4 ranks against dense PyTorch in fp64: on NCCL where there is a GPU, and on gloo if not."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -33,16 +34,20 @@ close = torch.testing.assert_close
 def embedding_matches_dense(sequence_parallel):
     mesh, device = seeded_mesh()
     # 5 rows leave the last of 4 ranks with none.
-    for rows, padding_idx in [(7, None), (5, None), (8, 1), (8, 6), (8, -1)]:
+    savings = {"dedupe": True, "fuse_grad_accumulation": True}
+    for (rows, padding_idx), options in itertools.product(
+        [(7, None), (5, None), (8, 1), (8, 6), (8, -1)], [{}, savings]
+    ):
         dense = nn.Embedding(rows, 6, padding_idx, device=device, dtype=torch.float64)
-        module = VocabParallelEmbedding.from_module(dense, mesh=mesh, sequence_parallel=sequence_parallel)
+        module = VocabParallelEmbedding.from_module(dense, mesh=mesh, sequence_parallel=sequence_parallel, **options)
         assert isinstance(module.weight, DTensor)
         ids = torch.randperm(24, device=device).view(2, 12) % rows
         upstream = torch.randn(2, 12, 6, device=device, dtype=torch.float64)
-        out = module(ids)
-        assert torch.equal(out, own_part(dense(ids), sequence_parallel))
-        out.mul_(2).backward(own_part(upstream, sequence_parallel))
-        dense(ids).mul_(2).backward(upstream)
+        for batch in (ids, ids.flip(0)):
+            out = module(batch)
+            assert torch.equal(out, own_part(dense(batch), sequence_parallel))
+            out.mul_(2).backward(own_part(upstream, sequence_parallel))
+            dense(batch).mul_(2).backward(upstream)
         assert_same_gradients(module, dense)
         assert module(ids[:, :0]).shape == (2, 0, 6)
 

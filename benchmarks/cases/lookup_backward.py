@@ -5,8 +5,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
-from benchmarks import data
+import tpembed
+from benchmarks import data, megatron_group
 from benchmarks.case import Case, Step, Workload
 from benchmarks.cases.lookup import ID_SETS, Lookup, Shape, expected_rows, megatron_lookup, peer_lookups, tpembed_lookup
 from benchmarks.records import OURS
@@ -18,6 +21,22 @@ def cases(smoke: bool) -> list[Case]:
     tokens, vocab, width = (96, 256, 16) if smoke else (8192, 128256, 4096)
     shapes = [Shape(tokens, vocab, width, 1), Shape(tokens, vocab, width, 8), Shape(4 * tokens, vocab, width, 8)]
     return [Case(f"lookup-backward {shape}", HEADING, partial(build, shape)) for shape in shapes]
+
+
+def accumulating_lookup(shape: Shape, weight: nn.Parameter) -> Lookup:
+    """The option belongs to the module, so a shard is the first rank of a fake group, as Megatron's is."""
+    group = megatron_group.first_rank_of(shape.shards)
+    mesh = DeviceMesh.from_group(group, weight.device.type) if shape.shards > 1 else None
+    module = tpembed.VocabParallelEmbedding(
+        shape.vocab, shape.width, fuse_grad_accumulation=True, mesh=mesh, device="meta"
+    )
+    if mesh is None:
+        module.weight = weight
+    else:
+        # Views of the same memory, so that the check reads the gradient that the module adds to.
+        module.weight = nn.Parameter(DTensor.from_local(weight.detach(), mesh, [Shard(0)]))
+        module.weight.grad = DTensor.from_local(data.gradient(weight), mesh, [Shard(0)])
+    return module
 
 
 def build(shape: Shape, device: torch.device) -> Workload:
@@ -47,6 +66,7 @@ def build(shape: Shape, device: torch.device) -> Workload:
 
     lookups: dict[str, Callable[[Shape, nn.Parameter], Lookup]] = {
         OURS: tpembed_lookup,
+        f"{OURS} (fused accumulation)": accumulating_lookup,
         **peer_lookups(shape),
         "Megatron (fused accumulation)": partial(megatron_lookup, fuse_accumulation=True),
     }

@@ -76,16 +76,17 @@ def _scatter_kernel(
                 segment += 1
             if SCALE is not None:
                 total *= SCALE
-            tl.store(out_ptr + row.to(tl.int64) * width + cols, total, mask=cols < width)
+            row_ptrs = out_ptr + row.to(tl.int64) * width + cols
+            tl.store(row_ptrs, tl.load(row_ptrs, mask=cols < width).to(MATH) + total, mask=cols < width)
 
 
 def scatter_rows(
-    grad: torch.Tensor, rows: torch.Tensor, owned_rows: int, padding_row: int, scale: float | None
+    out: torch.Tensor, grad: torch.Tensor, rows: torch.Tensor, padding_row: int, scale: float | None
 ) -> torch.Tensor:
-    """Sum `grad[t]` into row `rows[t]` of a new table, but for `padding_row` and rows outside `[0, owned_rows)`."""
+    """Add `grad[t]` to row `rows[t]` of the contiguous `out`, but for `padding_row` and rows that it does not have."""
     grad = as_matrix(grad)
     tokens, width = grad.shape
-    out = grad.new_zeros((owned_rows, width))
+    owned_rows = out.shape[0]
     if owned_rows < 2**31:
         # Narrow keys halve the radix sort's passes.
         rows = rows.clamp(-1, owned_rows).int()

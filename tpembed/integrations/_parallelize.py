@@ -25,7 +25,14 @@ _FAMILIES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 
 
 def parallelize(
-    model: _Model, mesh: MeshLike = None, *, attention: bool = True, logits: str = "auto", recompute: bool = False
+    model: _Model,
+    mesh: MeshLike = None,
+    *,
+    attention: bool = True,
+    logits: str = "auto",
+    recompute: bool = False,
+    dedupe: bool = False,
+    fuse_grad_accumulation: bool = False,
 ) -> _Model:
     """Replace a model's embedding, MLPs and head by tpembed's, and shard its attention. In place, on every rank.
 
@@ -37,15 +44,19 @@ def parallelize(
         attention: Whether to shard attention, where the ranks divide its query and key-value heads.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
         recompute: As for `SwiGLUMLP`.
+        dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
     """
     if logits not in ("auto", "always", "never"):
         raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
+    lookup = {"dedupe": dedupe, "fuse_grad_accumulation": fuse_grad_accumulation}
     with _model_methods.input_gradient_hooks_lifted(model):
-        _parallelize(model, Layout.of(mesh), attention, logits, recompute)
+        _parallelize(model, Layout.of(mesh), attention, logits, recompute, lookup)
     return model
 
 
-def _parallelize(model: nn.Module, layout: Layout, attention: bool, logits: str, recompute: bool) -> None:
+def _parallelize(
+    model: nn.Module, layout: Layout, attention: bool, logits: str, recompute: bool, lookup: dict[str, Any]
+) -> None:
     backbone, head = _checked_parts(model)
     activations = [mlp_activation(layer.mlp, f"the MLP of layer {i}") for i, layer in enumerate(backbone.layers)]
     attentions = [layer.self_attn for layer in backbone.layers]
@@ -57,7 +68,9 @@ def _parallelize(model: nn.Module, layout: Layout, attention: bool, logits: str,
 
     # Nothing below may refuse.
     tied = head is not None and head.weight is backbone.embed_tokens.weight
-    _replace(backbone, "embed_tokens", VocabParallelEmbedding.from_module(backbone.embed_tokens, mesh=layout.mesh))
+    _replace(
+        backbone, "embed_tokens", VocabParallelEmbedding.from_module(backbone.embed_tokens, mesh=layout.mesh, **lookup)
+    )
     if head is not None:
         _replace(model, "lm_head", VocabParallelLMHead.from_module(head, mesh=layout.mesh))
         if tied:

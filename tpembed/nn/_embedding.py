@@ -8,6 +8,7 @@ from torch import nn
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
 from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
+from tpembed.ops._accumulating_embedding import AccumulatingEmbedding, can_accumulate
 from tpembed.ops._embedding import embedding
 
 
@@ -18,6 +19,8 @@ class VocabParallelEmbedding(Layer):
         padding_idx: A row of the whole table, which starts as zeros and gets no gradient.
         scale: Multiplies the output.
         sequence_parallel: Return only this rank's part of the sequence, which is the last dimension of the ids.
+        dedupe: Exchange each distinct id's row once. The same bits in fewer bytes, for one host synchronisation.
+        fuse_grad_accumulation: Add to the touched rows of an existing `weight.grad`, with no table-sized temporary.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
 
@@ -29,6 +32,8 @@ class VocabParallelEmbedding(Layer):
         *,
         scale: float | None = None,
         sequence_parallel: bool = False,
+        dedupe: bool = False,
+        fuse_grad_accumulation: bool = False,
         mesh: MeshLike = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -42,6 +47,7 @@ class VocabParallelEmbedding(Layer):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.scale = None if scale is None else float(scale)
+        self.dedupe, self.fuse_grad_accumulation = dedupe, fuse_grad_accumulation
         self._layout = Layout.of(mesh, sequence_parallel)
         shape = (num_embeddings, embedding_dim)
         self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
@@ -54,6 +60,8 @@ class VocabParallelEmbedding(Layer):
         *,
         scale: float | None = None,
         sequence_parallel: bool = False,
+        dedupe: bool = False,
+        fuse_grad_accumulation: bool = False,
         mesh: MeshLike = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -65,6 +73,8 @@ class VocabParallelEmbedding(Layer):
             padding_idx=module.padding_idx,
             scale=scale,
             sequence_parallel=sequence_parallel,
+            dedupe=dedupe,
+            fuse_grad_accumulation=fuse_grad_accumulation,
             mesh=mesh,
             device="meta",
         )  # type: ignore[misc]
@@ -78,13 +88,16 @@ class VocabParallelEmbedding(Layer):
             zero_row(self.weight, self.padding_idx)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, settings = self.weight, (self.padding_idx, self.scale, self._layout, self.dedupe)
+        if self.fuse_grad_accumulation and can_accumulate(weight):
+            return AccumulatingEmbedding.apply(input, weight, *settings)
         start, _ = self._layout.span(self.num_embeddings)
-        shard = self._layout.unwrap(self.weight)
-        return embedding(input, shard, start, self.num_embeddings, self.padding_idx, self.scale, self._layout)
+        return embedding(input, self._layout.unwrap(weight), start, self.num_embeddings, *settings)
 
     def extra_repr(self) -> str:
         options = {"padding_idx": self.padding_idx, "scale": self.scale}
         described = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        described += "".join(f", {name}=True" for name in ("dedupe", "fuse_grad_accumulation") if getattr(self, name))
         return f"{self.num_embeddings}, {self.embedding_dim}{described}{self._layout.describe()}"
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -31,15 +32,39 @@ def embedding(
     padding_idx: int | None,
     scale: float | None,
     layout: Layout,
+    dedupe: bool = False,
 ) -> torch.Tensor:
     """The lookup summed over the layout's ranks. Given `vocab_size`, an id outside it is an error."""
+    check_lookup(ids, shard, layout)
+    if needs_grad(shard):
+        return _Embedding.apply(ids, shard, start, vocab_size, padding_idx, scale, layout, dedupe)
+    return look_up(ids, shard, start, vocab_size, scale, layout, dedupe)
+
+
+def look_up(
+    ids: torch.Tensor,
+    shard: torch.Tensor,
+    start: int,
+    vocab_size: int | None,
+    scale: float | None,
+    layout: Layout,
+    dedupe: bool,
+) -> torch.Tensor:
+    # A compiled graph cannot size a collective by the data, and the plain exchange gives the same bits.
+    if not dedupe or layout.size == 1 or torch.compiler.is_compiling():
+        return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
+    distinct, places = ids.unique(return_inverse=True)
+    rows = reduce(_gather(distinct, shard, start, vocab_size, scale), replace(layout, sequence_parallel=False))
+    if layout.sequence_parallel:
+        places = places.narrow(-1, *layout.span(places.shape[-1]))
+    return _gather(places, rows, 0, None, None)
+
+
+def check_lookup(ids: torch.Tensor, shard: torch.Tensor, layout: Layout) -> None:
     check_ids("ids", ids)
     check_table("the weight", shard)
     check_same_device("ids", ids, "the weight", shard)
     check_sequence_splits(ids.shape[-1] if ids.ndim else None, layout)
-    if needs_grad(shard):
-        return _Embedding.apply(ids, shard, start, vocab_size, padding_idx, scale, layout)
-    return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
 
 
 def check_table(name: str, table: torch.Tensor) -> None:
@@ -69,18 +94,19 @@ class _Embedding(torch.autograd.Function):
         padding_idx: int | None,
         scale: float | None,
         layout: Layout,
+        dedupe: bool,
     ) -> torch.Tensor:
         ctx.save_for_backward(ids)
         ctx.layout = layout
-        ctx.settings = (start, shard.shape[0], -1 if padding_idx is None else padding_idx - start, scale)
-        return reduce(_gather(ids, shard, start, vocab_size, scale), layout)
+        ctx.settings = scatter_settings(shard, start, padding_idx, scale)
+        return look_up(ids, shard, start, vocab_size, scale, layout, dedupe)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative("the embedding")
         (ids,) = ctx.saved_tensors
-        grad_shard = _scatter(as_rows(collect(grad, ctx.layout)), ids.reshape(-1), *ctx.settings)
-        return None, grad_shard, None, None, None, None, None
+        grad_shard = scatter(as_rows(collect(grad, ctx.layout)), ids.reshape(-1), *ctx.settings)
+        return None, grad_shard, None, None, None, None, None, None
 
 
 @operator("gather_rows", fake=lambda ids, shard, *_: shard.new_empty((*ids.shape, shard.shape[1])))
@@ -109,16 +135,38 @@ def gather_kernel() -> ModuleType:
     return importlib.import_module("tpembed_kernels.gather")
 
 
+def scatter_settings(
+    shard: torch.Tensor, start: int, padding_idx: int | None, scale: float | None
+) -> tuple[int, int, int, float | None]:
+    """The arguments of `scatter` after the ids."""
+    return start, shard.shape[0], -1 if padding_idx is None else padding_idx - start, scale
+
+
 @operator("scatter_rows", fake=lambda grad, ids, start, owned_rows, *_: grad.new_empty((owned_rows, grad.shape[1])))
-def _scatter(
+def scatter(
     grad: torch.Tensor, ids: torch.Tensor, start: int, owned_rows: int, padding_row: int, scale: float | None
 ) -> torch.Tensor:
+    return scatter_into(grad.new_zeros((owned_rows, grad.shape[1])), grad, ids, start, owned_rows, padding_row, scale)
+
+
+def scatter_into(
+    table: torch.Tensor,
+    grad: torch.Tensor,
+    ids: torch.Tensor,
+    start: int,
+    owned_rows: int,
+    padding_row: int,
+    scale: float | None,
+) -> torch.Tensor:
+    """Add each token's gradient to its row of the contiguous `table`, rounding once and touching no other row."""
     rows = ids.long() - start
     if _dispatch.uses_kernels(grad):
         from tpembed_kernels.scatter import scatter_rows
 
-        return scatter_rows(grad, rows, owned_rows, padding_row, scale)
+        return scatter_rows(table, grad, rows, padding_row, scale)
     owned = (rows >= 0) & (rows < owned_rows) & (rows != padding_row)
-    total = grad.new_zeros((owned_rows, grad.shape[1]), dtype=math_dtype(grad.dtype))
-    total.index_add_(0, rows[owned], grad[owned].to(total.dtype))
-    return (total if scale is None else total.mul_(scale)).to(grad.dtype)
+    touched, places = rows[owned].unique(return_inverse=True)
+    sums = grad.new_zeros((len(touched), grad.shape[1]), dtype=math_dtype(grad.dtype))
+    sums.index_add_(0, places, grad[owned].to(sums.dtype))
+    table[touched] = (table[touched] + (sums if scale is None else sums * scale)).to(table.dtype)
+    return table

@@ -8,7 +8,7 @@ from torch import Tensor
 from tpembed.distributed._collectives import reduce, refuse_second_derivative
 from tpembed.distributed._layout import Layout
 from tpembed.ops._dispatch import as_rows, needs_grad
-from tpembed.ops._embedding import _gather, _scatter, embedding
+from tpembed.ops._embedding import _gather, embedding, scatter
 
 
 def keyed_rows(rows: Tensor, shard: Tensor, start: int, sparse: bool, layout: Layout) -> Tensor:
@@ -41,7 +41,7 @@ class _SparseRows(torch.autograd.Function):
         # Only rows that were used may be listed: SparseAdam moves every listed row, even one whose gradient is zero.
         used = rows[rows >= 0].unique()
         places = torch.searchsorted(used, rows).where(rows >= 0, -1)
-        sums = _scatter(as_rows(grad), places, 0, len(used), -1, None)
+        sums = scatter(as_rows(grad), places, 0, len(used), -1, None)
         indices = used.long().unsqueeze(0)
         # In PyTorch 2.11, `torch.sparse_coo_tensor` warns about unchecked invariants even when told not to check.
         return None, torch.ops.aten._sparse_coo_tensor_unsafe(indices, sums, ctx.shape, is_coalesced=True)

@@ -10,7 +10,7 @@ from tpembed.distributed._collectives import reduce, refuse_second_derivative
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import as_rows, operator
-from tpembed.ops._embedding import _scatter, gather_kernel, take_rows
+from tpembed.ops._embedding import gather_kernel, scatter, take_rows
 
 
 def _locate(
@@ -106,7 +106,7 @@ class RaggedRows(torch.autograd.Function):
         start, owned_rows, position_rows = ctx.sizes
         grad, (frozen_row, frozen_place) = as_rows(grad), ctx.frozen_rows
         _, needs_shard, needs_positions, *_ = ctx.needs_input_grad
-        grad_shard = _scatter(grad, rows, start, owned_rows, frozen_row - start, None) if needs_shard else None
+        grad_shard = scatter(grad, rows, start, owned_rows, frozen_row - start, None) if needs_shard else None
         # Every rank has the whole upstream gradient, so each computes the replicated table's to the same bits.
-        grad_positions = _scatter(grad, position, 0, position_rows, frozen_place, None) if needs_positions else None
+        grad_positions = scatter(grad, position, 0, position_rows, frozen_place, None) if needs_positions else None
         return None, grad_shard, grad_positions, *[None] * 9
