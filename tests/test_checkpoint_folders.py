@@ -108,3 +108,9 @@ def test_a_background_save_holds_the_values_of_the_moment_it_was_called(tmp_path
         threading.setprofile(None)
     assert checkpoint.load(tmp_path, model) == 1
     assert_identical(dict(model.state_dict()), expected)
+
+
+def test_a_checkpoint_is_not_mistaken_for_a_new_run(tmp_path):
+    checkpoint.save(tmp_path, nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="is a checkpoint, not a run folder"):
+        checkpoint.latest(tmp_path)

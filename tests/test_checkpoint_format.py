@@ -219,3 +219,13 @@ def test_other_optimizers(tmp_path):
     run_ranks(other_optimizers_continue, 2, args=[tmp_path, optimizers])
     # Its state has other shapes than its parameters, and PyTorch cannot run it on shards.
     other_optimizers_continue(tmp_path, {"Adafactor": {}}, sharded=False)
+
+
+def test_optimizer_state_wider_than_its_parameter_is_not_rounded(tmp_path):
+    models = [nn.Linear(2, 2, dtype=torch.bfloat16) for _ in range(2)]
+    saved, loaded = (torch.optim.NAdam(model.parameters()) for model in models)
+    models[0](torch.ones(2, dtype=torch.bfloat16)).sum().backward()
+    saved.step()
+    checkpoint.save(tmp_path, models[0], saved)
+    checkpoint.load(tmp_path, models[1], loaded)
+    torch.testing.assert_close(loaded.state_dict()["state"], saved.state_dict()["state"], rtol=0, atol=0)

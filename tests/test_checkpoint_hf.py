@@ -183,3 +183,19 @@ def test_save_pretrained_works_unsharded_and_otherwise_points_to_export_hf(tmp_p
     model = tpembed.parallelize(tiny_model())
     model.save_pretrained(tmp_path)
     assert_identical(dict(stock(tmp_path).state_dict()), state_of(model))
+
+
+def test_the_same_shapes_in_other_heads_are_refused(tmp_path):
+    checkpoint.save(tmp_path, tiny_model())
+    with pytest.raises(ValueError, match="num_attention_heads is 4, and the model's is 2"):
+        checkpoint.load(tmp_path, tiny_model(num_attention_heads=2, num_key_value_heads=1, head_dim=16))
+
+
+def test_an_export_never_leaves_transformers_to_draw_weights(tmp_path):
+    model = tiny_model().eval()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    checkpoint.export_hf(tmp_path / "shared", model)
+    assert torch.equal(stock(tmp_path / "shared")(IDS).logits, model(IDS).logits)
+    model.model.embed_tokens = tpembed.QuantizedEmbedding.from_float(model.lm_head.weight)
+    with pytest.raises(ValueError, match=r"cannot load model\.embed_tokens\.torch8_table"):
+        checkpoint.export_hf(tmp_path / "quantized", model)

@@ -159,3 +159,9 @@ def test_a_bad_checkpoint_overwrites_nothing(row_keys):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_loading_does_not_wrap_integer_rows():
+    wide = KeyedEmbedding.from_rows(torch.tensor([5]), torch.tensor([[300]], dtype=torch.int16))
+    with pytest.raises(TypeError, match="truncated"):
+        KeyedEmbedding(1, 1, dtype=torch.int8).load_state_dict(wide.state_dict())

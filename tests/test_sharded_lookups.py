@@ -170,3 +170,14 @@ def insert_beside_other_wrappers():
 
 def test_replicas_are_found_from_a_mesh_slice_and_from_ddp():
     run_ranks(insert_beside_other_wrappers, 2)
+
+
+def insertion_under_plain_fsdp():
+    mesh, device = seeded_mesh(tp=1, dp_shard=2)
+    table = torch.distributed.fsdp.fully_shard(KeyedEmbedding(4, 2, missing="insert"), mesh=mesh["dp_shard"])
+    with pytest.raises(NotImplementedError, match="needs mesh="):
+        table(torch.tensor([7], device=device))
+
+
+def test_insertion_is_refused_where_replicas_would_disagree():
+    run_ranks(insertion_under_plain_fsdp, 2)

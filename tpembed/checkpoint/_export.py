@@ -27,6 +27,8 @@ from tpembed.checkpoint._team import Team
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_FILE_BYTES = 5_000_000_000
 _STAGE = ".tpembed-export"
+# Keys of quantized, keyed, parametrized and adapted layers, for which transformers would draw random weights.
+_REPLACED_LAYER = re.compile(r"(torch8|torch4|paddle8)_table$|\.row_keys$|\.parametrizations\.|\.base_layer\.")
 _OUR_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+-tpembed-[0-9a-f]{16}\.safetensors")
 
 
@@ -90,8 +92,10 @@ class Export:
         seen, room = set(), 0
         for key, name in reader.model_tensors().items():
             # transformers ties them again if the config says so. A tie made by hand needs both copies.
-            if name in seen and self._settings["config"].get("tie_word_embeddings"):
+            if name in seen and key == "lm_head.weight" and self._settings["config"].get("tie_word_embeddings"):
                 continue
+            if _REPLACED_LAYER.search(key):
+                raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
             seen.add(name)
             stored = reader.tensor(name)
             target = dtype if dtype is not None and stored.dtype.is_floating_point else stored.dtype

@@ -75,6 +75,7 @@ class _Loading:
         reader, saved = self._reader, self._reader.index["model"]
         state = self._model_state = self._model.state_dict(keep_vars=True)
         _model.check_same_keys(map(_model.plain_key, state), saved, f"{reader.folder} is of another model")
+        _model.check_same_architecture(self._model, reader.index["transformers"])
         sources: dict[int, tuple[str, str]] = {}
         for key, tensor in list(state.items()):
             value = saved[_model.plain_key(key)]
@@ -105,4 +106,5 @@ class _Loading:
         self._model.load_state_dict(self._model_state)
         if self._optimizer is not None:
             self._optimizer.load_state_dict(self._optimizer_state)
+            _optimizer.restore_dtypes(self._optimizer, self._model, self._optimizer_state, self._reader)
         _ranks.set_random_state(self._random, self._gpu)

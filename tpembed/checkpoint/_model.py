@@ -74,3 +74,14 @@ def transformers_files(model: Any) -> dict[str, Any] | None:
 def _meshes(model: nn.Module) -> list[DeviceMesh]:
     tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))
+
+
+def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None) -> None:
+    """Weights of the same shapes mean something else when they are cut into other heads."""
+    own_files = transformers_files(model)
+    if own_files is None or saved_files is None:
+        return
+    for name in ("model_type", "num_attention_heads", "num_key_value_heads", "head_dim"):
+        own, saved = own_files["config"].get(name), saved_files["config"].get(name)
+        if None not in (own, saved) and own != saved:
+            raise ValueError(f"the checkpoint is of another model: its {name} is {saved}, and the model's is {own}")

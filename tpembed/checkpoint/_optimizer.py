@@ -79,6 +79,19 @@ def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[s
     return {"state": {numbers[name]: values for name, values in state.items()}, "param_groups": groups}, fills
 
 
+def restore_dtypes(optimizer: Optimizer, model: nn.Module, loaded: dict[str, Any], reader: Reader) -> None:
+    """`load_state_dict` casts all state to its parameter's dtype, also what was saved in another."""
+    stored = reader.model_tensors()
+    members = [item for parameters in _members(optimizer, model) for item in parameters.items()]
+    for number, values in loaded["state"].items():
+        name, parameter = members[number]
+        own = reader.tensor(stored[name]).dtype if name in stored else parameter.dtype
+        state = optimizer.state[parameter]
+        for key, value in values.items():
+            if key != "step" and isinstance(value, torch.Tensor) and own != value.dtype != state[key].dtype:
+                state[key] = value.to(state[key].device)
+
+
 def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Tensor]]:
     """Each group's parameters, by name."""
     if not isinstance(optimizer, Optimizer):

@@ -19,6 +19,8 @@ def latest(run: str | os.PathLike[str]) -> Path | None:
     overwrite the run.
     """
     wait()
+    if (Path(run) / _folder.MANIFEST).exists() and not _steps(Path(run)):
+        raise ValueError(f"{run} is a checkpoint, not a run folder; load it directly, or save with step=")
     problems = []
     for _, folder in _steps(Path(run)):
         if (folder / _folder.MANIFEST).exists():

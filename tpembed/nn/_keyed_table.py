@@ -53,6 +53,8 @@ class KeyedTable(Layer):
 
     @torch.compiler.disable(reason="KeyedEmbedding has missing='insert', and inserting keys cannot be compiled")
     def _insert(self, keys: Tensor, padding_key: int) -> None:
+        if self._replicas.mesh is None and getattr(self, "_is_fsdp_managed_module", False):
+            raise NotImplementedError("under fully_shard, missing='insert' needs mesh=; or use tpembed.data_parallel")
         self._refresh_index()
         keys = keys.reshape(-1).long()
         rows = _key_index.find(keys, self.row_keys, self._slots, padding_key, False, False)
@@ -96,5 +98,8 @@ class KeyedTable(Layer):
         saved = state_dict.get(prefix + "row_keys")
         if isinstance(saved, Tensor) and saved.shape == self.row_keys.shape and not saved.is_meta:
             _key_index.count_keys(saved)
+        rows, own = state_dict.get(prefix + "weight"), self._buffers.get("weight")
+        if own is not None and isinstance(rows, Tensor) and torch.promote_types(rows.dtype, own.dtype) != own.dtype:
+            raise TypeError(f"{prefix}weight is {rows.dtype}, which would be truncated as {own.dtype}")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._rebuild_index()
