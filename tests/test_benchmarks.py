@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tpembed
-from benchmarks import accuracy, data, environment, records, report, timing
+from benchmarks import accuracy, data, environment, megatron_group, records, report, timing
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Step, Workload
 from benchmarks.cases import all_cases, loss
@@ -17,6 +17,16 @@ from benchmarks.harness import Harness
 CPU = torch.device("cpu")
 SMOKE = ["--smoke", "--rounds", "2", "--rivals", "tpembed", "eager", "floor"]
 EXPECTED = torch.arange(1.0, 5.0, dtype=torch.float64)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def global_state_restored():
+    """The benchmarks are a program of their own: they open a fake process group and change autograd's threading."""
+    with torch.autograd.set_multithreading_enabled(True):
+        yield
+    megatron_group.first_rank_of.cache_clear()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def giving(tensor):

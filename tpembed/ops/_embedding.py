@@ -123,9 +123,12 @@ def _gather(
 
 def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """The gather in PyTorch: zeros for a row that `table` does not have."""
-    owned = (rows >= 0) & (rows < len(table))
-    out = table.new_zeros((*rows.shape, table.shape[1]))
-    out[owned] = table[rows[owned]]
+    if len(table) == 0:
+        return table.new_zeros((*rows.shape, table.shape[1]))
+    nearest = rows.clamp(0, len(table) - 1)
+    out = table.new_empty((*rows.shape, table.shape[1]))
+    torch.index_select(table, 0, nearest.reshape(-1), out=as_rows(out))
+    out[nearest != rows] = 0
     return out
 
 
