@@ -82,7 +82,8 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, vic
         assert sum(each.is_file() for each in path.rglob("*")) == 4, "the next save leaves no debris"
         if not killed:
             break
-    assert survivors == sorted(survivors) and survivors.count(1) > 8 and survivors[-1] == 2
+    # A rank writes two files in four calls each. Python 3.12 does not show a profiler the calls to `set`.
+    assert survivors == sorted(survivors) and survivors.count(1) >= 8 and survivors[-1] == 2
     print(f"{moment} kills")
 
 
