@@ -31,6 +31,7 @@ def parallelize(
     attention: bool = True,
     logits: str = "auto",
     recompute: bool = False,
+    fp8: bool = False,
     dedupe: bool = False,
     fuse_grad_accumulation: bool = False,
 ) -> _Model:
@@ -43,19 +44,19 @@ def parallelize(
     Args:
         attention: Whether to shard attention, where the ranks divide its query and key-value heads.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
-        recompute: As for `SwiGLUMLP`.
+        recompute, fp8: As for `SwiGLUMLP`.
         dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
     """
     if logits not in ("auto", "always", "never"):
         raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
     lookup = {"dedupe": dedupe, "fuse_grad_accumulation": fuse_grad_accumulation}
     with _model_methods.input_gradient_hooks_lifted(model):
-        _parallelize(model, Layout.of(mesh), attention, logits, recompute, lookup)
+        _parallelize(model, Layout.of(mesh), attention, logits, {"recompute": recompute, "fp8": fp8}, lookup)
     return model
 
 
 def _parallelize(
-    model: nn.Module, layout: Layout, attention: bool, logits: str, recompute: bool, lookup: dict[str, Any]
+    model: nn.Module, layout: Layout, attention: bool, logits: str, mlp_options: dict[str, Any], lookup: dict[str, Any]
 ) -> None:
     backbone, head = _checked_parts(model)
     activations = [mlp_activation(layer.mlp, f"the MLP of layer {i}") for i, layer in enumerate(backbone.layers)]
@@ -76,7 +77,7 @@ def _parallelize(
         if tied:
             model.get_submodule("lm_head").weight = backbone.embed_tokens.weight
     for layer, activation in zip(backbone.layers, activations, strict=True):
-        mlp = SwiGLUMLP.from_module(layer.mlp, activation=activation, recompute=recompute, mesh=layout.mesh)
+        mlp = SwiGLUMLP.from_module(layer.mlp, activation=activation, mesh=layout.mesh, **mlp_options)
         _replace(layer, "mlp", mlp)
         if shards_attention:
             _attention.shard(layer.self_attn, layout)

@@ -21,6 +21,7 @@ class SwiGLUMLP(ShardedModule):
         activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
         sequence_parallel: Input and output are this rank's part of dimension -2.
         recompute: Keep only the input, and compute the pre-activations again in the backward pass.
+        fp8: Run every matrix product in fp8. Scales follow from each call's own tensors, so there is no state.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
 
@@ -33,6 +34,7 @@ class SwiGLUMLP(ShardedModule):
         activation: str = "silu",
         sequence_parallel: bool = False,
         recompute: bool = False,
+        fp8: bool = False,
         mesh: MeshLike = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -41,7 +43,7 @@ class SwiGLUMLP(ShardedModule):
         check_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size)
         check_activation(activation)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
-        self.activation, self.recompute = activation, recompute
+        self.activation, self.recompute, self.fp8 = activation, recompute, fp8
         self._layout = Layout.of(mesh, sequence_parallel)
         self.gate_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
         self.up_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
@@ -55,6 +57,7 @@ class SwiGLUMLP(ShardedModule):
         activation: str | None = None,
         sequence_parallel: bool = False,
         recompute: bool = False,
+        fp8: bool = False,
         mesh: MeshLike = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -72,6 +75,7 @@ class SwiGLUMLP(ShardedModule):
             activation=activation,
             sequence_parallel=sequence_parallel,
             recompute=recompute,
+            fp8=fp8,
             mesh=mesh,
             device="meta",
         )
@@ -92,7 +96,7 @@ class SwiGLUMLP(ShardedModule):
                 )
             check_unmodified(projection, name)
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
-        return swiglu_mlp(x, weights, biases, self.activation, self.recompute, self._layout)
+        return swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, self._layout)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}, recompute={self.recompute}{self._layout.describe()}"
+        return f"activation={self.activation!r}, recompute={self.recompute}, fp8={self.fp8}{self._layout.describe()}"

@@ -32,12 +32,15 @@ def swiglu_mlp(
     biases: tuple[Tensor | None, ...],
     activation: str,
     recompute: bool,
+    fp8: bool,
     layout: Layout,
 ) -> Tensor:
     """`down(activation(gate(x)) * up(x))`, given this rank's shards in the order gate, up, down."""
     check_hidden_states(x, weights[0])
     dtype = product_dtype(x, *weights, *biases)
     check_sequence_parts(x, layout)
+    if fp8:
+        raise NotImplementedError("the fp8 products are not built")
     keep = not recompute and needs_grad(x, *weights, *biases)
     return _MLP.apply(x.to(dtype), *weights, *biases, activation, keep, layout)
 
