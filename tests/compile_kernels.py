@@ -50,6 +50,7 @@ def run_operations(dtype):
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
         functional.linear_cross_entropy(leaf(16, 1024), leaf(4096, 1024), ids, **options).backward()
     if CAPABILITY >= 89:
+        SwiGLUMLP(64, 128, bias=dtype == torch.float32, fp8=True, dtype=dtype)(leaf(16, 64)).sum().backward()
         for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):
             functional.swiglu(leaf(16, 2048).detach(), out_dtype=fp8, scale=torch.ones(1), amax=torch.ones(1))
 

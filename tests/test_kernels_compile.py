@@ -5,7 +5,7 @@ import pytest
 
 from support import ROOT, run_python
 
-HOPPER_ONLY = ("exp_product", "exp_cross_entropy", "swiglu_products")
+HOPPER_ONLY = ("exp_product", "exp_cross_entropy", "swiglu_products", "fp8_rows", "fp8_gradients")
 SHARED_MEMORY_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 

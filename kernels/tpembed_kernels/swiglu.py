@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from tpembed_kernels.runtime import as_matrix, launch, math_dtype, tiling
-from tpembed_kernels.tiles import tile_indices
+from tpembed_kernels.tiles import largest_magnitude_bits, tile_indices
 
 
 @triton.jit
@@ -54,8 +54,7 @@ def _forward_kernel(
     activated, _ = activate(a, ACTIVATION)
     y = activated * b
     if amax_bits_ptr is not None:
-        # Magnitudes order as their bits do, and NaN comes last, so it is not lost.
-        largest = tl.max(y.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        largest = largest_magnitude_bits(y.to(tl.float32))
         tl.atomic_max(amax_bits_ptr, largest, mask=largest > tl.load(amax_bits_ptr), sem="relaxed")
     if scale_ptr is not None:
         y *= tl.load(scale_ptr)

@@ -1,4 +1,4 @@
-"""Device-side indexing shared by the kernels that `runtime.tiling` lays out."""
+"""Device-side helpers shared by the kernels that `runtime.tiling` lays out."""
 
 import triton
 import triton.language as tl
@@ -12,3 +12,9 @@ def tile_indices(width: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr)
     rows = (tile // tiles_across).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     cols = (tile % tiles_across) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     return rows, cols
+
+
+@triton.jit
+def largest_magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Of fp32 values. Magnitudes order as their bits do, and NaN comes last, so it is not lost."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)

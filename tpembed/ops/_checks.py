@@ -3,6 +3,8 @@
 import torch
 from torch.distributed.tensor import DTensor
 
+from tpembed.ops import _dispatch
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -24,6 +26,11 @@ def check_hidden_states(x: torch.Tensor, weight: torch.Tensor) -> None:
     check_same_device("the input", x, "the weight", weight)
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")
+
+
+def check_fp8_device(device: torch.device) -> None:
+    if device.type == "cuda" and (capability := _dispatch.compute_capability(device)) < (8, 9):
+        raise NotImplementedError("fp8 needs a GPU of compute capability 8.9 or more, not {}.{}".format(*capability))
 
 
 def check_in_range(name: str, ids: torch.Tensor, valid: torch.Tensor, limit: int) -> None:

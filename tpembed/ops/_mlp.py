@@ -15,6 +15,7 @@ from tpembed.distributed._collectives import (
 from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, product_dtype
+from tpembed.ops._fp8_mlp import fp8_mlp
 from tpembed.ops._mlp_steps import (
     backward_to_input,
     backward_to_preactivations,
@@ -39,9 +40,9 @@ def swiglu_mlp(
     check_hidden_states(x, weights[0])
     dtype = product_dtype(x, *weights, *biases)
     check_sequence_parts(x, layout)
-    if fp8:
-        raise NotImplementedError("the fp8 products are not built")
     keep = not recompute and needs_grad(x, *weights, *biases)
+    if fp8 and x.numel():
+        return fp8_mlp(x.to(dtype), weights, biases, activation, keep, layout)
     return _MLP.apply(x.to(dtype), *weights, *biases, activation, keep, layout)
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from tpembed.distributed._collectives import refuse_second_derivative
 from tpembed.ops import _dispatch
-from tpembed.ops._checks import FLOAT_DTYPES, check_float, check_same_device
-from tpembed.ops._dispatch import compute_capability, math_dtype, needs_grad, operator
+from tpembed.ops._checks import FLOAT_DTYPES, check_float, check_fp8_device, check_same_device
+from tpembed.ops._dispatch import math_dtype, needs_grad, operator
 
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
@@ -130,8 +130,8 @@ def _forward(
     if _dispatch.uses_kernels(x):
         from tpembed_kernels.swiglu import swiglu_forward
 
-        if out_dtype in _FP8_DTYPES and x.is_cuda and compute_capability(x.device) < (8, 9):
-            raise NotImplementedError(f"fp8 needs compute capability 8.9, not {compute_capability(x.device)}")
+        if out_dtype in _FP8_DTYPES:
+            check_fp8_device(x.device)
         return swiglu_forward(x, activation, out_dtype, scale, amax)
     a, b = _halves(x)
     y = _activation(a, activation) * b
