@@ -1,7 +1,10 @@
 """Run as a script with a compute capability: compiles every launch that the operations make, without a GPU."""
 
+import ctypes
 import json
 import sys
+from importlib import import_module
+from importlib.metadata import files
 
 import torch
 import triton
@@ -33,6 +36,18 @@ def compile_only(kernel, programs, device, *args, **options):
     shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
 
 
+def compile_product(product, *args):
+    from tpembed_kernels.driver import compile_for_hopper
+
+    # NVRTC finds its builtins only if they are loaded, as a CUDA build of PyTorch sees to.
+    paths = sorted(
+        file.locate() for file in files("nvidia-cuda-nvrtc") if ".so." in file.name and ".alt" not in file.name
+    )
+    _builtins, nvrtc = map(ctypes.CDLL, paths)
+    assert compile_for_hopper(product.source(), nvrtc)
+    shared_memory[product.epilogue.partition("<")[0]] = 0
+
+
 def run_operations(dtype):
     def leaf(*shape):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
@@ -57,6 +72,8 @@ def run_operations(dtype):
 
 triton.runtime.driver.set_active(AbsentGPU())
 tpembed_kernels.runtime.launch = compile_only
+hopper = import_module("tpembed_kernels.hopper")
+hopper.Product.launch, hopper._clusters = compile_product, lambda device: 66
 _dispatch.uses_kernels = lambda tensor: True
 _products.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
 for name in sys.argv[2:]:

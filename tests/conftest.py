@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -52,8 +53,11 @@ def dtype(request, backend):
 
 @pytest.fixture
 def epilogue(backend, device, monkeypatch):
-    """The dtype in which the kernels' epilogue path runs here. The interpreter cannot multiply bf16."""
+    """The dtype in which the loss's epilogue path runs here. Without a GPU, PyTorch does its CUDA product's part."""
     if backend == "triton" and device == "cpu":
         monkeypatch.setattr("tpembed.ops._products.has_epilogue_kernels", lambda x: True)
+        monkeypatch.setattr(
+            "tpembed_kernels.exp_cross_entropy.exp_product", import_module("exp_product_reference").exp_product
+        )
         return torch.float32
     return torch.bfloat16

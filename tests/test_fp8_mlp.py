@@ -51,7 +51,7 @@ def assert_fp8_close(results, exact):
         (64, 64, 128, "silu", False, torch.float32),
         (131, 80, 144, "gelu_tanh", True, torch.float16),
         (37, 50, 99, "gelu", True, torch.float32),
-        (1, 256, 128, "silu", False, torch.float32),
+        (1, 512, 1024, "silu", False, torch.float32),
     ],
 )
 def test_follows_dense(device, tokens, hidden, intermediate, activation, bias, dtype):
@@ -147,6 +147,19 @@ def test_a_gpu_without_fp8_gets_a_clear_error(monkeypatch):
     monkeypatch.setattr("tpembed.ops._dispatch.compute_capability", lambda device: (8, 0))
     with pytest.raises(NotImplementedError, match=r"compute capability 8\.9 or more, not 8\.0"):
         SwiGLUMLP(16, 16, fp8=True, device="cuda")(torch.ones(16, device="cuda"))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_compiles_once_for_all_lengths(fp8):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    module = SwiGLUMLP(32, 64, fp8=fp8, device=device, dtype=torch.bfloat16)
+    twin = copy.deepcopy(module)
+    torch.compiler.reset()
+    twin.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for length in (5, 16, 7, 129):
+        x, upstream = torch.randn(2, 3, length, 32, device=device).bfloat16().unbind()
+        with torch.compiler.set_stance("default" if length == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(run(twin, x, upstream), run(module, x, upstream), rtol=0, atol=0)
 
 
 def check_sharded(intermediate, sequence_parallel, compiled):

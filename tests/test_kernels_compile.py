@@ -5,7 +5,7 @@ import pytest
 
 from support import ROOT, run_python
 
-HOPPER_ONLY = ("exp_product", "exp_cross_entropy", "swiglu_products", "fp8_rows", "fp8_gradients")
+HOPPER_ONLY = ("exp_cross_entropy", "fp8_rows", "fp8_gradients")
 SHARED_MEMORY_BYTES = {80: 163 << 10, 90: 227 << 10}
 
 
@@ -21,5 +21,7 @@ def test_every_kernel_compiles_and_fits(capability, dtypes):
         if capability == 90 or path.stem not in HOPPER_ONLY
         for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
     }
+    if capability == 90:
+        defined |= {"Up", "DownBackward", "Exponentials"}
     assert set(shared_memory) == defined
     assert max(shared_memory.values()) <= SHARED_MEMORY_BYTES[capability]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import assert_rounds_to, dense_logits, dense_loss, relative_error, results_of
 from tpembed import VocabParallelLMHead
 from tpembed.functional import linear_cross_entropy
-from tpembed.ops import _loss_sweep
+from tpembed.ops import _census, _loss_sweep
 
 OPTIONS = [
     {},
@@ -79,6 +79,25 @@ def test_epilogue_path(device, epilogue, options, monkeypatch):
     with torch.no_grad():
         without_gradients = linear_cross_entropy(x, weight, labels, **options)
     assert torch.equal(without_gradients, linear_cross_entropy(x.requires_grad_(), weight, labels, **options))
+
+
+@pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[2], OPTIONS[4]], ids=str)
+@pytest.mark.parametrize(("counted", "multiplied"), [(0, 0), (21, 21), (46, 48)])
+def test_ignored_tokens_cost_no_products(device, epilogue, options, counted, multiplied, monkeypatch):
+    x, weight, labels = problem(48, 16, 200, device, epilogue)
+    labels.clamp_(min=0)[torch.randperm(48)[counted:]] = -100
+    limit_chunks(monkeypatch, x, weight, 16)
+    monkeypatch.setitem(_census.LEAST_SAVING, device, 1)
+    rows, product_into = [], _loss_sweep.product_into
+
+    def counting_product(out, a, b, accumulate=False):
+        rows.append(len(a) if len(b) == 200 else 0)
+        return product_into(out, a, b, accumulate)
+
+    monkeypatch.setattr(_loss_sweep, "product_into", counting_product)
+    upstream = torch.randn(48 if options.get("reduction") == "none" else (), device=device)
+    assert_as_accurate_as_dense(labels, x, weight, upstream=upstream, **options)
+    assert sum(rows) == multiplied
 
 
 @pytest.mark.parametrize("offset", [-128, 0, 128])

@@ -123,31 +123,3 @@ def test_bad_input():
         SwiGLUMLP(4, 6)(torch.ones(4).half())
     with pytest.raises(ValueError, match="'relu'"):
         SwiGLUMLP(4, 6, activation="relu")
-
-
-@pytest.mark.parametrize(
-    ("activation", "bias", "recompute"), [("silu", False, False), ("gelu_tanh", False, True), ("gelu", True, False)]
-)
-def test_activation_in_the_products_epilogue(device, epilogue, activation, bias, recompute, monkeypatch):
-    monkeypatch.setattr("tpembed.ops._mlp_steps.SMALLEST_FOR_EPILOGUE", 1)
-    # No size is a multiple of a tile, and on a GPU each program gets several tiles.
-    tokens, intermediate = (5001, 1000) if device == "cuda" else (150, 264)
-    dense = DenseMLP(72, intermediate, bias, activation, device=device, dtype=epilogue)
-    module, exact = SwiGLUMLP.from_module(dense, recompute=recompute), copy.deepcopy(dense).double()
-    x, upstream = torch.randn(2, tokens, 72, device=device).to(epilogue)
-    results = run(module, x, upstream), run(dense, x, upstream), run(exact, x.double(), upstream)
-    for ours, theirs, truth in zip(*results, strict=True):
-        assert relative_error(ours, truth) <= max(2 * relative_error(theirs, truth), 1e-5)
-    with torch.no_grad():
-        assert torch.equal(module(x), results[0][0])
-
-
-@pytest.mark.parametrize(("gate", "up"), [(0, 1), (1, 0), (0, 0)])
-def test_epilogue_wherever_the_weights_lie_in_memory(device, epilogue, gate, up, monkeypatch):
-    monkeypatch.setattr("tpembed.ops._mlp_steps.SMALLEST_FOR_EPILOGUE", 1)
-    dense = DenseMLP(8, 24, device=device, dtype=epilogue)
-    module, places = SwiGLUMLP.from_module(dense), torch.randn(2, 24, 8, device=device).to(epilogue)
-    for mlp in (module, dense):
-        mlp.gate_proj.weight.data, mlp.up_proj.weight.data = places[gate], places[up]
-    x = torch.randn(5, 8, device=device).to(epilogue)
-    assert_rounds_to(module(x), dense.double()(x.double()), roundings=2)

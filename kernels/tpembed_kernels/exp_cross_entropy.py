@@ -10,9 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.exp_product import exp_product
+from tpembed_kernels.exp_product import TILE_COLS, exp_product
 from tpembed_kernels.logit_transform import transform_logits
-from tpembed_kernels.products import TILE_COLS
 from tpembed_kernels.runtime import block_width, ceil_div, launch
 
 _HEADROOM = tl.constexpr(45.0)
@@ -21,7 +20,7 @@ _EXCESS = tl.constexpr(15.0)
 _SMALLEST_FACTOR = tl.constexpr(4e-18)
 
 
-@triton.jit(do_not_specialize_on_alignment=["label_logit_ptr"])
+@triton.jit(do_not_specialize=["bar"], do_not_specialize_on_alignment=["columns_ptr", "label_logit_ptr"])
 def _reference_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -30,6 +29,8 @@ def _reference_kernel(
     reference_ptr: tl.tensor,
     slope_ptr: tl.tensor,
     wanted_ptr: tl.tensor,
+    count_ptr: tl.tensor,
+    bar: tl.int64,
     width: int,
     depth: int,
     SCALE: tl.constexpr,
@@ -50,7 +51,7 @@ def _reference_kernel(
     tl.store(reference_ptr + token, logit + _HEADROOM)
     tl.store(slope_ptr + token, slope)
     if token == 0:
-        tl.store(wanted_ptr, 1)
+        tl.store(wanted_ptr, 1 if count_ptr is None else (tl.load(count_ptr) > bar).to(tl.int32))
         tl.store(wanted_ptr + 1, 0)
 
 
@@ -135,7 +136,9 @@ class Exponentials:
         columns: torch.Tensor,
         scale: float,
         softcap: float | None,
+        only_above: tuple[torch.Tensor, int] | None = None,
     ) -> None:
+        """Given `only_above`, a count on the device and a bar, the product runs only if the count is above the bar."""
         (tokens, depth), width = x.shape, weight.shape[0]
         self._x, self._out, self._columns = x, out, columns
         self._block_depth = block_width(depth, 4096)
@@ -148,7 +151,9 @@ class Exponentials:
             _reference_kernel,
             tokens,
             x.device,
-            *(x, weight, columns, self.statistics[1], self._reference, self._slope, wanted, width, depth),
+            *(x, weight, columns, self.statistics[1], self._reference, self._slope, wanted),
+            *(only_above or (None, 0)),
+            *(width, depth),
             SCALE=scale,
             SOFTCAP=softcap,
             BLOCK_DEPTH=self._block_depth,
@@ -165,13 +170,14 @@ class Exponentials:
                 BLOCK_ROWS=16,
             )
 
-    def factor_gradient(self, terms: torch.Tensor, factors: torch.Tensor, scale_x: bool) -> torch.Tensor | None:
-        """Make `factors[:, None] * out` the logits' gradient, and return `factors[:, None] * x` if asked.
+    def factor_gradient(self, terms: torch.Tensor, scale_x: bool) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """Make `factors[:, None] * out` the logits' gradient. Returns `factors[:, None] * x` if asked, and `factors`.
 
         `terms` is as for `cross_entropy.logits_to_gradient`, with no uniform part.
         """
         assert self._out is not None
         tokens, depth = self._x.shape
+        factors = torch.empty_like(self._slope)
         scaled_x = torch.empty_like(self._x) if scale_x else None
         launch(
             _factor_kernel,
@@ -181,4 +187,4 @@ class Exponentials:
             *(tokens, self._out.shape[1], depth, self._out.stride(0)),
             BLOCK_DEPTH=self._block_depth,
         )
-        return scaled_x
+        return scaled_x, factors

@@ -1,4 +1,4 @@
-"""The cheapest launch, for the lookups of a decode step, where the host's time is all the time."""
+"""The cheapest launch, for lookups, which take the host longer than the device."""
 
 from collections.abc import Sequence
 from typing import Any

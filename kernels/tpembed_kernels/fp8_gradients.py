@@ -18,7 +18,7 @@ _SAMPLE_EVERY = tl.constexpr(37)
 # e5m2 spans 30 powers of two, of which the guess may leave 6 unused.
 _HEADROOM = tl.constexpr(64.0)
 _LARGEST_POWER = tl.constexpr(32768.0)
-TILE_ROWS, TILE_COLS, WARPS = 64, 64, 4
+TILE_ROWS, TILE_COLS, WARPS = 64, 32, 4
 
 
 @triton.jit

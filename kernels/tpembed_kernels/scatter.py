@@ -4,11 +4,15 @@ Tokens are sorted by row, so that a row's tokens form one run. Real text has ver
 into segments: one kernel sums the part of a run that spills into each segment, and another finishes every run.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.runtime import as_matrix, block_width, ceil_div, launch, math_dtype
+from tpembed_kernels.fixed_launch import FixedLaunch
+from tpembed_kernels.runtime import as_matrix, block_width, ceil_div, math_dtype
+from tpembed_kernels.token_order import order_by_row
 
 _SEGMENT = tl.constexpr(32)
 _TOKENS_A_LOAD = tl.constexpr(4)
@@ -23,8 +27,8 @@ def _sum_to_segment_end(
     row: tl.tensor,
     cols: tl.tensor,
     tokens: tl.int64,
-    width: int,
-    grad_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     MATH: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> tl.tensor:
@@ -35,8 +39,8 @@ def _sum_to_segment_end(
     for done in range(0, length, _TOKENS_A_LOAD):
         step = done + tl.arange(0, _TOKENS_A_LOAD)
         token = tl.load(order_ptr + first + step, mask=step < length, other=0)
-        mask = (step < length)[:, None] & (cols < width)[None, :]
-        total += tl.load(grad_ptr + token[:, None] * grad_stride + cols[None, :], mask=mask, other=0.0).to(MATH)
+        mask = (step < length)[:, None] & (cols < WIDTH)[None, :]
+        total += tl.load(grad_ptr + token[:, None] * GRAD_STRIDE + cols[None, :], mask=mask, other=0.0).to(MATH)
     return tl.sum(total, axis=0)
 
 
@@ -48,16 +52,16 @@ def _scatter_kernel(
     spills_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens: tl.int64,
-    width: int,
-    grad_stride: tl.int64,
     owned_rows: tl.int64,
     padding_row: tl.int64,
+    WIDTH: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     SPILLS: tl.constexpr,
     SCALE: tl.constexpr,
     MATH: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
-    tiles_across = tl.cdiv(width, BLOCK_COLS)
+    tiles_across = tl.cdiv(WIDTH, BLOCK_COLS)
     index = (tl.program_id(0) // tiles_across).to(tl.int64)
     cols = (tl.program_id(0) % tiles_across) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     first = index * (_SEGMENT if SPILLS else 1)
@@ -65,54 +69,44 @@ def _scatter_kernel(
     continues_run = tl.load(rows_ptr + first - 1, mask=first > 0, other=-1) == row
     if (row >= 0) & (row < owned_rows) & (row != padding_row) & (continues_run == SPILLS):
         total = _sum_to_segment_end(
-            grad_ptr, rows_ptr, order_ptr, first, row, cols, tokens, width, grad_stride, MATH, BLOCK_COLS
+            grad_ptr, rows_ptr, order_ptr, first, row, cols, tokens, WIDTH, GRAD_STRIDE, MATH, BLOCK_COLS
         )
         if SPILLS:
-            tl.store(spills_ptr + index * width + cols, total, mask=cols < width)
+            tl.store(spills_ptr + index * WIDTH + cols, total, mask=cols < WIDTH)
         else:
             segment = first // _SEGMENT + 1
             while tl.load(rows_ptr + segment * _SEGMENT, mask=segment * _SEGMENT < tokens, other=-1) == row:
-                total += tl.load(spills_ptr + segment * width + cols, mask=cols < width, other=0.0)
+                total += tl.load(spills_ptr + segment * WIDTH + cols, mask=cols < WIDTH, other=0.0)
                 segment += 1
             if SCALE is not None:
                 total *= SCALE
-            row_ptrs = out_ptr + row.to(tl.int64) * width + cols
-            tl.store(row_ptrs, tl.load(row_ptrs, mask=cols < width).to(MATH) + total, mask=cols < width)
+            row_ptrs = out_ptr + row.to(tl.int64) * WIDTH + cols
+            tl.store(row_ptrs, tl.load(row_ptrs, mask=cols < WIDTH).to(MATH) + total, mask=cols < WIDTH)
+
+
+@functools.cache
+def _plan(width: int, stride: int, dtype: torch.dtype, scale: float | None) -> tuple[FixedLaunch, FixedLaunch, int]:
+    """The launch that sums the spills, the one that finishes the runs, and the tiles across a row."""
+    cols = block_width(width, 1024)
+    shared = {"WIDTH": width, "GRAD_STRIDE": stride, "SCALE": scale, "MATH": math_dtype(dtype), "BLOCK_COLS": cols}
+    spill, finish = (
+        FixedLaunch(_scatter_kernel, SPILLS=flag, num_warps=max(cols // 256, 1), **shared) for flag in (True, False)
+    )
+    return spill, finish, ceil_div(width, cols)
 
 
 def scatter_rows(
-    out: torch.Tensor, grad: torch.Tensor, rows: torch.Tensor, padding_row: int, scale: float | None
+    out: torch.Tensor, grad: torch.Tensor, ids: torch.Tensor, start: int, padding_row: int, scale: float | None
 ) -> torch.Tensor:
-    """Add `grad[t]` to row `rows[t]` of the contiguous `out`, but for `padding_row` and rows that it does not have."""
+    """Add `grad[t]` to row `ids[t] - start` of the contiguous `out`, but for `padding_row` and rows that it lacks."""
     grad = as_matrix(grad)
     tokens, width = grad.shape
     owned_rows = out.shape[0]
-    if owned_rows < 2**31:
-        # Narrow keys halve the radix sort's passes.
-        rows = rows.clamp(-1, owned_rows).int()
-    sorted_rows, order = rows.sort(stable=True)
+    sorted_rows, order = order_by_row(ids, start, owned_rows)
     segments = ceil_div(tokens, _SEGMENT.value)
     spills = grad.new_empty((segments, width), dtype=torch.promote_types(grad.dtype, torch.float32))
-    block_cols = block_width(width, 1024)
-    for summing_spills, starts in ((True, segments), (False, tokens)):
-        launch(
-            _scatter_kernel,
-            starts * ceil_div(width, block_cols),
-            grad.device,
-            grad,
-            sorted_rows,
-            order,
-            spills,
-            out,
-            tokens,
-            width,
-            grad.stride(0),
-            owned_rows,
-            padding_row,
-            SPILLS=summing_spills,
-            SCALE=scale,
-            MATH=math_dtype(grad.dtype),
-            BLOCK_COLS=block_cols,
-            num_warps=max(block_cols // 256, 1),
-        )
+    sum_spills, finish_runs, tiles_across = _plan(width, grad.stride(0), grad.dtype, scale)
+    arguments = grad.device, (grad, sorted_rows, order, spills, out), (tokens, owned_rows, padding_row)
+    sum_spills(segments * tiles_across, *arguments)
+    finish_runs(tokens * tiles_across, *arguments)
     return out

@@ -162,11 +162,11 @@ def scatter_into(
     scale: float | None,
 ) -> torch.Tensor:
     """Add each token's gradient to its row of the contiguous `table`, rounding once and touching no other row."""
-    rows = ids.long() - start
     if _dispatch.uses_kernels(grad):
         from tpembed_kernels.scatter import scatter_rows
 
-        return scatter_rows(table, grad, rows, padding_row, scale)
+        return scatter_rows(table, grad, ids, start, padding_row, scale)
+    rows = ids.long() - start
     owned = (rows >= 0) & (rows < owned_rows) & (rows != padding_row)
     touched, places = rows[owned].unique(return_inverse=True)
     sums = grad.new_zeros((len(touched), grad.shape[1]), dtype=math_dtype(grad.dtype))

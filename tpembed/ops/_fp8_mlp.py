@@ -63,7 +63,8 @@ class _Fp8MLP(torch.autograd.Function):
         scales = x_scales, weight_scales, hidden_scales, down_scales
         ctx.save_for_backward(x, both if keep else None, gate, up, down, both_bias, *scales)
         ctx.activation, ctx.layout = activation, layout
-        out = reduce(out.to(x.dtype), layout)
+        # Compiled by PyTorch 2.11, a cast that changes nothing loses the gradient.
+        out = reduce(out if out.dtype == x.dtype else out.to(x.dtype), layout)
         return out if down_bias is None else out + down_bias.to(out.dtype)
 
     @staticmethod
