@@ -30,13 +30,15 @@ Rivals = dict[str, Callable[[], Step]]
 class Workload:
     """A case's data, as seen through its reference and its rivals."""
 
-    # In fp64 and in order, the tensors that a rival's first `run(0)` must give.
+    # In a higher precision and in order, the tensors that a rival's first `run(0)` must give.
     reference: Callable[[], dict[str, Tensor]]
     rivals: Rivals
     # Rivals that spend minutes autotuning.
     slow_rivals: Rivals = field(default_factory=dict)
     # The largest relative error allowed to tpembed. A few bf16 roundings in a row give about 0.005.
     tolerance: float = 0.01
+    # The same for its fp8 setting, where each rounding costs about 0.04.
+    fp8_tolerance: float = 0.15
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,5 @@ class Case:
     heading: str
     build: Callable[[torch.device], Workload]
     clock: Clock = "events"
+    # Caps --rounds, for a case whose samples are long.
+    max_rounds: int | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 RESULTS_DIRECTORY = Path(__file__).parent / "results"
-PACKAGES = ("triton", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed")
+PACKAGES = ("triton", "transformers", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed", "torchao")
 
 
 def device_name(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""Runs one case: checks every rival against fp64, then times them in turns."""
+"""Runs one case: checks every rival against the reference, then times them in turns."""
 
 import gc
 import math
@@ -13,7 +13,11 @@ from torch import Tensor
 from benchmarks import timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Step, Workload
-from benchmarks.records import FLOOR, CaseRecord, RivalRecord, is_ours
+from benchmarks.records import CaseRecord, RivalRecord, is_floor, is_fp8, is_ours, is_peer
+
+# A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
+FAR_BEHIND = 1.3
+SAMPLES_WHEN_FAR_BEHIND = 3
 
 
 class WrongResult(Exception):
@@ -34,8 +38,8 @@ class Harness:
         record = CaseRecord(heading=case.heading, rivals={}, not_run={})
         samplers = self._prepare(case, case.build(self.device), record)
         samples: dict[str, list[float]] = {name: [] for name in samplers}
-        for name in timing.turns(list(samplers), self.rounds):
-            if name in record["not_run"]:
+        for name in timing.turns(list(samplers), min(self.rounds, case.max_rounds or self.rounds)):
+            if name in record["not_run"] or _is_far_behind(name, samples):
                 continue
             try:
                 samples[name].append(samplers[name]())
@@ -65,8 +69,7 @@ class Harness:
             self.log(f"  {name}")
             try:
                 step = build()
-                # A peer is timed however it rounds: the report shows its error beside its time.
-                errors = _check(step, reference, workload.tolerance if is_ours(name) else math.inf, name)
+                errors = _check(step, reference, _tolerance(workload, name), name)
                 samplers[name] = timing.make_sampler(step, case.clock, self.device)
                 record["rivals"][name] = RivalRecord(errors=errors, peak_bytes=timing.peak_bytes(step, self.device))
             except Exception as error:
@@ -83,9 +86,23 @@ class Harness:
             traceback.print_exception(error, limit=-4)
 
 
+def _is_far_behind(name: str, samples: dict[str, list[float]]) -> bool:
+    if not is_peer(name) or len(samples[name]) < SAMPLES_WHEN_FAR_BEHIND:
+        return False
+    alike = (times for other, times in samples.items() if times and is_peer(other) and is_fp8(other) == is_fp8(name))
+    return min(samples[name]) > FAR_BEHIND * min(map(statistics.median, alike))
+
+
+def _tolerance(workload: Workload, name: str) -> float:
+    # A peer is timed however it rounds: the report shows its error beside its time.
+    if not is_ours(name):
+        return math.inf
+    return workload.fp8_tolerance if is_fp8(name) else workload.tolerance
+
+
 def _check(step: Step, reference: dict[str, Tensor], tolerance: float, name: str) -> dict[str, float]:
     results = step.unpack(*step.run(0))
-    if name == FLOOR:
+    if is_floor(name):
         return {}
     errors = {
         label: relative_error(actual, expected)

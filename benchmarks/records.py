@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
-# The rival whose time is compared. Our other settings are named "tpembed (...)", and never count as peers.
+# Our default setting. The others are named "tpembed (...)", and none of them counts as a peer.
 OURS = "tpembed"
 # The unavoidable part of the work alone. It computes nothing that can be checked.
 FLOOR = "floor"
+# In the name of every rival that multiplies in fp8.
+FP8 = "fp8"
+FP8_FLOOR = f"{FLOOR} ({FP8})"
 
 
 class RivalRecord(TypedDict, total=False):
@@ -34,17 +37,35 @@ def is_ours(rival: str) -> bool:
     return rival.startswith(OURS)
 
 
-def fastest_peer(case: CaseRecord) -> str | None:
-    peers = [name for name in case["rivals"] if not is_ours(name) and name != FLOOR]
-    return min(peers, key=lambda name: case["rivals"][name]["ms"], default=None)
+def is_floor(rival: str) -> bool:
+    return rival.startswith(FLOOR)
 
 
-def speedup(case: CaseRecord) -> float | None:
-    """The fastest peer's time over tpembed's."""
-    peer = fastest_peer(case)
-    if peer is None or OURS not in case["rivals"]:
-        return None
-    return case["rivals"][peer]["ms"] / case["rivals"][OURS]["ms"]
+def is_peer(rival: str) -> bool:
+    return not is_ours(rival) and not is_floor(rival)
+
+
+def is_fp8(rival: str) -> bool:
+    return FP8 in rival
+
+
+class Comparison(NamedTuple):
+    ours: str
+    peer: str
+    # The peer's time over ours.
+    speedup: float
+
+
+def comparisons(case: CaseRecord) -> list[Comparison]:
+    """Each of our settings beside the fastest peer without fp8, and those in fp8 also beside the fastest with it."""
+    times = {name: rival["ms"] for name, rival in case["rivals"].items()}
+    found = []
+    for ours in filter(is_ours, times):
+        for fp8 in (False, True) if is_fp8(ours) else (False,):
+            if peers := [name for name in times if is_peer(name) and is_fp8(name) == fp8]:
+                peer = min(peers, key=times.__getitem__)
+                found.append(Comparison(ours, peer, times[peer] / times[ours]))
+    return found
 
 
 def read(path: Path) -> Results:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import records
-from benchmarks.records import FLOOR, OURS, CaseRecord, Results
+from benchmarks.records import FLOOR, FP8_FLOOR, OURS, CaseRecord, Results
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 START, END = "<!-- results -->", "<!-- /results -->"
@@ -22,11 +22,11 @@ LEGEND = (
 def render(results: Results) -> str:
     cases = results["cases"]
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
-    summary = (_summary_row(name, case) for name, case in cases.items())
+    summary = (row for name, case in cases.items() for row in _summary_rows(name, case))
     blocks = [
         f"Measured on one {results['gpu']}, with {versions}.",
         LEGEND,
-        _table(["Case", "tpembed", "Fastest peer", "Speed-up", "Floor"], summary),
+        _table(["Case", "Setting", "Time", "Fastest peer", "Speed-up", "Floor"], summary),
     ]
     for heading in dict.fromkeys(case["heading"] for case in cases.values()):
         rows = (row for name, case in cases.items() if case["heading"] == heading for row in _rival_rows(name, case))
@@ -50,14 +50,18 @@ def times_line(case: CaseRecord) -> str:
 
 
 def console_table(cases: dict[str, CaseRecord]) -> str:
-    lines = [f"{_speedup(case):>14}  {name}\n{'':16}{times_line(case)}" for name, case in cases.items()]
+    lines = []
+    for name, case in cases.items():
+        lines += [name, f"  {times_line(case)}"]
+        for ours, peer, speedup in records.comparisons(case):
+            lines.append(f"  {_speedup(speedup):>14}  {ours} against {peer}")
     return "\n".join(lines + [f"not run: {absence}" for absence in _absences(cases)])
 
 
-def _summary_row(name: str, case: CaseRecord) -> list[str]:
-    peer = records.fastest_peer(case)
-    peer_cell = f"{peer}, {_time(case, peer)}" if peer else MISSING
-    return [name, _time(case, OURS), peer_cell, _speedup(case), _time(case, FLOOR)]
+def _summary_rows(name: str, case: CaseRecord) -> Iterable[list[str]]:
+    for ours, peer, speedup in records.comparisons(case):
+        floor = _time(case, FP8_FLOOR if records.is_fp8(ours) else FLOOR)
+        yield [name, ours, _time(case, ours), f"{peer}, {_time(case, peer)}", _speedup(speedup), floor]
 
 
 def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
@@ -69,7 +73,7 @@ def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
             f"**{name}**" if name == OURS else name,
             _time(case, name),
             f"{(rival['max_ms'] - rival['min_ms']) / rival['ms']:.0%}",
-            MISSING if peak is None or name == FLOOR else f"{peak / 2**20:,.0f} MiB",
+            MISSING if peak is None or records.is_floor(name) else f"{peak / 2**20:,.0f} MiB",
             (f"{max(errors.values()):.1e}" if any(errors.values()) else "0") if errors else MISSING,
         ]
 
@@ -92,10 +96,7 @@ def _time(case: CaseRecord, rival: str) -> str:
     return f"{ms:.3f} ms" if ms < 10 else f"{ms:.2f} ms"
 
 
-def _speedup(case: CaseRecord) -> str:
-    ratio = records.speedup(case)
-    if ratio is None:
-        return MISSING
+def _speedup(ratio: float) -> str:
     return f"{ratio:.2f}x" + (" (slower)" if round(ratio, 2) < 1 else "")
 
 

@@ -12,6 +12,8 @@ from benchmarks.case import Clock, Step
 Sampler = Callable[[], float]
 
 SAMPLE_MS = 40.0
+# An iteration this long is a sample by itself.
+LONG_MS = 100.0
 MIN_ITERATIONS = 2
 # Also keeps a rival that overwrites its inputs from shrinking them to zeros within a sample.
 MAX_ITERATIONS = 24
@@ -27,7 +29,10 @@ def make_sampler(step: Step, clock: Clock, device: torch.device) -> Sampler:
         return partial(_host_ms, step, HOST_ITERATIONS, device)
     if clock == "graph":
         return partial(_replay_ms, step, _capture(step))
-    iterations = math.ceil(SAMPLE_MS / _device_ms(step, 1))
+    estimate = _device_ms(step, 1)
+    if estimate > LONG_MS:
+        return partial(_long_iteration_ms, step)
+    iterations = math.ceil(SAMPLE_MS / estimate)
     return partial(_device_ms, step, min(max(iterations, MIN_ITERATIONS), MAX_ITERATIONS))
 
 
@@ -54,16 +59,26 @@ def _repeat(step: Step, iterations: int) -> None:
         step.run(iteration)
 
 
-def _device_ms(step: Step, iterations: int) -> float:
+def _device_ms(step: Step, iterations: int, *, lead_in: bool = True) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     step.restore()
-    # Untimed, so that the sample starts on a busy device, as a layer inside a model does.
-    step.run(-1)
+    if lead_in:
+        # Untimed, so that the sample starts on a busy device, as a layer inside a model does.
+        step.run(-1)
     start.record()
     _repeat(step, iterations)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / iterations
+
+
+def _long_iteration_ms(step: Step) -> float:
+    allocations = torch.cuda.memory_stats().get("num_device_alloc")
+    ms = _device_ms(step, 1, lead_in=False)
+    # Other rivals can leave the allocator's cache without blocks that fit. A training loop pays for those only once.
+    if torch.cuda.memory_stats().get("num_device_alloc") != allocations:
+        return _device_ms(step, 1, lead_in=False)
+    return ms
 
 
 def _replay_ms(step: Step, graph: torch.cuda.CUDAGraph) -> float:

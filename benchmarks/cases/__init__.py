@@ -12,7 +12,9 @@ FAMILIES = (
     "keyed",
     "swiglu",
     "mlp",
+    "mlp_inference",
     "loss",
+    "whole_step",
 )
 
 

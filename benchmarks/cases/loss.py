@@ -16,13 +16,26 @@ from benchmarks.steps import compiled, forward_backward
 
 # Tokens, hidden size, vocabulary: Llama 3 8B, an eighth of its vocabulary, and Qwen3 0.6B.
 SHAPES = [(8192, 4096, 128256), (8192, 4096, 16032), (16384, 1024, 151936)]
+IGNORED = -100
+SEQUENCES = 8
 
 
 def cases(smoke: bool) -> list[Case]:
+    shapes = [(32, 16, 80)] if smoke else SHAPES
+    name, heading = "loss T={} H={} V={}", "Head and loss, forward and backward"
+    with_prompts = partial(build, *shapes[-1], prompts=True)
     return [
-        Case("loss T={} H={} V={}".format(*shape), "Head and loss, forward and backward", partial(build, *shape))
-        for shape in ([(24, 16, 80)] if smoke else SHAPES)
+        *(Case(name.format(*shape), heading, partial(build, *shape)) for shape in shapes),
+        Case(name.format(*shapes[-1]) + ", half the labels ignored", heading, with_prompts),
     ]
+
+
+def ignore_prompts(labels: Tensor) -> Tensor:
+    """Ignore the start of each sequence: from a quarter to three quarters of it, and half of all the labels."""
+    sequences = labels.view(SEQUENCES, -1)
+    length = sequences.shape[1]
+    prompts = torch.linspace(length / 4, 3 * length / 4, SEQUENCES, device=labels.device).round()
+    return sequences.masked_fill(torch.arange(length, device=labels.device) < prompts[:, None], IGNORED).flatten()
 
 
 def eager_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -33,15 +46,19 @@ def token_losses(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight), labels, reduction="none")
 
 
-def build(tokens: int, hidden: int, vocab: int, device: torch.device) -> Workload:
+def build(tokens: int, hidden: int, vocab: int, device: torch.device, *, prompts: bool = False) -> Workload:
     x = data.leaf(data.activations(tokens, hidden, device=device))
     weight = data.weights(vocab, hidden, device=device)
     labels = data.skewed_ids(tokens, vocab, device)
+    if prompts:
+        labels = ignore_prompts(labels)
+    counted = labels != IGNORED
+    count = int(counted.sum())
 
     def reference() -> dict[str, Tensor]:
-        shares = torch.full((tokens,), 1 / tokens, dtype=torch.float64, device=device)
+        shares = torch.full((tokens,), 1 / count, dtype=torch.float64, device=device)
         losses, x_grad, weight_grad = fp64_forward_backward(token_losses, x, [weight], shares, [labels])
-        return {"loss": losses.mean(), "input gradient": x_grad, "weight gradient": weight_grad}
+        return {"loss": losses.sum() / count, "input gradient": x_grad, "weight gradient": weight_grad}
 
     def rival(loss: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Step:
         own = data.leaf(weight)
@@ -64,7 +81,9 @@ def build(tokens: int, hidden: int, vocab: int, device: torch.device) -> Workloa
         def loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
             # Megatron's layout is [sequence, batch, vocabulary].
             logits = F.linear(x, weight).unsqueeze(1)
-            return fused_vocab_parallel_cross_entropy(logits, labels.unsqueeze(1), group).mean()
+            losses = fused_vocab_parallel_cross_entropy(logits, labels.unsqueeze(1), group)
+            # It has no ignored label: its training loop masks the losses.
+            return (losses[:, 0] * counted).sum() / count if prompts else losses.mean()
 
         return rival(loss)
 
@@ -75,7 +94,7 @@ def build(tokens: int, hidden: int, vocab: int, device: torch.device) -> Workloa
 
     def products_alone(_iteration: int) -> Sequence[Tensor]:
         # The logits stand in for their own gradient, so that the floor holds no gigabytes between its turns.
-        inputs = x.detach()
+        inputs = x.detach()[:count]
         logits = inputs @ weight.T
         return logits @ weight, logits.T @ inputs
 
