@@ -1,17 +1,17 @@
-"""Times tpembed beside its peers, in bf16 on one GPU. Exits with 1 if tpembed raises or gives a wrong result."""
+"""Times tpembed beside its peers, on one GPU. Exits with 1 if tpembed raises or gives a wrong result."""
 
 import argparse
 import sys
-import time
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from benchmarks import environment, records, report
+from benchmarks import convergence, dedupe, environment, records, warm_up
 from benchmarks.cases import all_cases
 from benchmarks.harness import Harness
+from benchmarks.recorder import Recorder
+from benchmarks.report import console
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,21 +22,19 @@ def make_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="JSON file to merge into (default: benchmarks/results/<gpu>.json)")
     add("--rounds", type=int, default=Harness.rounds, help="samples of each rival (default: %(default)s)")
     add("--slow", action="store_true", help="add the rivals that autotune for minutes: LigerMLP, max-autotune")
+    add("--no-warm-up", action="store_true", help="do not compile in parallel first, as when the caches are full")
     add("--smoke", action="store_true", help="tiny shapes on the CPU, to test the code; saved only with --out")
     add("--list", action="store_true", help="print the cases' names and exit")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    started = time.monotonic()
-
-    def log(message: str) -> None:
-        print(f"[{time.monotonic() - started:5.1f} s] {message}", flush=True)
-
     parser = make_parser()
     args = parser.parse_args(argv)
     known = {case.name: case for case in all_cases(args.smoke)}
-    chosen = [name for name in known if not args.only or any(part in name for part in args.only)]
+    # These two have no rivals to choose among.
+    names = [*known] if args.rivals else [*known, convergence.NAME, dedupe.NAME]
+    chosen = [name for name in names if not args.only or any(part in name for part in args.only)]
     if not chosen:
         parser.error(f"no case matches {args.only}; see --list")
     if args.list:
@@ -57,35 +55,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # A model hands its backward pass to autograd's thread once a step. A layer timed alone would pay that every time.
     torch.autograd.set_multithreading_enabled(False)
-    harness = Harness(device, args.rounds, args.rivals, args.slow, log)
-    measured: dict[str, records.CaseRecord] = {}
-    failures = []
-    for name in chosen:
-        log(name)
-        try:
-            record = harness.run(known[name])
-        except Exception as error:
-            traceback.print_exc()
-            failures.append(f"{name}: {type(error).__name__}")
-            continue
-        failures += [f"{name}: {rival}: {why}" for rival, why in record["not_run"].items() if records.is_ours(rival)]
-        if not record["rivals"] and not record["not_run"]:
-            continue
-        measured[name] = record
-        log("  " + report.times_line(record))
-        merged = results["cases"] | {name: record}
-        # In the families' order, whichever cases ran first.
-        results["cases"] = {key: merged[key] for key in [*known, *merged] if key in merged}
-        if path:
-            records.write(path, results)
+    recorder = Recorder(results, path, list(known))
+    cases = [name for name in chosen if name in known]
+    jobs = [] if args.smoke or args.no_warm_up or not warm_up.has_spare_cores() else warm_up.plan(cases, args.rivals)
+    # Training is not timed, so it can share the machine with the compilers.
+    with warm_up.running(jobs, device, recorder.log):
+        if convergence.NAME in chosen and environment.has_fp8(device):
+            with recorder.measuring(convergence.NAME):
+                recorder.add_study("convergence", convergence.measure(device, args.smoke))
+        elif convergence.NAME in chosen:
+            recorder.log(f"{convergence.NAME} not run: {records.NO_FP8}")
+    harness = Harness(device, args.rounds, args.rivals, args.slow, recorder.log)
+    for name in cases:
+        with recorder.measuring(name):
+            recorder.add_case(name, harness.run(known[name]))
+    if dedupe.NAME in chosen:
+        with recorder.measuring(dedupe.NAME):
+            recorder.add_study("dedupe", dedupe.measure(device, args.smoke))
 
-    if not measured and not failures:
+    if args.rivals and not recorder.fresh["cases"] and not recorder.failures:
         parser.error(f"no rival matches {args.rivals}")
-    log(f"done on {gpu}" + (f", saved in {path}" if path else ""))
-    print(report.console_table(measured))
-    for failure in failures:
+    recorder.log(f"done on {gpu}" + (f", saved in {path}" if path else ""))
+    print(console.summary(recorder.fresh))
+    for failure in recorder.failures:
         print(f"FAILED {failure}")
-    return 1 if failures else 0
+    return 1 if recorder.failures else 0
 
 
 if __name__ == "__main__":

@@ -50,3 +50,5 @@ class Case:
     clock: Clock = "events"
     # Caps --rounds, for a case whose samples are long.
     max_rounds: int | None = None
+    # A smaller workload that compiles the same kernels, for the warm-up.
+    rehearsal: Callable[[torch.device], Workload] | None = None

@@ -1,50 +1,79 @@
 """The bytes that the embedding hands its collective, and its time, with and without `dedupe`, on real text.
 
-python -m benchmarks.dedupe    # two ranks: NCCL if there is a GPU, which they may share, and gloo if not
+python -m benchmarks.dedupe    # alone, and also without a GPU
 """
 
-import re
 import statistics
 import time
-from pydoc_data.topics import topics
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import tpembed
+from benchmarks import data, text, timing
+from benchmarks.records import DedupeRecord, ExchangeRecord
+from benchmarks.report.studies import dedupe_section
 from tpembed.testing import run_ranks
 
-TOKENS, VOCAB, WIDTH, ROUNDS = 8192, 128256, 4096, 9
+NAME = "dedupe on two ranks"
+WIDTH, ROUNDS = 4096, 7
 
 
-def text_ids() -> torch.Tensor:
-    """The words and punctuation of Python's help topics, which need no tokenizer to be downloaded."""
-    words = re.findall(r"\w+|[^\w\s]", "\n".join(topics.values()))[:TOKENS]
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-    return torch.tensor([numbers[word] for word in words])
+def measure(device: torch.device, smoke: bool) -> DedupeRecord:
+    tokenized, width = text.read_ids(), 8 if smoke else WIDTH
+    ids = tokenized["ids"]
+    exchanges = run_ranks(_exchanges, 2, args=[ids, tokenized["vocab"], width], device_type=device.type)[0]
+    return DedupeRecord(
+        text=tokenized["text"],
+        tokens=len(ids),
+        distinct=len(set(ids)),
+        width=width,
+        plain=exchanges["plain"],
+        dedupe=exchanges["dedupe"],
+    )
+
+
+def _links() -> dict[str, Any]:
+    """A mesh or a group for each way that the two ranks can talk."""
+    links: dict[str, Any] = {"gloo over loopback sockets, on the CPU": dist.new_group(backend="gloo")}
+    if dist.get_backend() == "nccl":
+        shared = torch.cuda.device_count() == 1
+        links["NCCL over loopback sockets, sharing one GPU" if shared else "NCCL, on two GPUs"] = tpembed.init_mesh()
+    return links
 
 
 @torch.no_grad()
-def measure() -> dict[bool, tuple[int, float]]:
-    mesh = tpembed.init_mesh()
-    ids = text_ids().to(mesh.device_type)
-    module = tpembed.VocabParallelEmbedding(VOCAB, WIDTH, mesh=mesh, dtype=torch.bfloat16)
-    expected = module(ids)
-    sent, seconds = {}, {False: [0.0] * ROUNDS, True: [0.0] * ROUNDS}
-    for module.dedupe in (False, True):
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
-            assert torch.equal(module(ids), expected)
-        sent[module.dedupe] = sum(call.args[0].nbytes for call in counted.call_args_list)
-    for turn in range(ROUNDS):
-        for module.dedupe in (False, True):
+def _exchanges(id_list: list[int], vocab: int, width: int) -> dict[str, ExchangeRecord]:
+    exchanges = {setting: ExchangeRecord(bytes=0, ms={}) for setting in ("plain", "dedupe")}
+    for link, mesh in _links().items():
+        module = tpembed.VocabParallelEmbedding(vocab, width, mesh=mesh, dtype=data.DTYPE)
+        ids = torch.tensor(id_list, device=module.weight.device)
+        expected = module(ids)
+        for setting, exchange in exchanges.items():
+            module.dedupe = setting == "dedupe"
+            exchange["bytes"] = _bytes_exchanged(module, ids, expected)
+        samples: dict[str, list[float]] = {setting: [] for setting in exchanges}
+        for setting in timing.turns(list(exchanges), ROUNDS):
+            module.dedupe = setting == "dedupe"
             start = time.perf_counter()
             # Reading a value waits for the device.
             module(ids)[-1, -1].item()
-            seconds[module.dedupe][turn] = time.perf_counter() - start
-    return {dedupe: (sent[dedupe], statistics.median(seconds[dedupe])) for dedupe in sent}
+            samples[setting].append((time.perf_counter() - start) * 1e3)
+        for setting, exchange in exchanges.items():
+            exchange["ms"][link] = statistics.median(samples[setting])
+    return exchanges
+
+
+def _bytes_exchanged(module: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor) -> int:
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        if not torch.equal(module(ids), expected):
+            raise RuntimeError("the lookup gave other bits than the plain exchange")
+    if not all_reduce.called:
+        raise RuntimeError("the lookup made no all-reduce, the only collective that is counted")
+    return sum(call.args[0].nbytes for call in all_reduce.call_args_list)
 
 
 if __name__ == "__main__":
-    for dedupe, (sent, seconds) in run_ranks(measure, 2)[0].items():
-        print(f"dedupe={dedupe}: {sent / 2**20:.1f} MiB, {seconds * 1e3:.1f} ms")
+    print(dedupe_section(measure(torch.device("cuda" if torch.cuda.is_available() else "cpu"), smoke=False)))

@@ -16,6 +16,10 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def versions() -> dict[str, str]:
     found = {"Python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.version.cuda:

@@ -5,15 +5,16 @@ import math
 import statistics
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from benchmarks import timing
+from benchmarks import environment, timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Step, Workload
-from benchmarks.records import CaseRecord, RivalRecord, is_floor, is_fp8, is_ours, is_peer
+from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, is_floor, is_fp8, is_ours, is_peer
 
 # A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
 FAR_BEHIND = 1.3
@@ -50,6 +51,18 @@ class Harness:
             rival["min_ms"], rival["max_ms"] = min(samples[name]), max(samples[name])
         return record
 
+    def rehearse(self, case: Case) -> None:
+        """Run each rival once, for what that leaves in the compilers' caches."""
+        self._start_afresh()
+        for name, build in (case.rehearsal or case.build)(self.device).rivals.items():
+            if self._is_chosen(name):
+                # The measured run reports a rival that fails.
+                with suppress(Exception):
+                    build().run(0)
+
+    def _is_chosen(self, name: str) -> bool:
+        return not self.rivals or any(name.lower().startswith(prefix.lower()) for prefix in self.rivals)
+
     def _start_afresh(self) -> None:
         # Dynamo would otherwise remember the last case's shapes, and give Megatron slower, dynamic kernels.
         torch.compiler.reset()
@@ -61,7 +74,10 @@ class Harness:
         reference = workload.reference()
         samplers = {}
         for name, build in (workload.rivals | workload.slow_rivals).items():
-            if self.rivals and not any(name.lower().startswith(prefix.lower()) for prefix in self.rivals):
+            if not self._is_chosen(name):
+                continue
+            if is_fp8(name) and not environment.has_fp8(self.device):
+                record["not_run"][name] = NO_FP8
                 continue
             if name in workload.slow_rivals and not self.slow:
                 record["not_run"][name] = "its autotuning is slow; pass --slow"

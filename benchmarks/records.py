@@ -11,6 +11,7 @@ FLOOR = "floor"
 # In the name of every rival that multiplies in fp8.
 FP8 = "fp8"
 FP8_FLOOR = f"{FLOOR} ({FP8})"
+NO_FP8 = "this GPU has no fp8"
 
 
 class RivalRecord(TypedDict, total=False):
@@ -27,7 +28,45 @@ class CaseRecord(TypedDict):
     not_run: dict[str, str]
 
 
-class Results(TypedDict):
+class ExchangeRecord(TypedDict):
+    bytes: int
+    # By the link that the ranks used.
+    ms: dict[str, float]
+
+
+class DedupeRecord(TypedDict):
+    text: str
+    tokens: int
+    distinct: int
+    width: int
+    plain: ExchangeRecord
+    dedupe: ExchangeRecord
+
+
+class TrainingRecord(TypedDict):
+    losses: list[float]
+    last_steps_loss: float
+    held_out_loss: float
+
+
+class ConvergenceRecord(TypedDict):
+    parameters: int
+    tokens_per_step: int
+    last_steps: int
+    # The first is the baseline.
+    runs: dict[str, TrainingRecord]
+    # For each other run, its two summary losses over the baseline's, less 1.
+    differences: dict[str, dict[str, float]]
+
+
+class _Studies(TypedDict, total=False):
+    """The measurements that have no rivals."""
+
+    dedupe: DedupeRecord
+    convergence: ConvergenceRecord
+
+
+class Results(_Studies):
     gpu: str
     versions: dict[str, str]
     cases: dict[str, CaseRecord]

@@ -1,18 +1,41 @@
 """The benchmarks' harness, cases and report, at tiny shapes on the CPU."""
 
 import dataclasses
+import sys
 from collections import Counter
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import tpembed
-from benchmarks import accuracy, data, environment, megatron_group, records, report, timing
+from benchmarks import (
+    accuracy,
+    convergence,
+    cost_model,
+    data,
+    environment,
+    megatron_group,
+    records,
+    text,
+    timing,
+    warm_up,
+)
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Step, Workload
-from benchmarks.cases import all_cases, loss
+from benchmarks.cases import all_cases, loss, whole_step
 from benchmarks.harness import Harness
+from benchmarks.llama import TINY_LLAMA
+from benchmarks.report import __main__ as report
+from benchmarks.report import headline, page
+from benchmarks.report.markdown import END, START, TIMES
+from tpembed.testing import run_ranks
 
 CPU = torch.device("cpu")
 SMOKE = ["--smoke", "--rounds", "2", "--rivals", "tpembed", "eager", "floor"]
@@ -42,26 +65,33 @@ def timed(ms):
     return {"ms": ms, "min_ms": 0.9 * ms, "max_ms": 1.1 * ms, "peak_bytes": 3 << 20, "errors": {"output": 0.002}}
 
 
-def test_every_case_runs_and_matches_fp64(tmp_path, capsys):
+def test_every_case_runs_and_matches_its_reference(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("transformers")
+    graphs = []
+    # Traced and run as it is, since Inductor would take minutes.
+    backend = lambda graph, _inputs: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     out = tmp_path / "results.json"
     assert main([*SMOKE, "--out", str(out)]) == 0
     results = records.read(out)
     assert results["versions"]["torch"] == torch.__version__
     assert list(results["cases"]) == [case.name for case in all_cases(smoke=True)]
-    printed, rendered = capsys.readouterr().out, report.render(results)
+    printed, rendered = capsys.readouterr().out, page.render(results)
     for name, case in results["cases"].items():
         assert not case["not_run"]
         assert name in printed and name in rendered
         assert 0 < case["rivals"]["tpembed"]["min_ms"] <= case["rivals"]["tpembed"]["ms"]
         assert max(case["rivals"]["tpembed"]["errors"].values()) <= 0.01
         assert max(case["rivals"]["eager"]["errors"].values()) <= 0.05
+    # A layer in bf16, a layer in fp8, and the final norm.
+    assert len(graphs) == 3
 
 
 def test_wrong_tpembed_fails_the_run_and_is_not_timed(tmp_path, monkeypatch):
     right = tpembed.functional.swiglu
     monkeypatch.setattr(tpembed.functional, "swiglu", lambda x: 1.05 * right(x))
     out = tmp_path / "results.json"
-    assert main([*SMOKE, "--only", "swiglu", "mlp", "--out", str(out)]) == 1
+    assert main([*SMOKE, "--only", "swiglu", "mlp T", "--out", str(out)]) == 1
     swiglu, mlp = records.read(out)["cases"].values()
     assert "WrongResult" in swiglu["not_run"]["tpembed"]
     assert set(swiglu["rivals"]) == {"eager", "floor"}
@@ -70,7 +100,7 @@ def test_wrong_tpembed_fails_the_run_and_is_not_timed(tmp_path, monkeypatch):
 
 def test_a_run_replaces_only_its_own_cases_and_refuses_another_gpu(tmp_path):
     out = tmp_path / "results.json"
-    main([*SMOKE, "--only", "mlp", "--out", str(out)])
+    main([*SMOKE, "--only", "mlp T", "--out", str(out)])
     first = records.read(out)["cases"]
     main([*SMOKE, "--only", "swiglu", "--out", str(out)])
     merged = records.read(out)
@@ -165,30 +195,169 @@ def test_results_are_named_after_the_gpu(gpu, name):
     assert environment.default_results_path(gpu).name == f"{name}.json"
 
 
-def test_report_shows_a_loss_and_keeps_the_rest_of_the_page(tmp_path):
-    rivals = {"tpembed": timed(2.0), "tpembed (other)": timed(0.7), "floor": timed(0.05), "fast": timed(1.0)}
-    case = {"heading": "Toy", "rivals": rivals | {"slow": timed(40.0)}, "not_run": {"absent": "not installed"}}
-    file, page = tmp_path / "results.json", tmp_path / "page.md"
+def test_a_peer_far_behind_stops_early_but_ours_and_the_only_fp8_peer_do_not(monkeypatch):
+    times = {"tpembed": 9.0, "fast": 2.0, "close": 2.2, "far": 5.0, "peer (fp8)": 7.0}
+    pending, taken = list(times), Counter()
+
+    def make_sampler(*_args):
+        name = pending.pop(0)
+        return lambda: taken.update([name]) or times[name]
+
+    monkeypatch.setattr(timing, "make_sampler", make_sampler)
+    workload = Workload(lambda: {"output": EXPECTED}, dict.fromkeys(times, giving(EXPECTED)))
+    Harness(CPU, rounds=9).run(Case("toy", "Toy", lambda _device: workload, max_rounds=6))
+    assert taken == dict.fromkeys(times, 6) | {"far": 3}
+
+
+def test_only_the_fp8_setting_gets_the_fp8_tolerance():
+    record = run_rivals({name: giving(1.1 * EXPECTED) for name in ("tpembed", "tpembed (fp8)")})
+    assert (list(record["rivals"]), list(record["not_run"])) == (["tpembed (fp8)"], ["tpembed"])
+
+
+def test_a_gpu_without_fp8_is_no_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "has_fp8", lambda _device: False)
+    out = tmp_path / "results.json"
+    assert main([*SMOKE, "--only", "mlp T", "--out", str(out)]) == 0
+    (case,) = records.read(out)["cases"].values()
+    assert case["not_run"] == dict.fromkeys(["tpembed (fp8)", "floor (fp8)"], records.NO_FP8)
+
+
+def test_half_of_the_labels_are_ignored_at_the_sequences_starts():
+    ignored = loss.ignore_prompts(torch.zeros(16384, dtype=torch.long)).view(8, -1) == loss.IGNORED
+    assert ignored.sum() == 8192
+    assert ignored[:, 0].all() and (ignored.diff().sum(1) == 1).all()
+
+
+def test_ligers_patches_reach_no_other_rival(monkeypatch):
+    modeling = pytest.importorskip("transformers.models.llama.modeling_llama")
+    stock, ropes = dict(vars(modeling)), []
+
+    def rope(q, k, *_args):
+        ropes.append(q)
+        return q, k
+
+    def patch(model):
+        modeling.apply_rotary_pos_emb, modeling.LlamaRMSNorm, modeling.LlamaMLP = rope, None, None
+
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", SimpleNamespace(apply_liger_kernel_to_llama=patch))
+    rivals = whole_step.build(TINY_LLAMA, 1, 4, CPU).rivals
+    rivals["Liger (default)"]().run(0)
+    rivals["eager"]().run(0)
+    assert len(ropes) == TINY_LLAMA.layers
+    assert all(getattr(modeling, name) is value for name, value in stock.items())
+
+
+def test_the_warm_up_keeps_to_the_chosen_cases_and_rivals():
+    names = [case.name for case in all_cases(smoke=False)]
+    planned = {name for job in warm_up.plan(names, []) for name in job.cases}
+    assert planned == {name for name in names if not name.startswith("keyed")}
+    assert warm_up.plan(names[-1:], ["liger (default)", "eager"]) == [("Liger", names[-1:])]
+
+
+def test_a_rehearsal_runs_the_chosen_rivals_once_and_outlives_a_broken_one():
+    calls = []
+    rivals = {name: lambda name=name: Step(lambda _iteration: calls.append(name)) for name in ("peer", "other")}
+    workload = Workload(dict, {"peer (broken)": lambda: 1 / 0} | rivals)
+    Harness(CPU, rivals=["peer"]).rehearse(Case("toy", "Toy", None, rehearsal=lambda _device: workload))
+    assert calls == ["peer"]
+
+
+def test_dedupe_and_training_join_the_same_file(tmp_path):
+    pytest.importorskip("transformers")
+    out = tmp_path / "results.json"
+    main([*SMOKE, "--only", "swiglu", "--out", str(out)])
+    assert main(["--smoke", "--only", "dedupe", "convergence", "--out", str(out)]) == 0
+    results = records.read(out)
+    assert len(results["cases"]) == 1
+
+    traffic = results["dedupe"]
+    assert traffic["plain"]["bytes"] == 8192 * traffic["width"] * 2
+    assert traffic["dedupe"]["bytes"] == traffic["distinct"] * traffic["width"] * 2 <= traffic["plain"]["bytes"] / 4
+
+    bf16, fp8, other = results["convergence"]["runs"].values()
+    assert len(bf16["losses"]) == convergence.SMOKE.steps
+    assert bf16["losses"] != fp8["losses"] == pytest.approx(bf16["losses"], rel=1e-3)
+    assert other["losses"] != pytest.approx(bf16["losses"], rel=1e-3)
+    gap = results["convergence"]["differences"]["fp8"]["held_out_loss"]
+    assert (1 + gap) * bf16["held_out_loss"] == pytest.approx(fp8["held_out_loss"], rel=1e-9)
+
+    rendered = page.render(results)
+    assert f"| Held-out text | {bf16['held_out_loss']:.4f} | {fp8['held_out_loss']:.4f} ({gap:+.2%}) |" in rendered
+    assert f"| {8192 / traffic['distinct']:.2f}{TIMES} |" in rendered
+    assert f"{gap:+.2%}" in headline.render(results)
+
+
+def test_training_reads_no_text_twice():
+    assert len(convergence.split_batches(text.training_text(), convergence.FULL)[0]) == 300
+    training, held_out = convergence.split_batches(bytes(range(256)), convergence.SMOKE)
+    windows = torch.cat([training, held_out]).flatten(0, 1).byte().numpy()
+    assert len({window.tobytes() for window in windows}) == len(windows)
+    with pytest.raises(ValueError, match="one pass needs"):
+        convergence.split_batches(b"too short" * 1000, convergence.FULL)
+
+
+def all_reduced_bytes(shape, tokens):
+    sizes = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            if function.__name__.startswith(("allreduce", "all_reduce")):
+                sizes.extend(tensor.nbytes for tensor in tree_leaves(args[0]))
+            return function(*args, **(kwargs or {}))
+
+    model = tpembed.parallelize(shape.build(CPU, torch.bfloat16), tpembed.init_mesh())
+    ids = torch.arange(tokens)[None]
+    with Counting():
+        model(input_ids=ids, labels=ids).loss.backward()
+    return sum(sizes)
+
+
+def test_the_cost_model_counts_the_bytes_that_a_step_all_reduces():
+    pytest.importorskip("transformers")
+    shape = dataclasses.replace(TINY_LLAMA, kv_heads=2)
+    modelled = cost_model.rank_cost(shape, tokens=12, sequence=12, tp=2).all_reduced_bytes
+    assert run_ranks(all_reduced_bytes, 2, args=[shape, 12], device_type="cpu") == [modelled] * 2
+
+
+def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(tmp_path):
+    ours = {"tpembed": timed(2.0), "tpembed (fp8)": timed(0.5), "floor": timed(0.05), "floor (fp8)": timed(0.02)}
+    peers = {"fast": timed(1.0), "slow": timed(40.0), "other (fp8)": timed(0.75)}
+    case = {"heading": "Toy & co", "rivals": ours | peers, "not_run": {"absent": "not installed"}}
+    file, page_file, readme, chart = (tmp_path / name for name in ("results.json", "page.md", "README.md", "chart.svg"))
     records.write(file, {"gpu": "Some GPU", "versions": {"torch": "9.9"}, "cases": {"toy T=1": case}})
-    page.write_text(f"above\n{report.START}\nstale\n{report.END}\nbelow\n")
-    report.main([str(file), "--page", str(page)])
-    text = page.read_text(encoding="utf-8")
-    assert text.startswith(f"above\n{report.START}\n") and text.endswith(f"\n{report.END}\nbelow\n")
-    assert "stale" not in text
-    assert "Some GPU, with torch 9.9" in text
-    assert "| toy T=1 | 2.000 ms | fast, 1.000 ms | 0.50x (slower) | 50.0 µs |" in text
-    assert "| slow | 40.00 ms | 20% | 3 MiB | 2.0e-03 |" in text
-    assert "- absent, in toy: not installed" in text
-    assert report.with_results(text, records.read(file)) == text
-    with pytest.raises(ValueError, match="needs a line"):
-        report.with_results("no markers", records.read(file))
+    for target in (page_file, readme):
+        target.write_text(f"above\n{START}\nstale\n{END}\nbelow\n")
+    report.main([str(file), "--page", str(page_file), "--readme", str(readme), "--chart", str(chart)])
+    details, summary = (target.read_text(encoding="utf-8").replace(TIMES, "x") for target in (page_file, readme))
+    for written in (details, summary):
+        assert written.startswith(f"above\n{START}\n") and written.endswith(f"\n{END}\nbelow\n")
+        assert "stale" not in written
+    assert "Some GPU, with torch 9.9" in details
+    assert "| toy T=1 | tpembed | 2.000 ms | fast, 1.000 ms | 0.50x (slower) | 50.0 µs |" in details
+    assert "| toy T=1 | tpembed (fp8) | 0.500 ms | fast, 1.000 ms | 2.00x | 20.0 µs |" in details
+    assert "| toy T=1 | tpembed (fp8) | 0.500 ms | other (fp8), 0.750 ms | 1.50x | 20.0 µs |" in details
+    assert "| slow | 40.00 ms | 20% | 3 MiB | 2.0e-03 |" in details
+    assert "- absent, in toy: not installed" in details
+    assert "| Toy & co | 0.50x, **slower** | fp8, against bf16: 2.00x<br>fp8, against other: 1.50x |" in summary
+    assert "absent;" in summary
+
+    loss_dot, double, half_more = (dot.attrib for dot in ElementTree.parse(chart).findall("{*}circle"))
+    assert float(loss_dot["cx"]) < float(half_more["cx"]) < float(double["cx"])
+    assert loss_dot["fill"] != double["fill"] == half_more["fill"]
+
+    page_file.write_text("no markers")
+    with pytest.raises(SystemExit, match="2"):
+        report.main([str(file), "--page", str(page_file)])
 
 
-def test_the_docs_show_the_committed_results():
-    files = list(environment.RESULTS_DIRECTORY.glob("*.json"))
-    if not files:
-        pytest.skip("no results are committed")
-    page = report.PAGE.read_text(encoding="utf-8")
-    assert any(report.with_results(page, records.read(file)) == page for file in files), (
+def test_the_docs_and_the_chart_show_the_committed_results():
+    def is_shown(file):
+        expected = report.contents(records.read(file), report.PAGE, report.README, report.CHART)
+        return all(path.read_text(encoding="utf-8") == content for path, content in expected.items())
+
+    assert any(map(is_shown, environment.RESULTS_DIRECTORY.glob("*.json"))), (
         "run python -m benchmarks.report benchmarks/results/<gpu>.json"
     )
+    assert cost_model.render() in cost_model.PAGE.read_text(encoding="utf-8"), "run python -m benchmarks.cost_model"

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -22,7 +23,8 @@ from benchmarks.steps import compiled, forward_backward
 def cases(smoke: bool) -> list[Case]:
     label, shape, batch, length = ("tiny", TINY_LLAMA, 2, 16) if smoke else ("Llama-3.2-1B", LLAMA_3_2_1B, 8, 2048)
     name, heading = f"step {label} T={batch}x{length}", "Whole model, forward and backward"
-    return [Case(name, heading, partial(build, shape, batch, length), max_rounds=7)]
+    one_layer = partial(build, replace(shape, layers=1), batch, length)
+    return [Case(name, heading, partial(build, shape, batch, length), max_rounds=7, rehearsal=one_layer)]
 
 
 def compile_layers(model: Any) -> None:

@@ -1,0 +1,25 @@
+"""What a run prints."""
+
+from benchmarks import records
+from benchmarks.records import CaseRecord, Results
+from benchmarks.report import page, studies
+from benchmarks.report.markdown import duration
+
+
+def times_line(case: CaseRecord) -> str:
+    return " | ".join(f"{name} {duration(rival['ms'])}" for name, rival in case["rivals"].items())
+
+
+def summary(results: Results) -> str:
+    lines = []
+    for name, case in results["cases"].items():
+        lines += [name, f"  {times_line(case)}"]
+        for ours, peer, speedup in records.comparisons(case):
+            peaks = [case["rivals"][rival]["peak_bytes"] for rival in (ours, peer)]
+            memory = " and ".join(f"{peak / 2**20:,.0f}" for peak in peaks if peak is not None)
+            lines.append(f"  {speedup:6.3f}x {ours} against {peer}" + (f", in {memory} MiB" if memory else ""))
+    if "convergence" in results:
+        lines.append(studies.convergence_section(results["convergence"]))
+    if "dedupe" in results:
+        lines.append(studies.dedupe_section(results["dedupe"]))
+    return "\n".join(lines + [f"not run: {absence}" for absence in page.absences(results["cases"])])
