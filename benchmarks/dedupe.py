@@ -3,6 +3,7 @@
 python -m benchmarks.dedupe    # alone, and also without a GPU
 """
 
+import gc
 import statistics
 import time
 from typing import Any
@@ -22,6 +23,9 @@ WIDTH, ROUNDS = 4096, 7
 
 
 def measure(device: torch.device, smoke: bool) -> DedupeRecord:
+    # The ranks need room on a GPU that earlier cases have filled.
+    gc.collect()
+    torch.cuda.empty_cache()
     tokenized, width = text.read_ids(), 8 if smoke else WIDTH
     ids = tokenized["ids"]
     exchanges = run_ranks(_exchanges, 2, args=[ids, tokenized["vocab"], width], device_type=device.type)[0]
