@@ -41,6 +41,33 @@ def test_activation_in_the_epilogue(activation, cols, monkeypatch):
         assert all(map(torch.equal, run(SwiGLUMLP.from_module(dense, recompute=True), x, upstream), results[0]))
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu"])
+def test_gates_at_zero_and_far_from_it(activation):
+    dense = DenseMLP(64, 64, False, activation, **BF16)
+    dense.gate_proj.weight.data[:16] = 0
+    dense.gate_proj.weight.data[16:32] *= 300
+    dense.gate_proj.weight.data[32:40] *= 1e-30
+    x, upstream = torch.randn(2, 200, 64, **BF16)
+    x[0] = 0
+    ours, theirs = run(SwiGLUMLP.from_module(dense), x, upstream), run(dense, x, upstream)
+    exact = run(copy.deepcopy(dense).double(), x.double(), upstream)
+    assert not ours[0][0].any()
+    for results in (ours, theirs, exact):
+        results += [results[2][:16], results[2][32:40]]
+    for actual, expected, truth in zip(ours, theirs, exact, strict=True):
+        assert relative_error(actual, truth) <= 2 * relative_error(expected, truth)
+
+
+def test_strided_and_unaligned_operands():
+    module = SwiGLUMLP(64, 72, **BF16)
+    x, upstream = torch.randn(2, 200, 64, **BF16)
+    expected = run(module, x, upstream)
+    for parameter in module.parameters():
+        parameter.data = torch.cat([parameter.new_zeros(1), parameter.flatten()])[1:].view_as(parameter)
+    for actual, wanted in zip(run(module, x.T.contiguous().T, upstream), expected, strict=True):
+        assert_rounds_to(actual, wanted)
+
+
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (1.5, 2.0)])
 def test_exponentials_match_their_reference(scale, softcap):
     import exp_product_reference

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from support import (
     whole,
 )
 from tpembed import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
-from tpembed.ops import _loss_sweep
+from tpembed.ops import _census, _loss_sweep
 from tpembed.testing import run_ranks
 
 every_size = pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -129,9 +130,15 @@ def extreme_logits_on_another_shard():
         assert_rounds_to(head.weight.grad, dense.weight.grad)
 
 
+def extreme_logits_with_ignored_tokens_left_out():
+    with patch.dict(_census.LEAST_SAVING, cpu=1, cuda=1):
+        extreme_logits_on_another_shard()
+
+
 @every_size
 def test_extreme_logits_on_another_shard(ranks):
     run_ranks(extreme_logits_on_another_shard, ranks)
+    run_ranks(extreme_logits_with_ignored_tokens_left_out, ranks)
 
 
 def smoothed_loss_of_known_logits():
@@ -223,21 +230,26 @@ def compiled_matches_dense(sequence_parallel):
         tpembed.sum_gradients_over_tp(model.norm, mesh)
     dense = DenseTied(model)
     torch.compiler.reset()
-    ids, labels = torch.randint(301, (2, 3, 12), device=device)
-    labels[:, ::4] = -100
 
-    def both_uses_of_the_head():
+    @torch.compile(fullgraph=True)
+    def both_uses_of_the_head(ids, labels):
         return model(ids, labels) + model.head(model.embedding(ids)).sin().mean()
 
-    compiled = torch.compile(both_uses_of_the_head, fullgraph=True)
-    losses = compiled(), dense(ids, labels) + dense.head(dense.embedding(ids)).sin().mean()
-    close(*losses)
-    torch.autograd.backward(losses)
-    assert_same_gradients(model, dense)
+    for length in (12, 22, 128, 6):
+        ids, labels = (torch.randint(301, (3, length), device=device) for _ in range(2))
+        labels[:, ::4] = -100
+        torch._dynamo.maybe_mark_dynamic(ids, 1)
+        torch._dynamo.maybe_mark_dynamic(labels, 1)
+        with torch.compiler.set_stance("default" if length == 12 else "fail_on_recompile"):
+            ours = both_uses_of_the_head(ids, labels)
+        losses = ours, dense(ids, labels) + dense.head(dense.embedding(ids)).sin().mean()
+        close(*losses)
+        torch.autograd.backward(losses)
+        assert_same_gradients(model, dense)
 
 
 @pytest.mark.parametrize(("ranks", "sequence_parallel"), [(1, False), (2, False), (2, True)])
-def test_compiles_without_a_graph_break(ranks, sequence_parallel):
+def test_compiles_once_for_all_lengths_without_a_graph_break(ranks, sequence_parallel):
     run_ranks(compiled_matches_dense, ranks, args=[sequence_parallel])
 
 

@@ -55,7 +55,8 @@ __device__ inline void multiply(float* sums, unsigned long long x, unsigned long
     def launch(
         self, x: torch.Tensor, weights: tuple[torch.Tensor, ...], epilogue: bytes, wanted: torch.Tensor | None = None
     ) -> None:
-        """The matrices are contiguous bf16, and their rows are 16-byte aligned. `epilogue` is that type's fields."""
+        """The matrices are bf16, with a multiple of 8 columns. `epilogue` holds that type's fields."""
+        x, weights = aligned(x), tuple(map(aligned, weights))
         (tokens, depth), width = x.shape, weights[0].shape[self.weight_transposed]
         box_rows = (_DEPTH if self.weight_transposed else self.cols) // 2
         clusters = min(_tile_pairs(tokens, width * len(weights), self.cols), _clusters(x.device))
@@ -71,6 +72,13 @@ def quickest_cols(tokens: int, width: int, device: torch.device) -> int:
     """The wider tile reads less, so the narrower one must save a good part of a last, half-empty round of tiles."""
     wide, narrow = (ceil_div(_tile_pairs(tokens, width, cols), _clusters(device)) * cols for cols in (192, 128))
     return 128 if narrow < 0.95 * wide else 192
+
+
+def aligned(matrix: torch.Tensor) -> torch.Tensor:
+    """As the copy engine needs it: dense, and starting on a multiple of 16 bytes."""
+    if matrix.is_contiguous() and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -4,28 +4,24 @@ import struct
 
 import torch
 
-from tpembed_kernels.hopper import Product, address, quickest_cols
+from tpembed_kernels.hopper import Product, aligned, quickest_cols
 
 
-def project_up(
-    x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, both: torch.Tensor | None, activation: str
-) -> torch.Tensor:
-    """`activation(x @ gate.T) * (x @ up.T)`. If `both` is given, the two products are stored in it side by side."""
+def project_up(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str, keep: bool) -> torch.Tensor:
+    """`h = activation(a) * (x @ up.T)` for `a = x @ gate.T`, or if `keep`, `[a | h]`."""
     tokens, width = x.shape[0], gate.shape[0]
-    hidden = x.new_empty((tokens, width))
-    epilogue = f"Up<{activation}, {int(both is not None)}>"
-    product = Product("swiglu.cu", epilogue, quickest_cols(tokens, 2 * width, x.device), paired_weights=True)
-    product.launch(x, (gate, up), struct.pack("PP", address(both), address(hidden)))
-    return hidden
+    out = x.new_empty((tokens, 2 * width if keep else width))
+    cols = quickest_cols(tokens, 2 * width, x.device)
+    product = Product("swiglu.cu", f"Up<{activation}, {int(keep)}>", cols, paired_weights=True)
+    product.launch(x, (gate, up), struct.pack("P", out.data_ptr()))
+    return out
 
 
-def project_down_backward(
-    grad: torch.Tensor, down: torch.Tensor, both: torch.Tensor, activation: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient of the pre-activations `both`, given `grad @ down` as that of their result; and that result."""
-    tokens, width = grad.shape[0], down.shape[1]
-    grad_both, hidden = torch.empty_like(both), both.new_empty((tokens, width))
-    cols = quickest_cols(tokens, width, grad.device)
+def project_down_backward(grad: torch.Tensor, down: torch.Tensor, kept: torch.Tensor, activation: str) -> torch.Tensor:
+    """The gradient of both pre-activations, side by side, given `grad @ down` as that of h, and `[a | h]`."""
+    kept = aligned(kept)
+    out = torch.empty_like(kept)
+    cols = quickest_cols(grad.shape[0], down.shape[1], grad.device)
     product = Product("swiglu.cu", f"DownBackward<{activation}>", cols, weight_transposed=True)
-    product.launch(grad, (down,), struct.pack("PPP", *map(address, (both, grad_both, hidden))))
-    return grad_both, hidden
+    product.launch(grad, (down,), struct.pack("PP", kept.data_ptr(), out.data_ptr()))
+    return out

@@ -55,7 +55,7 @@ class PortableChunk:
     def __init__(self, x: Tensor, head: Head, columns: Tensor, scratch: Tensor) -> None:
         from tpembed_kernels.cross_entropy import logit_statistics
 
-        self.head, self.columns, self.scratch = head, columns, scratch
+        self.x, self.head, self.columns, self.scratch = x, head, columns, scratch
         linear_into(scratch, x, head.weight, head.bias)
         self.statistics = logit_statistics(scratch, columns, head.logit_scale, head.softcap)
 

@@ -1,11 +1,13 @@
 """The fused loss's one sweep over the tokens, a chunk at a time: losses, and gradients as far as they are wanted."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tpembed.distributed._collectives import stack_ranks
 from tpembed.ops._census import Census
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import math_dtype, operator
@@ -80,71 +82,101 @@ def sweep(
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     longest_shard = -(-vocab_size // (1 if group is None else group.size()))
     head = Head(weight.to(x.dtype), None if bias is None else bias.to(x.dtype), logit_scale, softcap)
-    in_epilogue = bias is None and label_smoothing == 0 and fits_epilogue_kernels(x, head.weight)
-    columns = labels - start if start else labels.contiguous()
-    weights = x.new_zeros(len(x), dtype=math_dtype(x.dtype)) if token_weights is None else token_weights.contiguous()
-    wants_x, wants_weight, wants_bias = wanted
-    final_dtype = gradient_dtype(x.dtype, weight.dtype)
+    job = _Job(
+        x,
+        head,
+        columns=labels - start if start else labels.contiguous(),
+        weights=x.new_zeros(len(x), dtype=math_dtype(x.dtype)) if token_weights is None else token_weights.contiguous(),
+        wanted=wanted,
+        weight_dtype=gradient_dtype(x.dtype, weight.dtype),
+        in_epilogue=bias is None and label_smoothing == 0 and fits_epilogue_kernels(x, head.weight),
+        longest_shard=longest_shard,
+        find_terms=partial(loss_terms, group, vocab_size, label_smoothing, z_loss),
+    )
+    census = Census.where_it_may_pay(counted, longest_shard * x.shape[1])
+    results = job.run(None, census)
+    if census is not None and not results:
+        results = job.run(census.counted_tokens(), None)
+    return [results[0].where(counted, 0), *results[1:]]
 
-    def over_tokens(chosen: Tensor | None, census: Census | None) -> list[Tensor] | None:
-        """Over the `chosen` tokens or all. Gives up once `census` finds that tokens should be left out."""
-        count = len(x if chosen is None else chosen)
-        step = chunk_tokens(x, longest_shard, None if chosen is None else count)
-        sum_dtype = final_dtype if count <= _MOST_CHUNKS_IN_16_BITS * step else math_dtype(x.dtype)
-        losses, grad_x, row_factors, grad_weight, grad_bias = _empty_results(x, weight, wanted, sum_dtype)
-        if chosen is not None:
-            grad_x.zero_()
-        if chosen is not None or not (in_epilogue and any(wanted)):
-            row_factors.fill_(1)
-        if wants_bias:
-            grad_bias.zero_()
-        if count == 0:
-            grad_weight.zero_()
-        keeps_logits = any(wanted) or not in_epilogue
-        buffer = x.new_empty((min(step, count), _padded(len(weight)) if keeps_logits else 0))
 
+@dataclass(frozen=True)
+class _Job:
+    x: Tensor
+    head: Head
+    columns: Tensor
+    weights: Tensor
+    wanted: list[bool]
+    weight_dtype: torch.dtype
+    in_epilogue: bool
+    longest_shard: int
+    find_terms: Callable[[Tensor, Tensor], Tensor]
+
+    def run(self, chosen: Tensor | None, census: Census | None) -> list[Tensor]:
+        """Over the `chosen` tokens, or all. Returns nothing if `census` finds that tokens should be left out."""
+        count = len(self.x if chosen is None else chosen)
+        step = chunk_tokens(self.x, self.longest_shard, None if chosen is None else count)
+        results = self._start_results(count, step)
+        keeps_logits = any(self.wanted) or not self.in_epilogue
+        buffer = self.x.new_empty((min(step, count), _padded(len(self.head.weight)) if keeps_logits else 0))
         for first in range(0, count, step):
             tokens = slice(first, first + step) if chosen is None else chosen[first : first + step]
-            x_chunk: Any = x[tokens]
-            scratch = buffer[: len(x_chunk), : len(weight)]
-            if in_epilogue:
-                from tpembed_kernels.exp_cross_entropy import Exponentials
+            scratch = buffer[: count - first, : len(self.head.weight)]
+            chunk = self._multiply(tokens, scratch, None if first else census)
+            if chunk is None:
+                return []
+            terms = self.find_terms(chunk.statistics, self.weights[tokens])
+            results[0][tokens] = terms[5]
+            if any(self.wanted):
+                self._add_gradients(results, chunk, terms[:5], tokens, scratch, accumulate=first > 0)
+            del chunk
+        return [*results[:3], results[3].to(self.weight_dtype), results[4]]
 
-                # The device skips this product if it is in vain, and otherwise works on it while the host waits.
-                only_above = None if census is None else (census.total, census.most)
-                out = scratch if keeps_logits else None
-                chunk: Any = Exponentials(x_chunk, head.weight, out, columns[tokens], logit_scale, softcap, only_above)
-            if census is not None and census.leaves_out():
-                return None
-            census = None
-            if not in_epilogue:
-                chunk = stored_logits_chunk(x_chunk, head, columns[tokens], scratch)
-            statistics = chunk.statistics[: 3 if label_smoothing else 2]
-            statistics = statistics[None] if group is None else stack_ranks(statistics, group, group.size())
-            terms = loss_terms(statistics, weights[tokens], vocab_size, label_smoothing, z_loss)
-            losses[tokens] = terms[5]
-            if token_weights is None:
-                continue
+    def _start_results(self, count: int, step: int) -> list[Tensor]:
+        sum_dtype = self.weight_dtype if count <= _MOST_CHUNKS_IN_16_BITS * step else math_dtype(self.x.dtype)
+        results = _empty_results(self.x, self.head.weight, self.wanted, sum_dtype)
+        _, grad_x, row_factors, grad_weight, grad_bias = results
+        row_factors.fill_(1)
+        grad_bias.zero_()
+        if count < len(self.x):
+            grad_x.zero_()
+        if count == 0:
+            grad_weight.zero_()
+        return results
 
-            if in_epilogue:
-                x_chunk, row_factors[tokens] = chunk.factor_gradient(terms, wants_weight)
-            else:
-                chunk.to_gradient(terms[:5])
-            if wants_x and chosen is None:
-                product_into(grad_x[tokens], scratch, head.weight)
-            elif wants_x:
-                grad_x[tokens] = product_into(x.new_empty((len(scratch), x.shape[1])), scratch, head.weight)
-            if wants_weight:
-                product_into(grad_weight, scratch.T, x_chunk, accumulate=first > 0)
-            if wants_bias:
-                grad_bias += scratch.sum(0, dtype=grad_bias.dtype)
-            del chunk, x_chunk
-        return [losses, grad_x, row_factors, grad_weight, grad_bias]
+    def _multiply(self, tokens: Tensor | slice, scratch: Tensor, census: Census | None) -> Any:
+        x, columns, head = self.x[tokens], self.columns[tokens], self.head
+        if not self.in_epilogue:
+            return None if census and census.leaves_out() else stored_logits_chunk(x, head, columns, scratch)
+        from tpembed_kernels.exp_cross_entropy import Exponentials
 
-    census = Census.where_it_may_pay(counted, longest_shard * x.shape[1])
-    results = over_tokens(None, census)
-    if census is not None and results is None:
-        results = over_tokens(census.counted_tokens(), None)
-    assert results is not None
-    losses, grad_x, row_factors, grad_weight, grad_bias = results
-    return [losses.where(counted, 0), grad_x, row_factors, grad_weight.to(final_dtype), grad_bias]
+        # The device skips this product if it is in vain, and otherwise works on it while the host waits for the count.
+        only_above = (census.total, census.most) if census else None
+        out = scratch if any(self.wanted) else None
+        chunk = Exponentials(x, head.weight, out, columns, head.logit_scale, head.softcap, only_above)
+        return None if census and census.leaves_out() else chunk
+
+    def _add_gradients(
+        self,
+        results: list[Tensor],
+        chunk: Any,
+        terms: Tensor,
+        tokens: Tensor | slice,
+        scratch: Tensor,
+        accumulate: bool,
+    ) -> None:
+        wants_x, wants_weight, wants_bias = self.wanted
+        _, grad_x, row_factors, grad_weight, grad_bias = results
+        if self.in_epilogue:
+            x, row_factors[tokens] = chunk.factor_gradient(terms, wants_weight)
+        else:
+            x = chunk.x
+            chunk.to_gradient(terms)
+        if wants_x and isinstance(tokens, slice):
+            product_into(grad_x[tokens], scratch, self.head.weight)
+        elif wants_x:
+            grad_x[tokens] = product_into(grad_x.new_empty((len(scratch), grad_x.shape[1])), scratch, self.head.weight)
+        if wants_weight:
+            product_into(grad_weight, scratch.T, x, accumulate)
+        if wants_bias:
+            grad_bias += scratch.sum(0, dtype=grad_bias.dtype)

@@ -1,18 +1,29 @@
 """What a token's loss and its logits' gradient are made of, given a few numbers from each shard of the vocabulary."""
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
+from tpembed.distributed._collectives import stack_ranks
 from tpembed.ops import _dispatch
 
 Tensor = torch.Tensor
 
 
-def loss_terms(statistics: Tensor, weights: Tensor, vocab_size: int, label_smoothing: float, z_loss: float) -> Tensor:
-    """Rows logsumexp, gain, at_label, weight, uniform and loss, from each shard's `statistics` of a chunk.
+def loss_terms(
+    group: dist.ProcessGroup | None,
+    vocab_size: int,
+    label_smoothing: float,
+    z_loss: float,
+    statistics: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """Rows logsumexp, gain, at_label, weight, uniform and loss, from this shard's `statistics` and the others'.
 
     A logit's gradient is `weight * (gain * probability - uniform)`, and the label's is `weight * at_label`.
     """
+    statistics = statistics[: 3 if label_smoothing else 2]
+    statistics = statistics[None] if group is None else stack_ranks(statistics, group, group.size())
     terms = _plain_terms(statistics, weights)
     if not (label_smoothing or z_loss):
         return terms

@@ -16,13 +16,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, product_dtype
 from tpembed.ops._fp8_mlp import fp8_mlp
-from tpembed.ops._mlp_steps import (
-    backward_to_input,
-    backward_to_preactivations,
-    project_down,
-    project_up,
-    weight_gradient,
-)
+from tpembed.ops._mlp_steps import backward_through_down, backward_to_input, forward, recompute_kept, weight_gradient
 
 Tensor = torch.Tensor
 
@@ -61,36 +55,35 @@ class _MLP(torch.autograd.Function):
         keep: bool,
         layout: Layout,
     ) -> Tensor:
-        whole = collect(x, layout)
-        preactivations, hidden = project_up(as_rows(whole), gate, up, gate_bias, up_bias, activation, keep)
-        ctx.save_for_backward(x, preactivations if keep else None, gate, up, down, gate_bias, up_bias)
+        out, kept = forward(collect(x, layout), gate, up, down, gate_bias, up_bias, activation, keep)
+        ctx.save_for_backward(x, kept if keep else None, gate, up, down, gate_bias, up_bias)
         ctx.activation, ctx.layout = activation, layout
-        out = reduce(project_down(hidden, down, list(whole.shape)), layout)
+        out = reduce(out, layout)
         return out if down_bias is None else out + down_bias.to(out.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("SwiGLUMLP")
-        x, preactivations, gate, up, down, gate_bias, up_bias = ctx.saved_tensors
+        x, kept, gate, up, down, gate_bias, up_bias = ctx.saved_tensors
         wants_x, wants_gate, wants_up, wants_down, wants_gate_bias, wants_up_bias, wants_down_bias = (
             ctx.needs_input_grad[:7]
         )
         layout = ctx.layout
         whole_grad = collect(grad, layout)
         grad = as_rows(whole_grad).contiguous()
-        if wants_gate or wants_up or preactivations is None:
+        if wants_gate or wants_up or kept is None:
             x = as_rows(collect(x, layout))
-        if preactivations is None:
-            preactivations = project_up(x, gate, up, gate_bias, up_bias, ctx.activation, True)[0]
-        grad_both, hidden = backward_to_preactivations(grad, down, preactivations, ctx.activation)
-        del preactivations
+        if kept is None:
+            kept = recompute_kept(x, gate, up, gate_bias, up_bias, ctx.activation)
+        biased = gate_bias is not None or up_bias is not None
+        grad_both, grad_down = backward_through_down(grad, down, kept, ctx.activation, biased, wants_down)
+        del kept
         if wants_x:
             wait_for_grad_x = start_reduce(backward_to_input(grad_both, gate, up).view(whole_grad.shape), layout)
 
-        # The ranks exchange the input's gradient during the three products below.
+        # The ranks exchange the input's gradient during the products below.
         grad_gate, grad_up = grad_both[:, : gate.shape[0]], grad_both[:, gate.shape[0] :]
-        grad_down_weight = weight_gradient(grad, hidden, down.dtype) if wants_down else None
-        del hidden
+        grad_down_weight = grad_down if wants_down else None
         grad_gate_weight: Tensor | None
         grad_up_weight: Tensor | None
         if wants_gate and wants_up:

@@ -1,62 +1,103 @@
-"""The MLP's work on one rank, between its collectives. Both pre-activations share one `[gate | up]` matrix."""
+"""The MLP's work on one rank, between its collectives.
+
+For `h = activation(a) * b`, the backward pass is left one matrix: `[a | h]` where the activation runs in the
+products' epilogues, and `[a | b]` elsewhere. The choice follows from shapes alone, so both passes make the same one.
+"""
+
+from typing import Any
 
 import torch
 
+from tpembed.ops import _products
 from tpembed.ops._dispatch import as_rows, operator
-from tpembed.ops._products import fits_epilogue_kernels, gradient_dtype, linear_into, product_into
+from tpembed.ops._products import gradient_dtype, linear_into, product_into
 from tpembed.ops._swiglu import activate, input_gradient
 
 Tensor = torch.Tensor
 
 # Tokens times intermediate size. With less, the epilogue kernels' large tiles leave much of the GPU idle.
-SMALLEST_FOR_EPILOGUE = 1 << 23
+SMALLEST_FOR_EPILOGUE = 1 << 22
 
 
-def _fake_project_up(x: Tensor, gate: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-    keep = others[-1]
-    return x.new_empty((x.shape[0], 2 * gate.shape[0] if keep else 0)), x.new_empty((x.shape[0], gate.shape[0]))
+def _in_epilogue(x: Tensor, width: int, biased: bool) -> bool:
+    pays = len(x) * width >= SMALLEST_FOR_EPILOGUE
+    return pays and not biased and width % 8 == x.shape[1] % 8 == 0 and _products.has_epilogue_kernels(x)
 
 
-@operator("mlp_up", fake=_fake_project_up)
-def project_up(
+def _project_up(
     x: Tensor, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str, keep: bool
-) -> tuple[Tensor, Tensor]:
-    """The pre-activations, which have no columns unless `keep`, and the activation's result."""
-    tokens, width = x.shape[0], gate.shape[0]
-    gate, up = gate.to(x.dtype), up.to(x.dtype)
-    pays = tokens * width >= SMALLEST_FOR_EPILOGUE
-    if pays and gate_bias is None and up_bias is None and width % 8 == 0 and fits_epilogue_kernels(x, gate, up):
+) -> tuple[Tensor, Tensor | None]:
+    """What is kept, and h if that has been computed."""
+    width = gate.shape[0]
+    if _in_epilogue(x, width, gate_bias is not None or up_bias is not None):
         from tpembed_kernels import swiglu_products
 
-        both = x.new_empty((tokens, 2 * width if keep else 0))
-        return both, swiglu_products.project_up(x, gate, up, both if keep else None, activation)
-    both = x.new_empty((tokens, 2 * width))
+        kept = swiglu_products.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep)
+        return kept, kept[:, -width:]
+    both = x.new_empty((len(x), 2 * width))
     linear_into(both[:, :width], x, gate, gate_bias)
     linear_into(both[:, width:], x, up, up_bias)
-    return both if keep else x.new_empty((tokens, 0)), activate(both, activation, x.dtype, None)
+    return both, None
 
 
-@operator("mlp_down", fake=lambda hidden, down, shape: hidden.new_empty(shape))
-def project_down(hidden: Tensor, down: Tensor, shape: list[int]) -> Tensor:
+def _fake_forward(x: Tensor, gate: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    keep = others[-1]
+    return x.new_empty(x.shape), x.new_empty((as_rows(x).shape[0], 2 * gate.shape[0]) if keep else 0)
+
+
+@operator("mlp_forward", fake=_fake_forward)
+def forward(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    """This rank's part of the output and, if `keep`, what the backward pass needs."""
+    kept, hidden = _project_up(as_rows(x), gate, up, gate_bias, up_bias, activation, keep)
+    if hidden is None:
+        hidden = activate(kept, activation, x.dtype, None)
+    if not keep:
+        kept = x.new_empty(0)
     # Not a view, so that the caller may add a residual in place.
-    out = hidden.new_empty(shape)
+    out = x.new_empty(x.shape)
     linear_into(as_rows(out), hidden, down, None)
-    return out
+    return out, kept
+
+
+@operator("mlp_recompute", fake=lambda x, gate, *_: x.new_empty((x.shape[0], 2 * gate.shape[0])))
+def recompute_kept(
+    x: Tensor, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
+) -> Tensor:
+    return _project_up(x, gate, up, gate_bias, up_bias, activation, True)[0]
+
+
+def _empty_down_gradient(grad: Tensor, down: Tensor, wanted: bool) -> Tensor:
+    return down.new_empty(down.shape if wanted else 0, dtype=gradient_dtype(grad.dtype, down.dtype))
 
 
 @operator(
     "mlp_down_backward",
-    fake=lambda grad, down, both, _: (both.new_empty(both.shape), both.new_empty((both.shape[0], down.shape[1]))),
+    fake=lambda grad, down, kept, *rest: (kept.new_empty(kept.shape), _empty_down_gradient(grad, down, rest[-1])),
 )
-def backward_to_preactivations(grad: Tensor, down: Tensor, both: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The pre-activations' gradient, and the activation's result again, which the forward pass did not keep."""
-    tokens, down = grad.shape[0], down.to(grad.dtype)
-    if tokens * down.shape[1] >= SMALLEST_FOR_EPILOGUE and fits_epilogue_kernels(grad, down, both):
+def backward_through_down(
+    grad: Tensor, down: Tensor, kept: Tensor, activation: str, biased: bool, wants_down: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `[a | b]` and, if wanted, that of the down weight."""
+    width = down.shape[1]
+    if _in_epilogue(grad, width, biased):
         from tpembed_kernels import swiglu_products
 
-        return swiglu_products.project_down_backward(grad, down, both, activation)
-    hidden = product_into(grad.new_empty((tokens, down.shape[1])), grad, down)
-    return input_gradient(hidden, both, activation, output_over_grad=True), hidden
+        hidden = kept[:, width:]
+        grad_both = swiglu_products.project_down_backward(grad, down.to(grad.dtype), kept, activation)
+    else:
+        hidden = product_into(grad.new_empty((len(grad), width)), grad, down.to(grad.dtype))
+        grad_both = input_gradient(hidden, kept, activation, output_over_grad=True)
+    grad_down = _empty_down_gradient(grad, down, wants_down)
+    return grad_both, product_into(grad_down, grad.T, hidden) if wants_down else grad_down
 
 
 @operator("mlp_up_backward", fake=lambda grad, gate, up: grad.new_empty((grad.shape[0], gate.shape[1])))

@@ -14,8 +14,6 @@ typedef unsigned long long u64;
 constexpr int ROWS = 128, DEPTH = 64;
 constexpr int X_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLS * DEPTH * 2, STAGE_BYTES = X_BYTES + WEIGHT_BYTES;
 constexpr int BARRIER_BYTES = 128, GATHER_BYTES = 512, CONSUMER_WARPS = 8;
-// Pairs of tiles in one band of the schedule.
-constexpr int BAND = 16;
 constexpr int TILE_WIDTH = PAIRED_WEIGHTS ? COLS / 2 : COLS;
 
 struct alignas(64) TensorMap {
@@ -62,8 +60,12 @@ struct Tile {
     // This warp's shared memory: GATHER_BYTES, then the epilogue's scratch.
     u32 staging;
 
-    __device__ int row(int r) const { return top + r / 2 * 64 + threadIdx.x / 32 % 4 * 16 + r % 2 * 8 + threadIdx.x % 32 / 4; }
+    __device__ int row(int r) const {
+        return top + r / 2 * 64 + threadIdx.x / 32 % 4 * 16 + r % 2 * 8 + threadIdx.x % 32 / 4;
+    }
+
     __device__ float value(int r, int octet, int index) const { return sums[r / 2][octet * 4 + r % 2 * 2 + index]; }
+
     // The first column of the vector that `gather` gives this thread for a strip of 32 columns.
     __device__ int column(int strip) const { return left + strip * 32 + threadIdx.x % 4 * 8; }
 
@@ -80,8 +82,9 @@ struct Tile {
         auto place = [&](int row, int octet) { return staging + octet * 128 + (row + 2 * octet) % 8 * 16; };
         int lane = threadIdx.x % 32;
         __syncwarp();
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(place(lane % 8, lane / 8)),
-                     "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :: "r"(place(lane % 8, lane / 8)),
+                        "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
         __syncwarp();
         return load_shared(place(lane / 4, lane % 4));
     }
@@ -89,27 +92,29 @@ struct Tile {
 
 // Predicated rather than branched around, so that an epilogue stays one block for the scheduler.
 __device__ inline void store(Vector* place, Vector v, bool inside) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(place),
-                 "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]), "r"((int)inside));
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+                 :: "l"(place), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]), "r"((int)inside));
 }
 
 __device__ inline void wait(u32 barrier, int parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
-                 "r"(parity)
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 " @!done bra again; }"
+                 :: "r"(barrier), "r"(parity)
                  : "memory");
 }
 
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 __device__ inline void load_box(u32 place, const TensorMap& map, int column, int row, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(place),
-                 "l"(&map), "r"(column), "r"(row), "r"(barrier)
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];"
+                 :: "r"(place), "l"(&map), "r"(column), "r"(row), "r"(barrier)
                  : "memory");
 }
 
 __device__ inline void load_box_for_both(u32 place, const TensorMap& map, int column, int row, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(place),
+                 " [%0], [%1, {%2, %3}], [%4], %5;" :: "r"(place),
                  "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((unsigned short)3)
                  : "memory");
 }
@@ -130,7 +135,9 @@ struct Ring {
     __device__ u32 weight() const { return x() + X_BYTES; }
     __device__ u32 full() const { return base + STAGES * STAGE_BYTES + stage * 16; }
     __device__ u32 empty() const { return full() + 8; }
-    __device__ u32 staging() const { return base + STAGES * STAGE_BYTES + BARRIER_BYTES + threadIdx.x / 32 * WARP_BYTES; }
+    __device__ u32 staging() const {
+        return base + STAGES * STAGE_BYTES + BARRIER_BYTES + threadIdx.x / 32 * WARP_BYTES;
+    }
     __device__ void advance() {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     }
@@ -138,17 +145,19 @@ struct Ring {
 
 // This block's tiles. Walking down bands lets clusters that run together share operands in L2.
 struct Schedule {
-    int down, across, count, steps;
+    int down, across, band, steps, count;
 
-    __device__ Schedule(const Operands& o)
-        : down((o.tokens + 2 * ROWS - 1) / (2 * ROWS)), across((o.width + TILE_WIDTH - 1) / TILE_WIDTH), steps((o.depth + DEPTH - 1) / DEPTH) {
+    __device__ Schedule(const Operands& o) {
+        down = (o.tokens + 2 * ROWS - 1) / (2 * ROWS), across = (o.width + TILE_WIDTH - 1) / TILE_WIDTH;
+        band = o.depth <= 2048 ? 16 : 8, steps = (o.depth + DEPTH - 1) / DEPTH;
         int total = o.wanted && !*o.wanted ? 0 : down * across, clusters = gridDim.x / 2;
         count = (total + clusters - 1 - (int)blockIdx.x / 2) / clusters;
     }
 
     __device__ void locate(int turn, int& top, int& left) const {
         int index = turn * (gridDim.x / 2) + blockIdx.x / 2;
-        int band_top = index / (BAND * across) * BAND, within = index % (BAND * across), height = min(down - band_top, BAND);
+        int band_top = index / (band * across) * band, within = index % (band * across);
+        int height = min(down - band_top, band);
         top = ((band_top + within % height) * 2 + blockIdx.x % 2) * ROWS;
         left = within / height * TILE_WIDTH;
     }
@@ -161,11 +170,13 @@ __device__ inline void feed(const Operands& o, const Schedule& schedule, Ring<Ep
         schedule.locate(turn, top, left);
         for (int first = 0; first < o.depth; first += DEPTH, ring.advance()) {
             wait(ring.empty(), ring.parity ^ 1);
-            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(ring.full()), "n"(STAGE_BYTES) : "memory");
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                         :: "r"(ring.full()), "n"(STAGE_BYTES) : "memory");
             load_box(ring.x(), o.x, first, top, ring.full());
             if (WEIGHT_TRANSPOSED) {
                 for (int box = 0; box < COLS / 64; box++)
-                    load_box_for_both(ring.weight() + box * 8192 + half * 4096, o.weights[0], left + box * 64, first + half * 32, ring.full());
+                    load_box_for_both(ring.weight() + box * 8192 + half * 4096, o.weights[0],
+                                      left + box * 64, first + half * 32, ring.full());
             } else {
                 int row = PAIRED_WEIGHTS ? left : left + half * COLS / 2;
                 load_box_for_both(ring.weight() + half * WEIGHT_BYTES / 2, o.weights[half], first, row, ring.full());
@@ -176,7 +187,7 @@ __device__ inline void feed(const Operands& o, const Schedule& schedule, Ring<Ep
 
 __device__ inline void release(u32 empty) {
     asm volatile("{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, 2; @p mapa.shared::cluster.u32 remote, %0, %1;"
-                 " @p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(empty),
+                 " @p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" :: "r"(empty),
                  "r"(threadIdx.x % 32)
                  : "memory");
 }
@@ -184,7 +195,7 @@ __device__ inline void release(u32 empty) {
 // Keeps the compiler from moving uses of the sums across the asynchronous multiplications.
 __device__ inline void pin(Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < COLS; i++) asm volatile("" : "+f"(tile.sums[i % 2][i / 2])::"memory");
+    for (int i = 0; i < COLS; i++) asm volatile("" : "+f"(tile.sums[i % 2][i / 2]):: "memory");
 }
 
 template <typename Epilogue>
@@ -201,7 +212,7 @@ __device__ inline void multiply_stage(Tile& tile, const Ring<Epilogue>& ring) {
 }
 
 template <typename Epilogue>
-__device__ inline void consume(const Operands& o, const Epilogue& epilogue, const Schedule& schedule, u32 base, int group) {
+__device__ inline void consume(const Operands& o, const Epilogue& epilogue, Schedule schedule, u32 base, int group) {
     for (int turn = group; turn < schedule.count; turn += 2) {
         Ring<Epilogue> ring(base, turn * schedule.steps);
         Tile tile = {};
@@ -209,7 +220,7 @@ __device__ inline void consume(const Operands& o, const Epilogue& epilogue, cons
         tile.staging = ring.staging();
         auto prepared = epilogue.prepare(o, tile);
         pin(tile);
-        if (turn) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+        if (turn) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
         multiply_stage(tile, ring);
 #pragma unroll 1
         for (int step = 1; step < schedule.steps; step++) {
@@ -219,7 +230,7 @@ __device__ inline void consume(const Operands& o, const Epilogue& epilogue, cons
             asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
             release(previous);
         }
-        if (turn + 1 < schedule.count) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+        if (turn + 1 < schedule.count) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory");
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         pin(tile);
         release(ring.empty());
@@ -234,7 +245,7 @@ __device__ inline void run_product(const Operands& o, const Epilogue& epilogue) 
     if (threadIdx.x < Ring<Epilogue>::STAGES) {
         Ring<Epilogue> ring(base, threadIdx.x);
         asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], 8;"
-                     " fence.mbarrier_init.release.cluster;" ::"r"(ring.full()),
+                     " fence.mbarrier_init.release.cluster;" :: "r"(ring.full()),
                      "r"(ring.empty())
                      : "memory");
     }
@@ -252,8 +263,8 @@ __device__ inline void run_product(const Operands& o, const Epilogue& epilogue) 
     sync_cluster();
 }
 
-#define PRODUCT_KERNEL(Epilogue)                                                                     \
-    extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)                   \
-        product(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue) { \
-        run_product(operands, epilogue);                                                             \
+#define PRODUCT_KERNEL(Epilogue) \
+    extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) \
+    product(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue) { \
+        run_product(operands, epilogue); \
     }

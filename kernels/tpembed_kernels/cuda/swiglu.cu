@@ -1,84 +1,90 @@
-// The MLP's two epilogues.
+// The MLP's two epilogues, for `h = activation(a) * b`.
+//
+// The forward pass keeps `[a | h]` rather than `[a | b]`, so it writes one matrix less, and the backward pass need not
+// write h again. Dividing h by the activation gives b back to within a rounding, as keeping b would.
 
 enum Activation { silu, gelu_tanh, gelu };
 
-__device__ inline float sigmoid(float u) {
-    float gate = 1 + fast_exp2(-1.4426950408889634f * u);
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(gate));
-    return gate;
+// Where a is 0, h would hold no trace of b. A nudge to this size is far below any rounding that it meets.
+constexpr float SMALLEST = 0x1p-64f;
+
+__device__ inline float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
 
-// The activation, and its slope. Each is `a * gate(a)` for a gate between 0 and 1.
+__device__ inline float sigmoid(float u) { return reciprocal(1 + fast_exp2(-1.4426950408889634f * u)); }
+
+// The activation, which is `a * gate(a)` for a gate between 0 and 1, and its slope divided by it.
 template <Activation ACTIVATION>
-__device__ inline float activate(float a, float& slope) {
-    float gate, gate_slope;
+__device__ inline float activate(float a, float& growth) {
+    a = fabsf(a) < SMALLEST ? SMALLEST : a;
+    float gate;
     if (ACTIVATION == silu) {
         gate = sigmoid(a);
-        gate_slope = gate - gate * gate;
+        growth = 1 - gate;
     } else if (ACTIVATION == gelu_tanh) {
         gate = sigmoid(1.5957691216057308f * a * (1 + 0.044715f * a * a));
-        gate_slope = (gate - gate * gate) * 1.5957691216057308f * (1 + 0.134145f * a * a);
+        growth = (1 - gate) * 1.5957691216057308f * (1 + 0.134145f * a * a);
     } else {
         gate = 0.5f * (1 + erff(a * 0.7071067811865476f));
-        gate_slope = 0.3989422804014327f * fast_exp2(-0.7213475204444817f * a * a);
+        growth = gate > 0 ? 0.3989422804014327f * fast_exp2(-0.7213475204444817f * a * a) * reciprocal(gate) : 0;
     }
-    slope = gate + a * gate_slope;
+    growth += reciprocal(a);
     return a * gate;
 }
 
-// After `x @ [gate | up].T`: the activation's result and, if KEEP, the pre-activations.
+// After `x @ [gate | up].T`: writes h or, if KEEP, `[a | h]`.
 template <Activation ACTIVATION, bool KEEP>
 struct Up {
-    static constexpr int SCRATCH_BYTES = 0;
-    Vector *both, *hidden;
+    static constexpr int STRIPS = COLS / 64, SCRATCH_BYTES = 0;
+    Vector* out;
 
     __device__ int prepare(const Operands&, const Tile&) const { return 0; }
 
     __device__ void finish(const Operands& o, const Tile& tile, int) const {
-        constexpr int STRIPS = COLS / 64;
         int vectors = o.width / 8;
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            u64 start = (u64)tile.row(r) * vectors;
-            Vector *a_row = both + 2 * start + tile.column(0) / 8, *hidden_row = hidden + start + tile.column(0) / 8;
+            Vector* row = out + (u64)tile.row(r) * (vectors * (1 + KEEP)) + tile.column(0) / 8;
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
-                bool inside = tile.row(r) < o.tokens && tile.column(strip) < o.width;
-                // Rounded first, as the backward pass will see them.
-                Vector a = tile.rounded(r, strip), b = tile.rounded(r, STRIPS + strip), result;
-                if (KEEP) {
-                    a = tile.gather(a), b = tile.gather(b);
-                    store(a_row + strip * 4, a, inside);
-                    store(a_row + vectors + strip * 4, b, inside);
-                }
+                // Rounded first, as the backward pass will see it.
+                Vector a = tile.rounded(r, strip), h;
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
-                    float slope, low = activate<ACTIVATION>(unpack(a.pairs[i], 0), slope), high = activate<ACTIVATION>(unpack(a.pairs[i], 1), slope);
-                    result.pairs[i] = pack(low * unpack(b.pairs[i], 0), high * unpack(b.pairs[i], 1));
+                    float values[2], growth;
+#pragma unroll
+                    for (int j = 0; j < 2; j++) {
+                        float b = tile.value(r, (STRIPS + strip) * 4 + i, j);
+                        values[j] = activate<ACTIVATION>(unpack(a.pairs[i], j), growth) * b;
+                    }
+                    h.pairs[i] = pack(values[0], values[1]);
                 }
-                store(hidden_row + strip * 4, KEEP ? result : tile.gather(result), inside);
+                bool inside = tile.row(r) < o.tokens && tile.column(strip) < o.width;
+                if (KEEP) store(row + strip * 4, tile.gather(a), inside);
+                store(row + KEEP * vectors + strip * 4, tile.gather(h), inside);
             }
         }
     }
 };
 
-// After `grad @ down`: the pre-activations' gradient, and the activation's result again.
+// After `grad @ down`: writes the gradient of `[a | b]`.
 //
-// A part is one strip of one of a thread's rows. Its pre-activations travel through shared memory, AHEAD parts early:
-// a wait for loads into registers would also wait for those that were issued later.
-template <Activation ACTIVATION, int AHEAD = 7>
+// A part is one strip of one of a thread's rows. Its a and h travel through shared memory, AHEAD parts early, because a
+// wait for loads into registers would also wait for those issued later. More than two would cost the ring a stage.
+template <Activation ACTIVATION, int AHEAD = 2>
 struct DownBackward {
     static constexpr int STRIPS = COLS / 32, PARTS = 4 * STRIPS, SCRATCH_BYTES = AHEAD * 1024;
-    const Vector* both;
-    Vector *grad_both, *hidden;
+    const Vector* kept;
+    Vector* out;
 
     __device__ static bool inside(const Operands& o, const Tile& tile, int part) {
         return tile.row(part / STRIPS) < o.tokens && tile.column(part % STRIPS) < o.width;
     }
 
-    // In vectors, within rows that hold this many matrices side by side.
-    __device__ static u64 offset(const Operands& o, const Tile& tile, int part, int matrices) {
-        return (u64)tile.row(part / STRIPS) * (o.width / 8 * matrices) + tile.column(0) / 8 + part % STRIPS * 4;
+    __device__ static u64 offset(const Operands& o, const Tile& tile, int part, int half) {
+        return (2ull * tile.row(part / STRIPS) + half) * (o.width / 8) + tile.column(0) / 8 + part % STRIPS * 4;
     }
 
     __device__ static u32 slot(const Tile& tile, int part, int half) {
@@ -88,9 +94,10 @@ struct DownBackward {
     __device__ void request(const Operands& o, const Tile& tile, int part) const {
         if (part < PARTS)
             for (int half = 0; half < 2; half++)
-                asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
-                             ::"r"(slot(tile, part, half)), "l"(both + offset(o, tile, part, 2) + half * (o.width / 8)),
-                             "r"((int)inside(o, tile, part)));
+                asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+                             " @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+                             :: "r"(slot(tile, part, half)), "l"(kept + offset(o, tile, part, half)),
+                                "r"((int)inside(o, tile, part)));
         asm volatile("cp.async.commit_group;");
     }
 
@@ -103,26 +110,23 @@ struct DownBackward {
     __device__ void finish(const Operands& o, const Tile& tile, int) const {
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
-            asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1));
-            Vector a = load_shared(slot(tile, part, 0)), b = load_shared(slot(tile, part, 1));
-            Vector grad = tile.gather(tile.rounded(part / STRIPS, part % STRIPS)), grad_a, grad_b, result;
+            Vector grad = tile.gather(tile.rounded(part / STRIPS, part % STRIPS)), grad_a, grad_b;
+            asm volatile("cp.async.wait_group %0;" :: "n"(AHEAD - 1));
+            Vector a = load_shared(slot(tile, part, 0)), h = load_shared(slot(tile, part, 1));
+            request(o, tile, part + AHEAD);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                float to_a[2], to_b[2], values[2];
+                float to_a[2], to_b[2], growth;
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
-                    float g = unpack(grad.pairs[i], j), up = unpack(b.pairs[i], j), slope;
-                    float activated = activate<ACTIVATION>(unpack(a.pairs[i], j), slope);
-                    to_a[j] = g * up * slope, to_b[j] = g * activated, values[j] = activated * up;
+                    to_b[j] = unpack(grad.pairs[i], j) * activate<ACTIVATION>(unpack(a.pairs[i], j), growth);
+                    to_a[j] = unpack(grad.pairs[i], j) * (unpack(h.pairs[i], j) * growth);
                 }
                 grad_a.pairs[i] = pack(to_a[0], to_a[1]);
                 grad_b.pairs[i] = pack(to_b[0], to_b[1]);
-                result.pairs[i] = pack(values[0], values[1]);
             }
-            request(o, tile, part + AHEAD);
-            store(grad_both + offset(o, tile, part, 2), grad_a, inside(o, tile, part));
-            store(grad_both + offset(o, tile, part, 2) + o.width / 8, grad_b, inside(o, tile, part));
-            store(hidden + offset(o, tile, part, 1), result, inside(o, tile, part));
+            store(out + offset(o, tile, part, 0), grad_a, inside(o, tile, part));
+            store(out + offset(o, tile, part, 1), grad_b, inside(o, tile, part));
         }
     }
 };
