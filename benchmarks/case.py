@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 # "events": eager calls, timed on the device. "graph": a replayed CUDA graph. "host": the time to enqueue a call.
-Clock = Literal["events", "graph", "host"]
+# "sustained" is "events" over a longer sample, for work that holds the card at its power limit.
+Clock = Literal["events", "sustained", "graph", "host"]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from benchmarks.case import Clock, Step
 Sampler = Callable[[], float]
 
 SAMPLE_MS = 40.0
+# At its power limit the card's clock swings by several percent within a shorter sample.
+SUSTAINED_MS = 130.0
 # An iteration this long is a sample by itself.
 LONG_MS = 100.0
 MIN_ITERATIONS = 2
@@ -32,6 +34,8 @@ def make_sampler(step: Step, clock: Clock, device: torch.device) -> Sampler:
     estimate = _device_ms(step, 1)
     if estimate > LONG_MS:
         return partial(_long_iteration_ms, step)
+    if clock == "sustained":
+        return partial(_device_ms, step, math.ceil(SUSTAINED_MS / estimate))
     iterations = math.ceil(SAMPLE_MS / estimate)
     return partial(_device_ms, step, min(max(iterations, MIN_ITERATIONS), MAX_ITERATIONS))
 

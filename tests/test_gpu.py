@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import assert_rounds_to, run_python
+from support import DenseMLP, assert_rounds_to, results_of, run_python
 from test_loss import assert_as_accurate_as_dense, problem
 from tpembed import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
-from tpembed.functional import sharded_embedding, swiglu
+from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
 from tpembed.ops import _products
 
 pytestmark = pytest.mark.gpu
@@ -76,6 +76,25 @@ def test_loss_at_a_real_vocabulary(portable, options, monkeypatch):
         monkeypatch.setattr(_products, "has_epilogue_kernels", lambda x: False)
     x, weight, labels = problem(1001, 576, 50257, **ON_GPU)
     assert_as_accurate_as_dense(labels, x, weight, **options)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_mlp_at_a_real_size(portable, monkeypatch):
+    if portable:
+        monkeypatch.setattr(_products, "has_epilogue_kernels", lambda x: False)
+    dense, x = DenseMLP(576, 1536, **ON_GPU), torch.randn(4099, 576, **ON_GPU)
+    ours = results_of(SwiGLUMLP.from_module(dense), x)
+    for actual, exact in zip(ours, results_of(dense.double(), x.double()), strict=True):
+        assert_rounds_to(actual, exact)
+
+
+def test_loss_leaves_out_ignored_tokens_at_a_real_size():
+    x, weight, labels = problem(6000, 1024, 50257, **ON_GPU)
+    labels[:2500] = -100
+    # Left out, they cannot spoil the weight's gradient.
+    spoiled = x.index_fill(0, torch.tensor([0], device="cuda"), torch.nan)
+    assert all(r.isfinite().all() for r in results_of(lambda x, w: linear_cross_entropy(x, w, labels), spoiled, weight))
+    assert_as_accurate_as_dense(labels, x, weight)
 
 
 def test_swiglu_past_32_bit_offsets():

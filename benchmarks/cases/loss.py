@@ -25,8 +25,8 @@ def cases(smoke: bool) -> list[Case]:
     name, heading = "loss T={} H={} V={}", "Head and loss, forward and backward"
     with_prompts = partial(build, *shapes[-1], prompts=True)
     return [
-        *(Case(name.format(*shape), heading, partial(build, *shape)) for shape in shapes),
-        Case(name.format(*shapes[-1]) + ", half the labels ignored", heading, with_prompts),
+        *(Case(name.format(*shape), heading, partial(build, *shape), "sustained") for shape in shapes),
+        Case(name.format(*shapes[-1]) + ", half the labels ignored", heading, with_prompts, "sustained"),
     ]
 
 

@@ -21,7 +21,7 @@ SHAPES = [(8192, 4096, 14336), (8192, 4096, 1792), (16384, 1024, 3072)]
 
 def cases(smoke: bool) -> list[Case]:
     return [
-        Case("mlp T={} H={} I={}".format(*shape), "MLP, forward and backward", partial(build, *shape))
+        Case("mlp T={} H={} I={}".format(*shape), "MLP, forward and backward", partial(build, *shape), "sustained")
         for shape in ([(32, 16, 48)] if smoke else SHAPES)
     ]
 

@@ -22,6 +22,8 @@ def project_down_backward(grad: torch.Tensor, down: torch.Tensor, kept: torch.Te
     kept = aligned(kept)
     out = torch.empty_like(kept)
     cols = quickest_cols(grad.shape[0], down.shape[1], grad.device)
-    product = Product("swiglu.cu", f"DownBackward<{activation}>", cols, weight_transposed=True)
+    # A shallow product is bound by its epilogue's loads, and can spare a stage of its ring for them.
+    loads_ahead = 7 if grad.shape[1] <= 1024 else 2
+    product = Product("swiglu.cu", f"DownBackward<{activation}, {loads_ahead}>", cols, weight_transposed=True)
     product.launch(grad, (down,), struct.pack("PP", kept.data_ptr(), out.data_ptr()))
     return out

@@ -145,19 +145,20 @@ struct Ring {
 
 // This block's tiles. Walking down bands lets clusters that run together share operands in L2.
 struct Schedule {
-    int down, across, band, steps, count;
+    static constexpr int BAND = 8;
+    int down, across, steps, count;
 
     __device__ Schedule(const Operands& o) {
         down = (o.tokens + 2 * ROWS - 1) / (2 * ROWS), across = (o.width + TILE_WIDTH - 1) / TILE_WIDTH;
-        band = o.depth <= 2048 ? 16 : 8, steps = (o.depth + DEPTH - 1) / DEPTH;
+        steps = (o.depth + DEPTH - 1) / DEPTH;
         int total = o.wanted && !*o.wanted ? 0 : down * across, clusters = gridDim.x / 2;
         count = (total + clusters - 1 - (int)blockIdx.x / 2) / clusters;
     }
 
     __device__ void locate(int turn, int& top, int& left) const {
         int index = turn * (gridDim.x / 2) + blockIdx.x / 2;
-        int band_top = index / (band * across) * band, within = index % (band * across);
-        int height = min(down - band_top, band);
+        int band_top = index / (BAND * across) * BAND, within = index % (BAND * across);
+        int height = min(down - band_top, BAND);
         top = ((band_top + within % height) * 2 + blockIdx.x % 2) * ROWS;
         left = within / height * TILE_WIDTH;
     }

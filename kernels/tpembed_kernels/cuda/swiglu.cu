@@ -72,8 +72,8 @@ struct Up {
 // After `grad @ down`: writes the gradient of `[a | b]`.
 //
 // A part is one strip of one of a thread's rows. Its a and h travel through shared memory, AHEAD parts early, because a
-// wait for loads into registers would also wait for those issued later. More than two would cost the ring a stage.
-template <Activation ACTIVATION, int AHEAD = 2>
+// wait for loads into registers would also wait for those issued later.
+template <Activation ACTIVATION, int AHEAD>
 struct DownBackward {
     static constexpr int STRIPS = COLS / 32, PARTS = 4 * STRIPS, SCRATCH_BYTES = AHEAD * 1024;
     const Vector* kept;
