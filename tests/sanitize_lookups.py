@@ -24,4 +24,4 @@ keyed = KeyedEmbedding(64, 40, missing="insert", sparse=True)
 keys = torch.arange(77) % 64 << 32
 keyed(keys).sum().backward()
 assert not keyed.eval()(keys + 1).any()
-print("every lookup ran")
+print("every kernel ran")

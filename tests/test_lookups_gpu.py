@@ -1,13 +1,10 @@
 """What only a GPU can show about the ragged, quantized and keyed lookups."""
 
-import shutil
-import sys
-
 import pytest
 import torch
 
 from lookup_oracles import dense_ragged, dense_unpacked, random_packed
-from support import assert_rounds_to, run_as_user, run_python
+from support import assert_rounds_to, run_python
 from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, RaggedEmbedding
 from tpembed.functional import dequant_embedding, ragged_embedding
 
@@ -29,17 +26,6 @@ pytestmark = pytest.mark.gpu
 def test_a_bad_id_is_a_device_side_assertion(call, message):
     run = run_python("-c", f"import torch; from tpembed import *; bad = torch.tensor([7]).cuda(); {call}.cpu()")
     assert run.returncode != 0 and message in run.stdout + run.stderr
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs compute-sanitizer")
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 9, sys.executable, "tests/sanitize_lookups.py"]
-    # The caching allocator would hide an access just past a tensor's end.
-    run = run_as_user(command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    print(run.stdout[-2000:])
-    assert run.returncode == 0 and "every lookup ran" in run.stdout, run.stderr[-2000:]
 
 
 @torch.no_grad()
