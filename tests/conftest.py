@@ -53,11 +53,15 @@ def dtype(request, backend):
 
 @pytest.fixture
 def epilogue(backend, device, monkeypatch):
-    """The dtype in which the loss's epilogue path runs here. Without a GPU, PyTorch does its CUDA product's part."""
+    """The dtype in which the epilogue path runs here. Without a GPU, PyTorch does its CUDA product's part."""
     if backend == "triton" and device == "cpu":
         monkeypatch.setattr("tpembed.ops._products.has_epilogue_kernels", lambda x: True)
-        monkeypatch.setattr(
-            "tpembed_kernels.exp_cross_entropy.exp_product", import_module("exp_product_reference").exp_product
-        )
+        for launcher in (
+            "exp_cross_entropy.exp_product",
+            "swiglu_products.project_up",
+            "swiglu_products.project_down_backward",
+        ):
+            stand_in = getattr(import_module("hopper_reference"), launcher.partition(".")[2])
+            monkeypatch.setattr(f"tpembed_kernels.{launcher}", stand_in)
         return torch.float32
     return torch.bfloat16

@@ -70,13 +70,13 @@ def test_strided_and_unaligned_operands():
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (1.5, 2.0)])
 def test_exponentials_match_their_reference(scale, softcap):
-    import exp_product_reference
+    import hopper_reference
     from tpembed_kernels import exp_product
 
     x, weight = torch.randn(1300, 200, **BF16), torch.randn(9001, 200, **BF16) / 8
     columns, reference = torch.randint(-99, 9100, (1300,), device="cuda"), torch.randn(1300, device="cuda")
     results = []
-    for module in (exp_product, exp_product_reference):
+    for module in (exp_product, hopper_reference):
         out = torch.full((1301, 9024), -1.0, **BF16)
         partials = list(torch.empty(2, -(-9001 // exp_product.TILE_COLS), 1300, device="cuda"))
         wanted = torch.ones((), dtype=torch.int32, device="cuda")

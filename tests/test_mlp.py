@@ -123,3 +123,16 @@ def test_bad_input():
         SwiGLUMLP(4, 6)(torch.ones(4).half())
     with pytest.raises(ValueError, match="'relu'"):
         SwiGLUMLP(4, 6, activation="relu")
+
+
+@pytest.mark.parametrize(("bias", "recompute"), [(False, False), (False, True), (True, False)])
+def test_both_passes_agree_on_what_is_kept_when_compiled(device, epilogue, bias, recompute, monkeypatch):
+    monkeypatch.setattr("tpembed.ops._mlp_steps.SMALLEST_FOR_EPILOGUE", 20 * 24)
+    dense = DenseMLP(16, 24, bias, device=device, dtype=epilogue)
+    module = SwiGLUMLP.from_module(dense, recompute=recompute)
+    torch.compiler.reset()
+    module.compile(fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for tokens in (19, 20):
+        x, upstream = (torch.randn(tokens, 16, device=device).to(epilogue) for _ in range(2))
+        for actual, exact in zip(run(module, x, upstream), run(dense.double(), x.double(), upstream), strict=True):
+            assert_rounds_to(actual, exact, roundings=2)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from triton.runtime.cache import get_cache_manager
 
+_OPTIONS = (b"-arch=sm_90a", b"-std=c++17")
 # Values of the driver's enumerations.
 _MAX_DYNAMIC_SHARED_BYTES, _BFLOAT16, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 8, 9, 3, 3
 
@@ -18,7 +19,7 @@ _MAX_DYNAMIC_SHARED_BYTES, _BFLOAT16, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 8
 def compile_for_hopper(source: str, nvrtc: ctypes.CDLL) -> bytes:
     program, size = c_void_p(), c_size_t()
     nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"tpembed.cu", 0, None, None)
-    failed = nvrtc.nvrtcCompileProgram(program, 2, (c_char_p * 2)(b"-arch=sm_90a", b"-std=c++17"))
+    failed = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), (c_char_p * len(_OPTIONS))(*_OPTIONS))
     part = "ProgramLog" if failed else "CUBIN"
     getattr(nvrtc, f"nvrtcGet{part}Size")(program, byref(size))
     result = ctypes.create_string_buffer(size.value)
@@ -32,7 +33,7 @@ def compile_for_hopper(source: str, nvrtc: ctypes.CDLL) -> bytes:
 def _cached_binary(source: str) -> bytes:
     """Kept in Triton's cache folder, beside the other kernels."""
     version = str(torch.version.cuda)
-    cache = get_cache_manager(hashlib.sha256((version + source).encode()).hexdigest())
+    cache = get_cache_manager(hashlib.sha256(f"{version} {_OPTIONS} {source}".encode()).hexdigest())
     if path := cache.get_file("tpembed.cubin"):
         return Path(path).read_bytes()
     binary = compile_for_hopper(source, ctypes.CDLL(f"libnvrtc.so.{version.partition('.')[0]}"))
@@ -67,7 +68,10 @@ class Kernel:
 
     def bind_thread(self) -> None:
         """A new thread, such as autograd's, has no context until PyTorch first launches something from it."""
-        _call("cuCtxSetCurrent", self._context)
+        current = c_void_p()
+        _call("cuCtxGetCurrent", byref(current))
+        if not current:
+            _call("cuCtxSetCurrent", self._context)
 
     def launch(self, blocks: int, arguments: Sequence[bytes]) -> None:
         """On the current stream, given the bytes of each parameter."""

@@ -28,7 +28,6 @@ def _sum_to_segment_end(
     cols: tl.tensor,
     tokens: tl.int64,
     WIDTH: tl.constexpr,
-    GRAD_STRIDE: tl.constexpr,
     MATH: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> tl.tensor:
@@ -40,7 +39,7 @@ def _sum_to_segment_end(
         step = done + tl.arange(0, _TOKENS_A_LOAD)
         token = tl.load(order_ptr + first + step, mask=step < length, other=0)
         mask = (step < length)[:, None] & (cols < WIDTH)[None, :]
-        total += tl.load(grad_ptr + token[:, None] * GRAD_STRIDE + cols[None, :], mask=mask, other=0.0).to(MATH)
+        total += tl.load(grad_ptr + token[:, None] * WIDTH + cols[None, :], mask=mask, other=0.0).to(MATH)
     return tl.sum(total, axis=0)
 
 
@@ -55,7 +54,6 @@ def _scatter_kernel(
     owned_rows: tl.int64,
     padding_row: tl.int64,
     WIDTH: tl.constexpr,
-    GRAD_STRIDE: tl.constexpr,
     SPILLS: tl.constexpr,
     SCALE: tl.constexpr,
     MATH: tl.constexpr,
@@ -68,9 +66,7 @@ def _scatter_kernel(
     row = tl.load(rows_ptr + first)
     continues_run = tl.load(rows_ptr + first - 1, mask=first > 0, other=-1) == row
     if (row >= 0) & (row < owned_rows) & (row != padding_row) & (continues_run == SPILLS):
-        total = _sum_to_segment_end(
-            grad_ptr, rows_ptr, order_ptr, first, row, cols, tokens, WIDTH, GRAD_STRIDE, MATH, BLOCK_COLS
-        )
+        total = _sum_to_segment_end(grad_ptr, rows_ptr, order_ptr, first, row, cols, tokens, WIDTH, MATH, BLOCK_COLS)
         if SPILLS:
             tl.store(spills_ptr + index * WIDTH + cols, total, mask=cols < WIDTH)
         else:
@@ -85,10 +81,10 @@ def _scatter_kernel(
 
 
 @functools.cache
-def _plan(width: int, stride: int, dtype: torch.dtype, scale: float | None) -> tuple[FixedLaunch, FixedLaunch, int]:
+def _plan(width: int, dtype: torch.dtype, scale: float | None) -> tuple[FixedLaunch, FixedLaunch, int]:
     """The launch that sums the spills, the one that finishes the runs, and the tiles across a row."""
     cols = block_width(width, 1024)
-    shared = {"WIDTH": width, "GRAD_STRIDE": stride, "SCALE": scale, "MATH": math_dtype(dtype), "BLOCK_COLS": cols}
+    shared = {"WIDTH": width, "SCALE": scale, "MATH": math_dtype(dtype), "BLOCK_COLS": cols}
     spill, finish = (
         FixedLaunch(_scatter_kernel, SPILLS=flag, num_warps=max(cols // 256, 1), **shared) for flag in (True, False)
     )
@@ -99,13 +95,13 @@ def scatter_rows(
     out: torch.Tensor, grad: torch.Tensor, ids: torch.Tensor, start: int, padding_row: int, scale: float | None
 ) -> torch.Tensor:
     """Add `grad[t]` to row `ids[t] - start` of the contiguous `out`, but for `padding_row` and rows that it lacks."""
-    grad = as_matrix(grad)
+    grad = as_matrix(grad).contiguous()
     tokens, width = grad.shape
     owned_rows = out.shape[0]
     sorted_rows, order = order_by_row(ids, start, owned_rows)
     segments = ceil_div(tokens, _SEGMENT.value)
     spills = grad.new_empty((segments, width), dtype=torch.promote_types(grad.dtype, torch.float32))
-    sum_spills, finish_runs, tiles_across = _plan(width, grad.stride(0), grad.dtype, scale)
+    sum_spills, finish_runs, tiles_across = _plan(width, grad.dtype, scale)
     arguments = grad.device, (grad, sorted_rows, order, spills, out), (tokens, owned_rows, padding_row)
     sum_spills(segments * tiles_across, *arguments)
     finish_runs(tokens * tiles_across, *arguments)

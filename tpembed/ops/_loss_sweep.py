@@ -77,7 +77,7 @@ def sweep(
     bias's gradients. `wanted` says which of input, weight and bias need one. `token_weights` is 0 for ignored tokens.
     """
     counted = labels != ignore_index
-    check_in_range("label", labels, (labels.clamp(0, vocab_size - 1) == labels) >= counted, vocab_size)
+    check_in_range("label", labels, (labels.clamp(0, vocab_size - 1) == labels) | ~counted, vocab_size)
     # Operators take no process group, so it travels by name, as in PyTorch's functional collectives.
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     longest_shard = -(-vocab_size // (1 if group is None else group.size()))

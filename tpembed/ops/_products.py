@@ -6,7 +6,7 @@ from tpembed.ops._dispatch import compute_capability
 
 
 def fits_epilogue_kernels(*matrices: torch.Tensor) -> bool:
-    """Whether Hopper's products, which do further work in their epilogue, can read these matrices."""
+    """Whether the loss's Hopper product, and the kernels around it, can read these matrices."""
     return has_epilogue_kernels(matrices[0]) and all(
         matrix.numel() and matrix.is_contiguous() and matrix.data_ptr() % 16 == 0 and matrix.shape[1] % 8 == 0
         for matrix in matrices
@@ -15,7 +15,8 @@ def fits_epilogue_kernels(*matrices: torch.Tensor) -> bool:
 
 def has_epilogue_kernels(x: torch.Tensor) -> bool:
     # The loss's stored exponentials need bf16's range, and the tiles are sized for Hopper.
-    return x.is_cuda and x.dtype == torch.bfloat16 and compute_capability(x.device)[0] == 9
+    on_nvidia = x.is_cuda and torch.version.hip is None
+    return on_nvidia and x.dtype == torch.bfloat16 and compute_capability(x.device)[0] == 9
 
 
 def product_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool = False) -> torch.Tensor:

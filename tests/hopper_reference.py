@@ -1,9 +1,9 @@
-"""`exp_product` in PyTorch. The CUDA kernel is checked against it, and it stands in where there is no GPU."""
+"""The Hopper product's launchers in PyTorch, so that the code around them is tested where there is no GPU."""
 
 import torch
 import torch.nn.functional as F
 
-from support import dense_logits
+from support import ACTIVATIONS, dense_logits
 from tpembed_kernels.exp_product import TILE_COLS
 
 
@@ -18,3 +18,14 @@ def exp_product(x, weight, out, columns, reference, partials, wanted, scale, sof
     tiles = F.pad(others, (0, -len(weight) % TILE_COLS), value=-torch.inf).unflatten(1, (-1, TILE_COLS)).transpose(0, 1)
     partials[0].copy_((tiles - reference[:, None]).exp().sum(2))
     partials[1].copy_(tiles.amax(2))
+
+
+def project_up(x, gate, up, activation, keep):
+    hidden = ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)
+    return torch.cat((x @ gate.T, hidden), 1) if keep else hidden
+
+
+def project_down_backward(grad, down, kept, activation):
+    assert activation == "silu"
+    (a, hidden), grad = kept.chunk(2, 1), grad @ down
+    return torch.cat((grad * hidden * (1 / a + torch.sigmoid(-a)), grad * F.silu(a)), 1)
