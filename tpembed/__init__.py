@@ -5,9 +5,11 @@ from tpembed.distributed._data_parallel import data_parallel, no_sync, token_div
 from tpembed.distributed._gradients import clip_grad_norm_, param_groups
 from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.distributed._scaler import GradScaler
 from tpembed.distributed._state import full_state_dict
 from tpembed.integrations._from_pretrained import from_pretrained
 from tpembed.integrations._parallelize import parallelize
+from tpembed.integrations._summary import summary
 from tpembed.nn import (
     KeyedEmbedding,
     QuantizedEmbedding,
@@ -19,6 +21,7 @@ from tpembed.nn import (
 )
 
 __all__ = [
+    "GradScaler",
     "KeyedEmbedding",
     "QuantizedEmbedding",
     "RaggedBatch",
@@ -38,6 +41,7 @@ __all__ = [
     "parallelize",
     "param_groups",
     "sum_gradients_over_tp",
+    "summary",
     "testing",
     "token_divisor",
 ]

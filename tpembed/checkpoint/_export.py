@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from tpembed.checkpoint._files import (
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._save import Saving, absolute
 from tpembed.checkpoint._team import Team
+from tpembed.distributed._state import pair_gate_up
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_FILE_BYTES = 5_000_000_000
@@ -90,7 +92,10 @@ class Export:
         self._settings = reader.index["transformers"]
         groups: list[list[Outgoing]] = []
         seen, room = set(), 0
-        for key, name in reader.model_tensors().items():
+        tensors = reader.model_tensors()
+        is_phi3 = self._settings["config"].get("model_type") == "phi3"
+        sources = pair_gate_up(tensors) if is_phi3 else {key: [name] for key, name in tensors.items()}
+        for key, (name, *lower_half) in sources.items():
             # transformers ties them again if the config says so. A tie made by hand needs both copies.
             if name in seen and key == "lm_head.weight" and self._settings["config"].get("tie_word_embeddings"):
                 continue
@@ -100,6 +105,9 @@ class Export:
             stored = reader.tensor(name)
             target = dtype if dtype is not None and stored.dtype.is_floating_point else stored.dtype
             tensor = Outgoing(key, target, stored.shape, stored.blocks(target))
+            if lower_half:
+                blocks = chain(tensor.blocks, reader.tensor(*lower_half).blocks(target))
+                tensor = Outgoing(key, target, (2 * stored.shape[0], *stored.shape[1:]), blocks)
             if not groups or tensor.bytes > room:
                 groups.append([])
                 room = max_file_bytes

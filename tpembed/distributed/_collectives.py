@@ -117,6 +117,24 @@ class EnterShards(torch.autograd.Function):
         return reduce(grad.clone(memory_format=torch.contiguous_format), ctx.layout), None
 
 
+class LeaveShards(torch.autograd.Function):
+    """Sum the shards' partial results, and add the bias that they share."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, bias: torch.Tensor | None, layout: Layout) -> torch.Tensor:
+        ctx.layout = layout
+        total = reduce(partial.clone(memory_format=torch.contiguous_format), layout)
+        return total if bias is None else total + bias.to(total.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        refuse_second_derivative("a sharded layer")
+        grad = collect(grad, ctx.layout)
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        return grad, from_first_rank(grad.reshape(-1, grad.shape[-1]).sum(0), ctx.layout), None
+
+
 class JoinColumns(torch.autograd.Function):
     """Join the shards' columns into `total` columns on every rank. The gradient is this rank's slice."""
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
@@ -54,6 +54,9 @@ def data_parallel(
     for block in _blocks(model):
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
     fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
+    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
+        # A PEFT model's `generate` goes around its `forward`, where FSDP gathers the embedding and the head.
+        register_fsdp_forward_method(model, "generate")
     if param_dtype is not None:
         model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
     for module in model.modules():

@@ -16,30 +16,39 @@ def share_random_state(layout: Layout) -> None:
 
 
 def seed_dropout(module: nn.Module, layout: Layout, sharded: bool) -> None:
-    """Make the module's dropout masks differ between replicas, and between TP ranks exactly if it is `sharded`."""
-    seeding = _DropoutSeeding(layout, sharded)
+    """Make what the module draws differ between replicas, and between TP ranks exactly if it is `sharded`."""
+    if layout.mesh is None or dist.get_world_size() == 1 or "_tpembed_seeding" in vars(module):
+        return
+    seeding = vars(module)["_tpembed_seeding"] = _DropoutSeeding(layout, sharded)
     module.register_forward_pre_hook(seeding.enter)
     module.register_forward_hook(seeding.leave, always_call=True)
 
 
 class _DropoutSeeding:
     def __init__(self, layout: Layout, sharded: bool) -> None:
-        self.layout = layout
+        self.layout, self.sharded = layout, sharded
         self.offset = dist.get_rank() if sharded else dist.get_global_rank(layout.group, 0)
-        self.outer_state: torch.Tensor | None = None
+        self.outer_states: list[torch.Tensor] = []
 
     def enter(self, module: nn.Module, args: object) -> None:
         if module.training:
-            device = self.layout.device(None)
             # From the default generator, which activation checkpointing replays.
-            seed = from_first_rank(torch.randint(1 << 62, (1,), device="cpu").to(device), self.layout)
-            self.outer_state = _default_generator(device).get_state()
-            _default_generator(device).manual_seed(int(seed) + self.offset)
+            seed = torch.randint(1 << 62, (1,), device="cpu")
+            if not self.sharded and self.layout.size > 1:
+                seed = from_first_rank(seed.to(self.layout.device(None)), self.layout)
+            self.outer_states = [generator.get_state() for generator in self._generators()]
+            host, device = self._generators()
+            host.manual_seed(shared := int(seed))
+            device.manual_seed(shared + self.offset)
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
-        if self.outer_state is not None:
-            _default_generator(self.layout.device(None)).set_state(self.outer_state)
-            self.outer_state = None
+        for generator, state in zip(self._generators(), self.outer_states, strict=False):
+            generator.set_state(state)
+        self.outer_states = []
+
+    def _generators(self) -> tuple[torch.Generator, torch.Generator]:
+        """The CPU's too, since a model on a GPU may draw there, and TP peers must agree on that as well."""
+        return torch.default_generator, _default_generator(self.layout.device(None))
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

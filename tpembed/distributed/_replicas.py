@@ -28,6 +28,23 @@ def keep_gradients_equal(module: nn.Module, layout: Layout) -> None:
     _install(module, layout, summing=False)
 
 
+@torch.no_grad()
+def replicate_the_rest(model: nn.Module, layout: Layout) -> None:
+    """Move what is not sharded to the mesh's device, and make it the first TP rank's, now and after every step."""
+    if layout.mesh is None:
+        return
+    device = layout.device(None)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.is_meta:
+            values = tensor.data.to(device)
+            if layout.size > 1 and values.numel():
+                # As bytes, since the backends lack some dtypes.
+                raw = from_first_rank(values.contiguous().view(-1).view(torch.uint8), layout)
+                values = raw.view(values.dtype).view(values.shape)
+            tensor.data = values
+    keep_gradients_equal(model, layout)
+
+
 class _GradientSync:
     """A module's forward pre-hook. It hooks the parameters anew when FSDP, `to_empty` or a copy has replaced them."""
 

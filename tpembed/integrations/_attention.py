@@ -8,25 +8,28 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
+from tpembed.distributed._random import seed_dropout
 from tpembed.distributed._replicas import sum_gradients_over_tp
 from tpembed.nn._base import check_plain
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 def obstacle_to_sharding(attentions: list[nn.Module], config: Any, ranks: int) -> str | None:
     """Why attention must stay replicated, if it must."""
+    if any(hasattr(attention, "qkv_proj") for attention in attentions):
+        return "its queries, keys and values come from one matrix"
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % ranks or kv_heads % ranks:
         return f"{ranks} ranks do not divide its {heads} query heads and {kv_heads} key-value heads"
     for attention in attentions:
         if not type(attention).forward.__module__.startswith("transformers.") or "forward" in attention.__dict__:
             return f"{type(attention).__name__} has a forward of its own"
-        known = (*_PROJECTIONS, *_norms_within_heads(attention))
+        known = (*PROJECTIONS, *_norms_within_heads(attention))
         if unknown := [name for name, _ in attention.named_parameters() if name.split(".")[0] not in known]:
             return f"it has parameters that tpembed does not recognise: {', '.join(unknown)}"
         try:
-            for name in _PROJECTIONS:
+            for name in PROJECTIONS:
                 check_plain(attention.get_submodule(name), nn.Linear, name)
         except NotImplementedError as refusal:
             return str(refusal)
@@ -34,9 +37,9 @@ def obstacle_to_sharding(attentions: list[nn.Module], config: Any, ranks: int) -
 
 
 def shard(attention: nn.Module, layout: Layout) -> None:
-    plan: dict[str, Any] = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in _PROJECTIONS}
+    plan: dict[str, Any] = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in PROJECTIONS}
     parallelize_module(attention, layout.mesh, plan)
-    for name in _PROJECTIONS:
+    for name in PROJECTIONS:
         attention.get_submodule(name).register_load_state_dict_pre_hook(take_own_parts)
     # One DTensor for all three projections, so that their input gradients take one all-reduce and not three.
     replicated = {"hidden_states": Replicate()}
@@ -44,8 +47,10 @@ def shard(attention: nn.Module, layout: Layout) -> None:
     parallelize_module(attention, layout.mesh, prepare)
     for name in _norms_within_heads(attention):
         sum_gradients_over_tp(attention.get_submodule(name), layout.mesh)
+    if getattr(attention, "attention_dropout", 0) > 0:
+        seed_dropout(attention, layout, sharded=True)
 
 
 def _norms_within_heads(attention: nn.Module) -> tuple[str, ...]:
-    """Qwen3 normalises each head alone, so a rank can do so for its own heads."""
-    return ("q_norm", "k_norm") if type(attention).__name__ == "Qwen3Attention" else ()
+    """Qwen3 and Gemma 3 normalise each head alone, so a rank can do so for its own heads."""
+    return ("q_norm", "k_norm") if type(attention).__name__ in ("Qwen3Attention", "Gemma3Attention") else ()

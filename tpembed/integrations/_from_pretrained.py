@@ -17,6 +17,10 @@ from tpembed.checkpoint._stored import Stored, empty_like
 from tpembed.checkpoint._team import Team
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.integrations._parallelize import parallelize
+from tpembed.integrations._phi3 import split_stored
+
+# Old files hold rotary frequencies, and GPT-2's hold its causal masks.
+_FORMER_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 def from_pretrained(
@@ -121,9 +125,11 @@ def _without_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
 def _fill(model: Any, stored: dict[str, Stored], device: torch.device, source: str, team: Team) -> None:
     state = model.state_dict(keep_vars=True)
     prefix = model.base_model_prefix + "."
-    # A base model's keys have no prefix, and old files hold rotary frequencies.
-    stored = {prefix + key if prefix + key in state else key: tensor for key, tensor in stored.items()}
-    stored = {key: tensor for key, tensor in stored.items() if key in state or not key.endswith("rotary_emb.inv_freq")}
+    # A base model's keys have no prefix.
+    in_base_model = tuple(f"{name}." for name, _ in model.base_model.named_children() if model.base_model is not model)
+    stored = {prefix + key if key.startswith(in_base_model) else key: tensor for key, tensor in stored.items()}
+    stored = split_stored(stored, model)
+    stored = {key: tensor for key, tensor in stored.items() if key in state or not key.endswith(_FORMER_BUFFERS)}
     ties = defaultdict(list)
     for key, tensor in state.items():
         ties[id(tensor)].append(key)

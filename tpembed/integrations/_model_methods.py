@@ -1,6 +1,7 @@
 """The methods of a Hugging Face model that sharding changes. They are set on the instance, never on its class.
 
-All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized` and `_require_grads_hooks`.
+All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized`, `_require_grads_hooks` and
+the name of the hook that the last one lists.
 """
 
 import functools
@@ -15,23 +16,31 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import initialize, zero_row
 from tpembed.distributed._random import share_random_state
+from tpembed.distributed._state import with_gate_up_joined
+from tpembed.integrations._families import decoder_of, family_of, logit_transform
+from tpembed.nn import VocabParallelLMHead
 from tpembed.nn._base import Layer
 
 
+def is_transformers_model(model: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+
+
 def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: bool) -> None:
-    """`logits` is `None` for a model with no language-model head."""
+    """`logits` is `None` for a model whose loss is not to be fused."""
     if logits is not None:
-        _override(model, "forward", _fused_forward(type(model).forward, logits))
+        _override(model, "forward", _fused_forward(type(model).forward, logits, family_of(model)))
     # Ranks that drew different tokens, or different replicated weights, would add up parts of different models.
     for name in ("generate", "initialize_weights"):
         if layout.size > 1 and hasattr(model, name):
             _override(model, name, _with_shared_random_state(getattr(type(model), name), layout))
     if attention_is_sharded:
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
-    for part in {model, model.base_model}:
+    for part in filter(is_transformers_model, model.modules()):
         _override(part, "_init_weights", _init_weights)
         _override(part, "resize_token_embeddings", _refuse_resizing)
         _override(part, "save_pretrained", _save_unless_sharded)
@@ -50,6 +59,10 @@ def input_gradient_hooks_lifted(model: Any) -> Iterator[None]:
     hooked = bool(getattr(model, "_require_grads_hooks", None))
     if hooked:
         model.disable_input_require_grads()
+        # PEFT asks for the hook again, and transformers then forgets the first one.
+        hooks = model.get_input_embeddings()._forward_hooks
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"]:
+            del hooks[key]
     try:
         yield
     finally:
@@ -62,10 +75,11 @@ def _override(model: nn.Module, name: str, function: Callable[..., Any]) -> None
     setattr(model, name, MethodType(function, model))
 
 
-def _fused_forward(stock_forward: Callable[..., Any], logits: str) -> Callable[..., Any]:
+def _fused_forward(stock_forward: Callable[..., Any], logits: str, family: str | None) -> Callable[..., Any]:
     from transformers.loss.loss_utils import ForCausalLMLoss
-    from transformers.modeling_outputs import CausalLMOutputWithPast
+    from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 
+    output_class = CausalLMOutputWithCrossAttentions if family == "gpt2" else CausalLMOutputWithPast
     positional = list(inspect.signature(stock_forward).parameters)[1:]
 
     # `generate` and `Trainer` read the signature.
@@ -86,7 +100,7 @@ def _fused_forward(stock_forward: Callable[..., Any], logits: str) -> Callable[.
             targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
         divisor = kwargs.get("num_items_in_batch")
 
-        if wants_logits or not keeps_all or not stock_loss:
+        if wants_logits or not keeps_all or not stock_loss or _is_watched(self.lm_head):
             if divisor is None and stock_loss:
                 # The mean over no labels is 0 here too.
                 kwargs["num_items_in_batch"] = (targets != ignore_index).sum().clamp(min=1)
@@ -94,19 +108,28 @@ def _fused_forward(stock_forward: Callable[..., Any], logits: str) -> Callable[.
             if not wants_logits:
                 del fields["logits"]
         else:
-            fields = dict(self.model(return_dict=True, **kwargs))
+            fields = dict(decoder_of(self)(return_dict=True, **kwargs))
             hidden = fields.pop("last_hidden_state")
             targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
-            loss = self.lm_head(
-                hidden, targets, ignore_index=ignore_index, reduction="mean" if divisor is None else "sum"
-            )
+            options = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum"}
+            loss = self.lm_head(hidden, targets, **options, **logit_transform(family, self.config))
             if isinstance(divisor, torch.Tensor):
                 divisor = divisor.to(loss.device)
             fields["loss"] = loss if divisor is None else loss / divisor
-        output = CausalLMOutputWithPast(**fields)
+        output = output_class(**fields)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     return forward
+
+
+def _is_watched(head: nn.Module) -> bool:
+    """Whether a wrapper or a hook expects the head to give logits. FSDP's hooks take a loss as well."""
+    plain = unwrapped(head)
+    if not isinstance(plain, VocabParallelLMHead) or "forward" in plain.__dict__:
+        return True
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = [hook for module in (head, plain) for kind in kinds for hook in getattr(module, kind).values()]
+    return any(not getattr(hook, "__module__", "").startswith("torch.distributed.") for hook in hooks)
 
 
 def _with_shared_random_state(stock_method: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
@@ -121,11 +144,10 @@ def _with_shared_random_state(stock_method: Callable[..., Any], layout: Layout) 
 @torch.no_grad()
 def _init_weights(self: Any, module: Any) -> None:
     """The stock method would skip tpembed's layers, and on a CPU give every rank the same shard of a DTensor."""
-    embedding = self.get_input_embeddings()
     if not _is_sharded_layer(module):
         type(self)._init_weights(self, module)
-    elif module is embedding or module.weight is not embedding.weight:
-        deviation = self.config.initializer_range
+    elif module is (embedding := self.get_input_embeddings()) or module.weight is not embedding.weight:
+        deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
         initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
         if getattr(module, "bias", None) is not None:
             local(module.bias).zero_()
@@ -146,6 +168,8 @@ def _save_unless_sharded(self: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
             "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
         )
+    state = self.state_dict() if kwargs.get("state_dict") is None else kwargs["state_dict"]
+    kwargs["state_dict"] = with_gate_up_joined(state, self)
     return type(self).save_pretrained(self, *args, **kwargs)
 
 

@@ -1,27 +1,24 @@
-"""Turning a Llama-family Hugging Face model into a tensor-parallel one."""
+"""Turning a whole model into a tensor-parallel one."""
 
 import logging
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._random import seed_dropout
-from tpembed.distributed._replicas import ShardedModule, keep_gradients_equal
-from tpembed.integrations import _attention, _model_methods
+from tpembed.distributed._replicas import ShardedModule, replicate_the_rest
+from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
+from tpembed.integrations._parts import Parts, named_parts
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
 from tpembed.nn._base import check_plain
 from tpembed.nn._embedding import check_embedding
-from tpembed.nn._mlp_source import mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _logger = logging.getLogger("tpembed")
-
-# Their causal language models hand the head's output to the loss unchanged, so the two can be fused.
-_FAMILIES = ("llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 
 
 def parallelize(
@@ -34,107 +31,136 @@ def parallelize(
     fp8: bool = False,
     dedupe: bool = False,
     fuse_grad_accumulation: bool = False,
+    sequence_parallel: bool = False,
+    embedding: str | None = None,
+    mlps: str | Sequence[str] = (),
+    head: str | None = None,
+    projections: Sequence[str] = PROJECTIONS,
 ) -> _Model:
     """Replace a model's embedding, MLPs and head by tpembed's, and shard its attention. In place, on every rank.
 
-    The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties and state-dict keys
-    stay as they are. Parameters are replaced, so build the optimizer afterwards. A model that cannot be reproduced
-    exactly is refused, and left untouched.
+    The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties stay as they are.
+    Parameters are replaced, so build the optimizer afterwards. A model that cannot be reproduced exactly is refused,
+    and left untouched. It may have PEFT's LoRA adapters.
 
     Args:
         attention: Whether to shard attention, where the ranks divide its query and key-value heads.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
         recompute, fp8: As for `SwiGLUMLP`.
         dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
+        sequence_parallel: Refused, since a model's own code expects whole sequences.
+        embedding, mlps, head: For any other model, its parts as `named_modules` names them; `*` is a wildcard. Only
+            these are replaced, and the model's `forward` stays its own.
+        projections: What those MLPs call their gate, up and down projections.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if logits not in ("auto", "always", "never"):
         raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
-    lookup = {"dedupe": dedupe, "fuse_grad_accumulation": fuse_grad_accumulation}
-    with _model_methods.input_gradient_hooks_lifted(model):
-        _parallelize(model, Layout.of(mesh), attention, logits, {"recompute": recompute, "fp8": fp8}, lookup)
+    if sequence_parallel:
+        raise NotImplementedError(
+            "sequence_parallel=True is not supported on a whole model, whose positions, masks and attention need the "
+            "whole sequence; build the model from tpembed's layers, which take that option"
+        )
+    if any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise ValueError("the model is already parallelized")
+    layout, base = Layout.of(mesh), _lora.base_model(model)
+    if embedding is None and head is None and not mlps:
+        parts = _families.known_parts(base)
+    else:
+        parts = named_parts(base, embedding, mlps, head, projections)
+    adapters = _lora.Adapters(base, parts, fp8)
+    with _model_methods.input_gradient_hooks_lifted(base), adapters.lifted():
+        activations = _check(base, parts)
+        _choose_attention(base, parts, layout, attention)
+
+        # Nothing below may refuse.
+        _replace_vocabulary(base, parts, layout, {"dedupe": dedupe, "fuse_grad_accumulation": fuse_grad_accumulation})
+        for path, activation in zip(parts.mlps, activations, strict=True):
+            source, kind = _mlp_source(base, path)
+            options: dict[str, Any] = {"activation": activation, "recompute": recompute, "fp8": fp8}
+            mlp = kind.from_module(source, projections=parts.projections, mesh=layout.mesh, **options)
+            _replace(base, path, source, mlp)
+        for path in parts.attentions:
+            _attention.shard(base.get_submodule(path), layout)
+    adapters.fit_to_shards(layout)
+    replicate_the_rest(base, layout)
+    seed_replicated_dropout(base, parts, layout)
+    if _model_methods.is_transformers_model(base):
+        fuses_loss = parts.decoder is not None and parts.head is not None
+        _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
+    base.register_forward_pre_hook(_lora.refuse_later_adapters)
+    vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout, _tpembed_left_alone=parts.left_alone)
     return model
 
 
-def _parallelize(
-    model: nn.Module, layout: Layout, attention: bool, logits: str, mlp_options: dict[str, Any], lookup: dict[str, Any]
-) -> None:
-    backbone, head = _checked_parts(model)
-    activations = [mlp_activation(layer.mlp, f"the MLP of layer {i}") for i, layer in enumerate(backbone.layers)]
-    attentions = [layer.self_attn for layer in backbone.layers]
-    shards_attention = attention and layout.size > 1
-    if shards_attention and (obstacle := _attention.obstacle_to_sharding(attentions, backbone.config, layout.size)):
-        shards_attention = False
-        if torch.distributed.get_rank() == 0:
+def _check(model: Any, parts: Parts) -> list[str]:
+    """Refuse what cannot be reproduced, and return each MLP's activation."""
+    if parts.embedding is not None:
+        check_embedding(_embedding_source(model, parts.embedding), parts.embedding)
+    if parts.head is not None:
+        check_plain(model.get_submodule(parts.head), nn.Linear, parts.head)
+    activations = [
+        mlp_activation(_mlp_source(model, path)[0], path, projections=parts.projections) for path in parts.mlps
+    ]
+    parts.check_ties(model)
+    return activations
+
+
+def _choose_attention(model: Any, parts: Parts, layout: Layout, wanted: bool) -> None:
+    """Leave in `parts` only attention that is to be sharded."""
+    if not parts.attentions or layout.size == 1:
+        parts.attentions = []
+        return
+    attentions = [model.get_submodule(path) for path in parts.attentions]
+    obstacle = _attention.obstacle_to_sharding(attentions, model.config, layout.size) if wanted else "attention=False"
+    if obstacle:
+        parts.attentions, parts.left_alone["attention"] = [], obstacle
+        if wanted and torch.distributed.get_rank() == 0:
             _logger.warning("tpembed: attention stays replicated, because %s", obstacle)
 
-    # Nothing below may refuse.
-    tied = head is not None and head.weight is backbone.embed_tokens.weight
-    _replace(
-        backbone, "embed_tokens", VocabParallelEmbedding.from_module(backbone.embed_tokens, mesh=layout.mesh, **lookup)
-    )
-    if head is not None:
-        _replace(model, "lm_head", VocabParallelLMHead.from_module(head, mesh=layout.mesh))
+
+def _embedding_source(model: Any, path: str) -> nn.Embedding:
+    embedding = model.get_submodule(path)
+    return _gemma.without_scale(embedding, path) if _gemma.is_scaled(embedding) else embedding
+
+
+def _mlp_source(model: nn.Module, path: str) -> tuple[nn.Module, type[SwiGLUMLP]]:
+    """The MLP in Llama's form, and the class that replaces it."""
+    mlp = model.get_submodule(path)
+    return (_phi3.Halves(mlp, path), _phi3.SplitMLP) if _phi3.is_joined(mlp, model) else (mlp, SwiGLUMLP)
+
+
+def _replace_vocabulary(model: Any, parts: Parts, layout: Layout, options: dict[str, Any]) -> None:
+    tied = parts.tied(model)
+    if parts.embedding is not None:
+        source, kind = model.get_submodule(parts.embedding), VocabParallelEmbedding
+        if _gemma.is_scaled(source):
+            kind, options = _gemma.ScaledEmbedding, {**options, "scale": _gemma.scale_of(source)}
+        embedding = kind.from_module(_embedding_source(model, parts.embedding), mesh=layout.mesh, **options)
+        _replace(model, parts.embedding, source, embedding)
+    if parts.head is not None:
+        source = model.get_submodule(parts.head)
+        head = VocabParallelLMHead.from_module(source, mesh=layout.mesh)
         if tied:
-            model.get_submodule("lm_head").weight = backbone.embed_tokens.weight
-    for layer, activation in zip(backbone.layers, activations, strict=True):
-        mlp = SwiGLUMLP.from_module(layer.mlp, activation=activation, mesh=layout.mesh, **mlp_options)
-        _replace(layer, "mlp", mlp)
-        if shards_attention:
-            _attention.shard(layer.self_attn, layout)
-        if layout.mesh is not None and layer.self_attn.attention_dropout > 0:
-            seed_dropout(layer.self_attn, layout, shards_attention)
-    if layout.mesh is not None:
-        _replicate_the_rest(model, layout)
-        keep_gradients_equal(model, layout)
-    _model_methods.adapt(model, layout, None if head is None else logits, shards_attention)
+            head.weight = embedding.weight
+        _replace(model, parts.head, source, head)
 
 
-def _checked_parts(model: nn.Module) -> tuple[Any, Any]:
-    """The decoder, and the language-model head if there is one."""
-    if any(isinstance(module, ShardedModule) for module in model.modules()):
-        raise ValueError("the model is already parallelized")
-    backbone: Any = getattr(model, "base_model", None)
-    if _family(backbone) not in _FAMILIES:
-        raise NotImplementedError(
-            f"parallelize knows transformers' {', '.join(_FAMILIES)} models, not {type(model).__name__}; "
-            "in other models, replace layers with their from_module"
-        )
-    check_embedding(backbone.embed_tokens, "embed_tokens")
-    head = getattr(model, "lm_head", None)
-    if head is not None:
-        if _family(model) not in _FAMILIES or "forward" in model.__dict__:
-            raise NotImplementedError(f"{type(model).__name__} has its own forward, which the fused loss would skip")
-        check_plain(head, nn.Linear, "lm_head")
-
-    parameters = list(model.named_parameters(remove_duplicate=False))
-    uses = Counter(id(parameter) for _, parameter in parameters)
-    if head is not None and head.weight is backbone.embed_tokens.weight:
-        uses[id(head.weight)] -= 1
-    if shared := [name for name, parameter in parameters if uses[id(parameter)] > 1]:
-        raise NotImplementedError(f"only the head and the embedding may be tied, but so are {', '.join(shared)}")
-    return backbone, head
+def _replace(model: nn.Module, path: str, source: nn.Module, replacement: nn.Module) -> None:
+    _model_methods.copy_initialized_marks(source, replacement)
+    model.set_submodule(path, replacement)
 
 
-def _family(model: object) -> str | None:
-    """The transformers model whose code this object's `forward` is."""
-    package = getattr(type(model), "forward", model).__module__.split(".") if isinstance(model, nn.Module) else []
-    return package[2] if package[:2] == ["transformers", "models"] else None
-
-
-def _replace(parent: nn.Module, name: str, replacement: nn.Module) -> None:
-    _model_methods.copy_initialized_marks(parent.get_submodule(name), replacement)
-    setattr(parent, name, replacement)
-
-
-@torch.no_grad()
-def _replicate_the_rest(model: nn.Module, layout: Layout) -> None:
-    device = layout.device(None)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout) and module.p > 0:
-            seed_dropout(module, layout, sharded=False)
-        for parameter in module.parameters(recurse=False):
-            if type(parameter) is nn.Parameter and not parameter.is_meta:
-                parameter.data = from_first_rank(parameter.data.to(device), layout)
-        for buffer in module.buffers(recurse=False):
-            if not buffer.is_meta:
-                buffer.data = buffer.data.to(device)
+def seed_replicated_dropout(model: nn.Module, parts: Parts, layout: Layout) -> None:
+    """Once for the whole decoder, since seeding makes the host wait. Code that we do not know may always draw."""
+    if parts.decoder is None:
+        seed_dropout(model, layout, sharded=False)
+        return
+    decoder = model.get_submodule(parts.decoder)
+    dropouts = {module for module in model.modules() if isinstance(module, nn.Dropout) and module.p > 0}
+    within = dropouts & set(decoder.modules())
+    if within or _families.has_functional_dropout(decoder):
+        seed_dropout(decoder, layout, sharded=False)
+    for module in dropouts - within:
+        seed_dropout(module, layout, sharded=False)

@@ -82,6 +82,8 @@ class VocabParallelLMHead(LinearShard):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
+        logit_scale: float | None = None,
+        softcap: float | None = None,
     ) -> torch.Tensor:
         """The logits or, given `labels`, the loss, for which only a bounded chunk of this rank's logits ever exists.
 
@@ -90,7 +92,14 @@ class VocabParallelLMHead(LinearShard):
             gather: Without labels, whether to return all columns or only this rank's.
             reduction: `"mean"` over the counted labels, which is 0 if there are none; `"sum"`; or `"none"`.
             z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each counted token.
+            logit_scale, softcap: For this call, in place of the head's own.
         """
+        if logit_scale is None and softcap is None:
+            logit_scale, softcap = self.logit_scale, self.softcap
+        else:
+            logit_scale = self.logit_scale if logit_scale is None else float(logit_scale)
+            softcap = self.softcap if softcap is None else softcap
+            check_logit_transform(logit_scale, softcap)
         shard, bias = self._shards()
         if self.weight.shape[0] != self.vocab_size or shard.shape[0] != self._layout.span(self.vocab_size)[1]:
             raise ValueError(
@@ -98,7 +107,7 @@ class VocabParallelLMHead(LinearShard):
                 f"{self.weight.shape[0]} rows, {shard.shape[0]} of them here; tie it to an embedding with the same mesh"
             )
         if labels is not None:
-            options = LossOptions(ignore_index, self.logit_scale, self.softcap, label_smoothing, z_loss)
+            options = LossOptions(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
             return sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
 
         check_hidden_states(x, shard)
@@ -106,9 +115,9 @@ class VocabParallelLMHead(LinearShard):
         check_sequence_parts(x, self._layout)
         sharded = self._layout.size > 1
         logits = F.linear(EnterShards.apply(x, self._layout) if sharded else x, shard, bias)
-        if self.logit_scale != 1 or self.softcap is not None:
+        if logit_scale != 1 or softcap is not None:
             wide = logits.to(math_dtype(logits.dtype))
-            logits = transform_logits(wide, self.logit_scale, self.softcap).to(logits.dtype)
+            logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
         return JoinColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
 
     def extra_repr(self) -> str:

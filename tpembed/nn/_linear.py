@@ -3,9 +3,10 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._collectives import LeaveShards, from_first_rank
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
 from tpembed.nn._base import Device, Layer, device_for_copy
@@ -16,6 +17,8 @@ class LinearShard(Layer):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    # Set once an adapter that knows of the sharding wraps it.
+    _adapted = False
 
     def __init__(
         self,
@@ -48,6 +51,18 @@ class LinearShard(Layer):
             # The ranks may have different seeds.
             local(self.bias).copy_(from_first_rank(local(self.bias), self._layout))
 
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self._adapted:
+            raise NotImplementedError("a projection holds only this rank's part; call the SwiGLUMLP that it belongs to")
+        return self._project(x)
+
+    def _project(self, x: torch.Tensor) -> torch.Tensor:
+        """From input that has entered the shards to this rank's outputs, or from its inputs to the whole output."""
+        weight, bias = self._shards()
+        if self._dim == 0:
+            return F.linear(x, weight, bias)
+        return LeaveShards.apply(F.linear(x, weight), bias, self._layout)
+
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self._layout.unwrap(self.weight), None if self.bias is None else self._layout.unwrap(self.bias)
 
@@ -56,6 +71,11 @@ class LinearShard(Layer):
         self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)
         if linear.bias is not None:
             self.bias = copy_parameter(linear.bias, self._bias_dim, self._layout, device, dtype)
+
+    def __str__(self) -> str:
+        # PEFT's error for a layer that it cannot adapt quotes this, and has no other way to give the remedy.
+        remedy = " (a shard, which takes adapters through tpembed.integrations.peft)"
+        return repr(self) + (remedy if type(self) is LinearShard else "")
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -1,6 +1,7 @@
 """Deciding whether another module computes exactly what `SwiGLUMLP` does."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,16 @@ from torch import nn
 from tpembed.nn._base import check_plain, check_unmodified
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"), "gelu": F.gelu}
+ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"), "gelu": F.gelu}
 
 
-def mlp_activation(module: nn.Module, name: str, claimed: str | None = None) -> str:
+def mlp_activation(
+    module: nn.Module, name: str, claimed: str | None = None, projections: Sequence[str] = PROJECTIONS
+) -> str:
     """The activation of a module that is `down_proj(activation(gate_proj(x)) * up_proj(x))`. Others are refused."""
-    for projection in PROJECTIONS:
+    if isinstance(projections, str) or not len(projections) == len(set(projections)) == 3:
+        raise ValueError(f"projections must be three names, for gate, up and down, not {projections!r}")
+    for projection in projections:
         if not hasattr(module, projection):
             raise NotImplementedError(f"{name}, a {type(module).__name__}, has no {projection}")
         check_plain(getattr(module, projection), nn.Linear, f"{projection} of {name}")
@@ -22,12 +27,12 @@ def mlp_activation(module: nn.Module, name: str, claimed: str | None = None) -> 
         check_unmodified(submodule, name)
         if isinstance(submodule, nn.Dropout) and submodule.p > 0:
             raise NotImplementedError(f"{name} has dropout, which SwiGLUMLP would drop")
-    if extra := [key for key in module.state_dict() if key.split(".")[0] not in PROJECTIONS]:
+    if extra := [key for key in module.state_dict() if key.split(".")[0] not in projections]:
         raise NotImplementedError(f"{name} has {', '.join(extra)}, which SwiGLUMLP would drop")
-    gate, up, down = (getattr(module, projection).weight.shape for projection in PROJECTIONS)
+    gate, up, down = (getattr(module, projection).weight.shape for projection in projections)
     if not gate == up == down[::-1]:
         raise ValueError(f"the projections of {name} do not fit together: {tuple(gate)}, {tuple(up)}, {tuple(down)}")
-    return claimed or _observed_activation(module, name, gate[1])
+    return claimed or _observed_activation(module, name, gate[1], projections)
 
 
 class _Probe(nn.Module):
@@ -44,7 +49,7 @@ class _Probe(nn.Module):
 
 
 @torch.no_grad()
-def _observed_activation(module: nn.Module, name: str, hidden_size: int) -> str:
+def _observed_activation(module: nn.Module, name: str, hidden_size: int, projections: Sequence[str]) -> str:
     """Run the module's own `forward` around stand-in projections, which shows multipliers, clamps and dropout too."""
 
     def values(turn: float) -> torch.Tensor:
@@ -55,9 +60,10 @@ def _observed_activation(module: nn.Module, name: str, hidden_size: int) -> str:
     x = values(1.0)
     gate, up, down = (_Probe(values(turn)) for turn in (1.7, 2.3, 2.9))
     probed = copy.copy(module)
-    probed._modules = {**module._modules, "gate_proj": gate, "up_proj": up, "down_proj": down}
+    probed._modules = {**module._modules, **dict(zip(projections, (gate, up, down), strict=True))}
     probed.training = True
-    refusal = f"{name}, a {type(module).__name__}, does not compute down_proj(activation(gate_proj(x)) * up_proj(x))"
+    formula = "{2}(activation({0}(x)) * {1}(x))".format(*projections)
+    refusal = f"{name}, a {type(module).__name__}, does not compute {formula}"
     try:
         with torch.random.fork_rng(devices=[]):
             y = probed.forward(x.clone())
@@ -72,7 +78,7 @@ def _observed_activation(module: nn.Module, name: str, hidden_size: int) -> str:
         )
 
     if isinstance(y, torch.Tensor) and is_only(gate.inputs, x) and is_only(up.inputs, x) and is_only([y], down.output):
-        for activation, function in _ACTIVATIONS.items():
+        for activation, function in ACTIVATIONS.items():
             if is_only(down.inputs, function(gate.output) * up.output):
                 return activation
     raise NotImplementedError(f"{refusal} with silu, gelu or its tanh form")
