@@ -1,24 +1,22 @@
 """Training whole models, data-parallel too, against unmodified single-process transformers."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import tpembed
 from support import (
     assert_equal_across_ranks,
-    assert_same_gradients,
-    from_every_rank,
     relative_error,
     seeded_mesh,
     whole,
 )
 from tiny_models import batch, tiny_config, tiny_model, transformers
 from tpembed.testing import run_ranks
+from training_oracle import assert_trains_alike
 
 close = torch.testing.assert_close
 
@@ -30,28 +28,7 @@ def training_matches(dp_shard, changes, options):
     dense.to(device)
     # A forward pass with no backward pass must not leave gathered copies for the optimizer to pick up.
     model(**batch(device))
-    # With the default eps, Adam would hide a wrong gradient scale.
-    adam = {"lr": 1e-2, "eps": 1e-3, "foreach": True}
-    optimizers = torch.optim.AdamW(tpembed.param_groups(model), **adam), torch.optim.AdamW(dense.parameters(), **adam)
-    replica, replicas = tpembed.data_rank(mesh)
-    for _ in range(10):
-        inputs = batch(device)
-        ids, labels = (inputs[key].chunk(replicas)[replica].split(1) for key in ("input_ids", "labels"))
-        divisor, total = tpembed.token_divisor(labels, mesh), 0
-        for micro in range(2):
-            with tpembed.no_sync(model) if micro == 0 else contextlib.nullcontext():
-                loss = model(input_ids=ids[micro], labels=labels[micro], num_items_in_batch=divisor).loss
-                loss.backward()
-            total += loss.detach()
-        expected = dense(**inputs).loss
-        expected.backward()
-        close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0)
-        assert_same_gradients(model, dense, rtol=1e-4, atol=1e-5)
-        close(tpembed.clip_grad_norm_(model.parameters(), 0.5), nn.utils.clip_grad_norm_(dense.parameters(), 0.5))
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    close(tpembed.full_state_dict(model), dense.cpu().state_dict(), rtol=1e-4, atol=1e-5)
+    assert_trains_alike(model, dense, mesh, steps=10)
 
 
 @pytest.mark.parametrize("dp_shard", [1, 2])
@@ -60,6 +37,66 @@ def test_ten_steps_at_dp2_tp2(dp_shard, changes):
     # Each kind of model, and each kind of data parallelism, runs once with the embedding's options and once without.
     options = {"dedupe": True, "fuse_grad_accumulation": True} if (dp_shard == 2) == bool(changes) else {}
     run_ranks(training_matches, 4, args=[dp_shard, changes, options])
+
+
+def own_fsdp_groups(tied):
+    mesh, device = seeded_mesh(tp=2, dp_shard=2)
+    dense = tiny_model("granite", tie_word_embeddings=tied)
+    model = tpembed.parallelize(copy.deepcopy(dense), mesh)
+    embedding, head = model.model.embed_tokens, model.lm_head
+    # Tied weights stay with the root, and untied ones are gathered only while their own module runs.
+    for module in (*model.model.layers, *(() if tied else (embedding, head)), model):
+        fully_shard(module, mesh=mesh["dp_shard"])
+    assert_trains_alike(model, dense.to(device), mesh)
+    # FSDP's hooks on the head must not cost the fused loss.
+    outputs = {}
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, _, y: outputs.update({module: y})):
+        model(**batch(device))
+    assert outputs[head].ndim == 0
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fully_shard_applied_by_hand(tied):
+    run_ranks(own_fsdp_groups, 4, args=[tied])
+
+
+def fp16_overflow(dp_shard, fused):
+    mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
+    dense = tiny_model()
+    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
+    runs = [
+        (model, tpembed.param_groups(model), tpembed.GradScaler(device, 256.0), tpembed.clip_grad_norm_),
+        (dense.to(device), dense.parameters(), torch.amp.GradScaler(device, 256.0), torch.nn.utils.clip_grad_norm_),
+    ]
+    batches, start, results = [batch(device) for _ in range(3)], tpembed.full_state_dict(model), []
+    for each, parameters, scaler, clip in runs:
+        optimizer = torch.optim.AdamW(parameters, lr=1e-2, eps=1e-2, fused=fused)
+        norms = []
+        for step, inputs in enumerate(batches):
+            with torch.autocast(device, torch.float16):
+                scaler.scale(each(**inputs).loss).backward()
+            if step == 0 and (each is dense or dist.get_rank() == 1):
+                grad = each.model.layers[0].mlp.up_proj.weight.grad
+                (grad if each is dense else grad.to_local())[0, 0] = torch.inf
+            # Clipping would spread the overflow to the other ranks, and hide a scaler that does not.
+            if step > 0:
+                scaler.unscale_(optimizer)
+                norms.append(clip(each.parameters(), 0.5))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            assert scaler.get_scale() == 128
+            if step == 0:
+                close(tpembed.full_state_dict(each), start, rtol=0, atol=0)
+        state = tpembed.full_state_dict(each)
+        results.append((torch.stack(norms), torch.cat([(state[key] - start[key]).flatten() for key in start])))
+    for ours, theirs in zip(*results, strict=True):
+        assert relative_error(ours, theirs) < 0.02
+
+
+@pytest.mark.parametrize(("dp_shard", "fused"), [(1, False), (1, True), (2, True)])
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(dp_shard, fused):
+    run_ranks(fp16_overflow, 2 * dp_shard, args=[dp_shard, fused])
 
 
 def mixed_precision(tp):

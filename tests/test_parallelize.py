@@ -18,6 +18,7 @@ from support import (
 )
 from tiny_models import VOCAB, batch, tiny_config, tiny_model, transformers
 from tpembed.testing import run_ranks
+from training_oracle import gradients
 
 close = torch.testing.assert_close
 
@@ -134,30 +135,45 @@ def test_when_logits_are_returned(logits, expected):
     assert model(inputs["input_ids"], labels=torch.full((4, 12), -100)).loss == 0
 
 
-def test_arguments_of_the_stock_forward():
-    dense, inputs = tiny_model(), batch("cpu")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi3", "gpt2", "opt"])
+def test_arguments_of_the_stock_forward(family):
+    dense, inputs = tiny_model(family), batch("cpu")
     model = copy.deepcopy(dense)
     model.gradient_checkpointing_enable()
     tpembed.parallelize(model, recompute=True)
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
     mask = torch.ones(4, 12, dtype=torch.long)
     mask[1, :3] = 0
+    embeds = torch.randn(4, 12, dense.get_input_embeddings().embedding_dim)
     for extra in (
         {"attention_mask": mask, "num_items_in_batch": 7},
         {"shift_labels": inputs["labels"].flip(1)},
-        {"input_ids": None, "inputs_embeds": torch.randn(4, 12, 32), "return_dict": False},
+        {"input_ids": None, "inputs_embeds": embeds, "return_dict": False},
         {"labels": inputs["labels"][:, -5:], "logits_to_keep": 5},
     ):
         losses = model(**{**inputs, **extra})[0], dense(**{**inputs, **extra})[0]
         close(*losses)
         torch.autograd.backward(losses)
-    assert_same_gradients(model, dense)
+    close(gradients(model), gradients(dense), rtol=1e-4, atol=1e-5)
     close(
         model(**inputs, output_hidden_states=True).hidden_states,
         dense(**inputs, output_hidden_states=True).hidden_states,
     )
-    model.loss_function = lambda logits, **_: logits.mean()
+    model.loss_function = lambda logits, *_, **__: logits.mean()
     close(model(**inputs).loss, dense(**inputs).logits.mean())
+
+
+def test_a_hook_on_the_head_sees_logits():
+    dense, inputs = tiny_model(), batch("cpu")
+    model = tpembed.parallelize(copy.deepcopy(dense))
+    for each in (model, dense):
+        each.lm_head.register_forward_hook(lambda _, __, logits: 3 * logits)
+    close(model(**inputs).loss, dense(**inputs).loss)
+
+
+def test_sequence_parallelism_is_refused():
+    with pytest.raises(NotImplementedError, match="sequence_parallel=True is not supported on a whole model"):
+        tpembed.parallelize(tiny_model(), sequence_parallel=True)
 
 
 def test_changes_only_this_model():
@@ -197,10 +213,13 @@ def shared_mlp():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: tiny_model("granite"), "not GraniteForCausalLM"),
+        (lambda: tiny_model("cohere"), "not CohereForCausalLM; name its parts"),
+        (lambda: transformers.GPT2DoubleHeadsModel(tiny_config("gpt2")), "GPT2DoubleHeadsModel has its own forward"),
+        (lambda: tiny_model("phi3", hidden_act="relu"), r"layers\.0\.mlp"),
         (lambda: nn.Linear(2, 2), "not Linear"),
-        (lambda: tiny_model(hidden_act="relu"), "MLP of layer 0"),
-        (hooked_last_layer, "MLP of layer 1 has hooks"),
+        (lambda: tiny_model(hidden_act="relu"), r"layers\.0\.mlp"),
+        (lambda: tiny_model("opt", layerdrop=0.1), "layerdrop"),
+        (hooked_last_layer, r"layers\.1\.mlp has hooks"),
         (shared_mlp, "up_proj"),
     ],
 )

@@ -1,0 +1,61 @@
+"""Train a LoRA adapter on a tensor-parallel model, and save it in PEFT's format.
+
+torchrun --standalone --nproc-per-node 2 examples/lora.py [--model name_or_folder] [--save adapter]
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from text_data import ByteTokenizer, batches, read_tokens
+
+import tpembed
+from tpembed.integrations.peft import get_peft_model
+
+SEQ_LEN, BATCH_SIZE = 64, 4
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the hub, or a folder")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's help topics)")
+    parser.add_argument("--bytes", action="store_true", help="train on bytes, for a model with no tokenizer")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--tp", type=int, help="default: all the ranks; any others are data-parallel")
+    parser.add_argument("--share-gpu", action="store_true", help="let the ranks share one GPU")
+    parser.add_argument("--save", help="a folder for the adapter")
+    args = parser.parse_args()
+
+    mesh = tpembed.init_mesh(args.tp, share_gpu=args.share_gpu)
+    is_first = dist.get_rank() == 0
+    tokenizer: Any = ByteTokenizer() if args.bytes else transformers.AutoTokenizer.from_pretrained(args.model)
+    tokens = read_tokens(args.text, tokenizer, SEQ_LEN)
+    data = batches(tokens, BATCH_SIZE, SEQ_LEN, torch.Generator().manual_seed(0), mesh)
+
+    model = tpembed.from_pretrained(args.model, mesh, dtype=torch.float32)
+    model = get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = tpembed.data_parallel(model.train(), mesh)
+    optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=2e-3)
+    if is_first:
+        print(tpembed.summary(model))
+
+    for step in range(1, args.steps + 1):
+        ids = next(data)
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        tpembed.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if is_first:
+            print(f"step {step:3}  loss {loss.item():.4f}", flush=True)
+    if args.save:
+        # Every rank calls it, since data parallelism shards the adapter too.
+        model.save_pretrained(args.save, is_main_process=is_first)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,232 @@
+"""LoRA under tensor parallelism, against unmodified PEFT in a single process."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpembed
+from support import assert_equal_across_ranks, run_as_user, seeded_mesh
+from tiny_models import batch, randomised, tiny_model
+from tpembed.testing import run_ranks
+from training_oracle import assert_trains_alike, gradients
+
+peft = pytest.importorskip("peft")
+from tpembed.integrations import peft as sharded_peft  # noqa: E402
+
+close = torch.testing.assert_close
+ORDERS = ["adapter first", "parallelize first"]
+
+
+def lora(**changes):
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(**{**settings, **changes})
+
+
+def adapted(order, base, mesh, config, **options):
+    if order == "adapter first":
+        return tpembed.parallelize(peft.get_peft_model(base, config), mesh, **options)
+    return sharded_peft.get_peft_model(tpembed.parallelize(base, mesh, **options), config)
+
+
+def pair(order, base, mesh, changes, **options):
+    """The sharded model and the plain one, with the same weights and no zero factor."""
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**changes)))
+    model = adapted(order, base, mesh, lora(**changes), **options)
+    model.load_state_dict(dense.state_dict())
+    return model, dense.to("cpu" if mesh is None else mesh.device_type)
+
+
+def trains_and_saves(folder, order, tp, dp_shard, family, changes):
+    mesh, device = seeded_mesh(tp=tp, dp_shard=dp_shard)
+    base = tiny_model(family, attention_bias=True, mlp_bias=True)
+    if order == "adapter first":
+        base.gradient_checkpointing_enable()
+    model, dense = pair(order, base, mesh, changes, recompute=order != "adapter first")
+    assert_trains_alike(tpembed.data_parallel(model, mesh), dense, mesh, steps=2)
+    prompt = {"input_ids": batch(device)["input_ids"][:1, :4], "max_new_tokens": 2}
+    assert torch.equal(model.eval().generate(**prompt), dense.eval().generate(**prompt))
+    model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    close(peft.load_peft_weights(str(folder), device), peft.get_peft_model_state_dict(dense), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("order", "tp", "dp_shard", "family", "changes"),
+    [
+        *((order, 2, dp_shard, "qwen3", {}) for order in ORDERS for dp_shard in (1, 2)),
+        ("parallelize first", 2, 1, "llama", {"bias": "all", "lora_bias": True, "modules_to_save": ["norm"]}),
+        ("parallelize first", 4, 1, "llama", {"target_modules": ["q_proj", "up_proj"], "use_rslora": True}),
+        ("adapter first", 2, 1, "phi3", {}),
+        ("parallelize first", 2, 1, "phi3", {"target_modules": ["qkv_proj", "down_proj"]}),
+        ("parallelize first", 2, 1, "gpt2", {"fan_in_fan_out": True}),
+    ],
+    ids=str,
+)
+def test_trains_and_saves_as_peft_does(order, tp, dp_shard, family, changes, tmp_path):
+    run_ranks(trains_and_saves, tp * dp_shard, args=[tmp_path, order, tp, dp_shard, family, changes])
+
+
+def loads_disables_and_merges(folder):
+    mesh, device = seeded_mesh()
+    ids = batch(device)["input_ids"]
+    model = sharded_peft.from_pretrained(tpembed.from_pretrained(folder / "base", mesh), folder / "adapter")
+    base = type(model.get_base_model()).from_pretrained(folder / "base")
+    dense = peft.PeftModel.from_pretrained(base, folder / "adapter").to(device)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    close(model(ids).logits, dense(ids).logits)
+    with model.disable_adapter(), dense.disable_adapter():
+        close(model(ids).logits, dense(ids).logits)
+    merged, expected = model.merge_and_unload(), dense.merge_and_unload()
+    close(merged(ids).logits, expected(ids).logits)
+    tpembed.checkpoint.export_hf(folder / "merged", merged)
+    close(type(base).from_pretrained(folder / "merged").state_dict(), expected.cpu().state_dict())
+
+
+def test_loads_disables_and_merges(tmp_path):
+    base = tiny_model()
+    base.save_pretrained(tmp_path / "base")
+    randomised(peft.get_peft_model(base, lora())).save_pretrained(tmp_path / "adapter")
+    run_ranks(loads_disables_and_merges, 2, args=[tmp_path])
+
+
+def replicas_stay_equal(order):
+    mesh, device = seeded_mesh()
+    inputs = batch(device)
+    torch.manual_seed(dist.get_rank())
+    model = adapted(order, tiny_model().bfloat16(), mesh, lora(lora_dropout=0.3, init_lora_weights=False))
+    masks = {}
+    for name in ("up_proj", "down_proj"):
+        dropout = model.get_base_model().model.layers[0].mlp.get_submodule(name).lora_dropout["default"]
+        dropout.register_forward_hook(lambda _, __, y, name=name: masks.update({name: (y == 0).flatten().tolist()}))
+    optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
+    for _ in range(2):
+        model(**inputs).loss.backward()
+        optimizer.step()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            assert_equal_across_ranks(parameter)
+    return masks
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_fp32_factors_on_bf16_weights_stay_equal_despite_seeds_and_dropout(order):
+    first, second = run_ranks(replicas_stay_equal, 2, args=[order])
+    assert first["up_proj"] == second["up_proj"] and any(first["up_proj"])
+    assert first["down_proj"] != second["down_proj"]
+
+
+def after_data_parallel():
+    mesh, _ = seeded_mesh(tp=1)
+    with pytest.raises(ValueError, match=r"before tpembed\.data_parallel"):
+        sharded_peft.get_peft_model(tpembed.data_parallel(tpembed.parallelize(tiny_model(), mesh), mesh), lora())
+    model = adapted("parallelize first", tiny_model().bfloat16(), mesh, lora())
+    tpembed.data_parallel(model, mesh, param_dtype=torch.bfloat16)(**batch(mesh.device_type)).loss.backward()
+    assert {grad.dtype for grad in gradients(model).values()} == {torch.float32}
+    with pytest.raises(NotImplementedError, match="cannot be merged after data_parallel"):
+        model.merge_and_unload()
+
+
+def test_bf16_weights_under_fsdp_and_what_must_come_before_it():
+    run_ranks(after_data_parallel, 2)
+
+
+def compiled():
+    mesh, device = seeded_mesh()
+    model, dense = pair("adapter first", tiny_model(num_hidden_layers=1), mesh, {})
+    model.get_base_model().model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    inputs = batch(device)
+    torch.autograd.backward([model(**inputs, use_cache=False).loss, dense(**inputs).loss])
+    close(gradients(model), gradients(dense))
+
+
+def test_an_adapted_layer_compiles_whole():
+    run_ranks(compiled, 2)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_without_a_mesh(order):
+    model, dense = pair(order, tiny_model(), None, {})
+    inputs = batch("cpu")
+    torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
+    close(gradients(model), gradients(dense))
+
+
+def condition(model):
+    return list(model.modules()), [p.requires_grad for p in model.parameters()], set(vars(model))
+
+
+REFUSED = [
+    (lambda: lora(target_modules=["q_proj", "lm_head"]), "PEFT adapts lm_head"),
+    (lambda: lora(target_modules=["embed_tokens"]), r"PEFT adapts model\.embed_tokens"),
+    (lambda: lora(modules_to_save=["lm_head"]), "PEFT adapts lm_head"),
+    (lambda: lora(target_modules=["q_proj"], modules_to_save=["mlp"]), r"layers\.0\.mlp"),
+    (lambda: lora(use_dora=True), "DoraLinearVariant, but only plain LoRA"),
+    (lambda: peft.IA3Config(), "only LoRA, not IA3Config"),
+    (lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "not PromptTuningConfig"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(("config", "message"), REFUSED)
+def test_refusals_in_either_order(config, message):
+    first, second = peft.get_peft_model(tiny_model(), config()), tpembed.parallelize(tiny_model())
+    before = condition(first), condition(second)
+    with pytest.raises(NotImplementedError, match=message):
+        tpembed.parallelize(first)
+    with pytest.raises(NotImplementedError, match=message):
+        sharded_peft.get_peft_model(second, config())
+    assert (condition(first), condition(second)) == before
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "changes", "message"),
+    [
+        ("phi3", {}, {}, "gate_up_proj has been split in two.* before tpembed.parallelize"),
+        ("llama", {}, {"init_lora_weights": "pissa"}, "'pissa' needs whole weights"),
+        ("llama", {}, {"layer_replication": [(0, 2), (0, 1)]}, "layer_replication"),
+        ("llama", {"fp8": True}, {}, "no fp8=True"),
+    ],
+)
+def test_refusals_after_parallelize(family, options, changes, message):
+    model = tpembed.parallelize(tiny_model(family), **options)
+    before = condition(model)
+    with pytest.raises(NotImplementedError, match=message):
+        sharded_peft.get_peft_model(model, lora(**changes))
+    assert condition(model) == before
+
+
+def test_an_adapter_that_peft_alone_adds_later_is_refused():
+    late = peft.get_peft_model(tpembed.parallelize(tiny_model()), lora())
+    second = adapted("adapter first", tiny_model(), None, lora())
+    second.add_adapter("other", lora())
+    for model in (late, second):
+        with pytest.raises(NotImplementedError, match=r"added after tpembed\.parallelize.*integrations\.peft"):
+            model(**batch("cpu"))
+    with pytest.raises(ValueError, match=r"LinearShard.*through tpembed\.integrations\.peft"):
+        peft.get_peft_model(tpembed.parallelize(tiny_model()), lora(target_modules=["up_proj"]))
+
+
+def test_a_wrong_order_of_calls_is_refused():
+    for model, message in (
+        (tiny_model(), "not parallelized"),
+        (adapted("parallelize first", tiny_model(), None, lora()), "already has an adapter"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sharded_peft.get_peft_model(model, lora())
+
+
+def test_the_example(tmp_path):
+    gpu = ["--share-gpu"] if torch.cuda.is_available() else []
+    tiny_model(vocab_size=256).save_pretrained(tmp_path / "base")
+    arguments = ["--model", tmp_path / "base", "--bytes", "--steps", "8", "--save", tmp_path / "adapter", *gpu]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, "--"]
+    run = run_as_user([*torchrun, "examples/lora.py", *arguments])
+    assert run.returncode == 0, run.stderr
+    losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
