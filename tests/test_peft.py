@@ -221,10 +221,12 @@ def test_a_wrong_order_of_calls_is_refused():
 def test_the_example(tmp_path):
     gpu = ["--share-gpu"] if torch.cuda.is_available() else []
     tiny_model(vocab_size=256).save_pretrained(tmp_path / "base")
-    arguments = ["--model", tmp_path / "base", "--bytes", "--steps", "8", "--save", tmp_path / "adapter", *gpu]
+    # Every batch is the same, so the loss must fall.
+    (tmp_path / "text").write_text("a" * 100)
+    paths = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--save", tmp_path / "adapter"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, "--"]
-    run = run_as_user([*torchrun, "examples/lora.py", *arguments])
+    run = run_as_user([*torchrun, "examples/lora.py", *paths, "--bytes", "--steps", "3", *gpu])
     assert run.returncode == 0, run.stderr
     losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0]
