@@ -1,0 +1,206 @@
+"""tpembed's Trainer on several ranks, against the stock one in one process."""
+
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpembed
+from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, launch, new_model, samples
+from support import run_python
+from tiny_models import transformers
+from tpembed.integrations._trainer_private import PrivateOverrides
+from tpembed.integrations.accelerate import mesh_from_config
+from tpembed.integrations.transformers import Trainer
+from tpembed.testing import run_ranks
+
+# Within the second epoch, whose order differs from the first's.
+SAVED_STEP = 4
+FIGURES = ("loss", "grad_norm", "learning_rate", "num_input_tokens_seen")
+
+
+def arguments(folder, replicas=1, **changes):
+    forget_accelerate()
+    settings = {
+        "per_device_train_batch_size": 4 // replicas,
+        "per_device_eval_batch_size": 4 // replicas,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.01,
+        # A large eps keeps the gradients' scale visible in the weights.
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "save_steps": SAVED_STEP,
+        "include_num_input_tokens_seen": "non_padding",
+        "disable_tqdm": True,
+        "use_cpu": not torch.cuda.is_available(),
+    }
+    return transformers.TrainingArguments(str(folder), **{**settings, **changes})
+
+
+def new_trainer(folder, layout, seed=0, **changes):
+    """`layout` is `(tp, dp_shard)`, or `None` for the stock trainer."""
+    data = {"train_dataset": samples(), "eval_dataset": samples(8)}
+    if layout is None:
+        return transformers.Trainer(new_model(seed), arguments(folder, use_cpu=True, **changes), **data)
+    tp, dp_shard = layout
+    if dp_shard > 1:
+        changes["parallelism_config"] = accelerate.ParallelismConfig(tp_size=tp, dp_shard_size=dp_shard)
+        mesh = mesh_from_config(changes["parallelism_config"])
+    else:
+        mesh = tpembed.init_mesh(tp)
+    args = arguments(folder, tpembed.data_rank(mesh)[1], **changes)
+    return Trainer(tpembed.parallelize(new_model(seed), mesh), args, **data)
+
+
+def train(folder, layout=None, resume=None, **changes):
+    trainer = new_trainer(folder, layout, seed=int(resume is not None), **changes)
+    # Evaluation prepares the model too, but must not keep training from making it data-parallel.
+    trainer.evaluate()
+    trainer.train(resume_from_checkpoint=resume)
+    steps = [[entry[name] for name in FIGURES] for entry in trainer.state.log_history if "loss" in entry]
+    trainer.save_model()
+    return {
+        "steps": steps[SAVED_STEP if resume else 0 :],
+        "weights": tpembed.full_state_dict(trainer.model),
+        "eval_loss": trainer.evaluate()["eval_loss"],
+        "logits": torch.from_numpy(trainer.predict(samples(7)).predictions),
+        "flos": trainer.state.total_flos,
+    }
+
+
+def stock_run(folder, **changes):
+    run = train(folder, **changes)
+    forget_accelerate()
+    assert all(norm > 0.5 for _, norm, *_ in run["steps"])
+    return run
+
+
+def assert_same_results(run, stock, first_step=0):
+    assert_same_run(run, stock, first_step)
+    assert (run["eval_loss"], run["flos"]) == pytest.approx((stock["eval_loss"], stock["flos"]), rel=1e-5)
+    torch.testing.assert_close(run["logits"], stock["logits"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return stock_run(tmp_path_factory.mktemp("stock"))
+
+
+@pytest.mark.parametrize(
+    ("saving", "resuming"),
+    [((2, (2, 1)), (4, (2, 1))), ((4, (2, 2)), (2, (2, 1)))],
+    ids=["tp2_then_replicate2_tp2", "shard2_tp2_then_tp2"],
+)
+def test_training_saving_and_resuming_match_one_process(stock, tmp_path, saving, resuming):
+    ranks, layout = saving
+    for run in run_ranks(train, ranks, args=[tmp_path, layout]):
+        assert_same_results(run, stock)
+    for folder in (tmp_path, tmp_path / "checkpoint-6"):
+        exported = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(dict(exported.state_dict()), run["weights"], rtol=0, atol=0)
+    ranks, layout = resuming
+    saved = str(tmp_path / f"checkpoint-{SAVED_STEP}")
+    for run in run_ranks(train, ranks, args=[tmp_path / "resumed", layout, saved]):
+        assert_same_results(run, stock, SAVED_STEP)
+
+
+def test_smoothing_recomputation_and_the_best_model_match_one_process(tmp_path):
+    # The "best" model is then the first one saved, and not the last.
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}
+    changes = {"label_smoothing_factor": 0.1, "gradient_checkpointing": True, "save_only_model": True, **best}
+    changes.update(save_steps=1, max_steps=3, save_total_limit=1, learning_rate=0.03)
+    stock = stock_run(tmp_path / "stock", **changes)
+    (kept,) = (path.name for path in (tmp_path / "stock").glob("checkpoint-*"))
+    assert kept != "checkpoint-3"
+    for run in run_ranks(train, 4, args=[tmp_path / "ours", (2, 1)], kwargs=changes):
+        assert_same_results(run, stock)
+    assert [path.name for path in (tmp_path / "ours").glob("checkpoint-*")] == [kept]
+
+
+def test_bf16_follows_fp32(stock, tmp_path):
+    run, *_ = run_ranks(train, 4, args=[tmp_path, (2, 2)], kwargs={"bf16": True, "save_strategy": "no"})
+    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=1e-5)
+    torch.testing.assert_close(torch.tensor(run["steps"]), torch.tensor(stock["steps"]), rtol=0.05, atol=0)
+
+
+class Reseed(transformers.TrainerCallback):
+    def on_epoch_begin(self, *args, **kwargs):
+        torch.manual_seed(dist.get_rank())
+
+
+def train_on_random_data(folder):
+    """The model raises if its peers get different batches."""
+    for resume in (None, str(folder / "checkpoint-1")):
+        trainer = new_trainer(folder, (2, 1), per_device_train_batch_size=2, save_steps=1, max_steps=2)
+        trainer.train_dataset = NoisySamples()
+        trainer.add_callback(Reseed())
+        assert trainer.train(resume).global_step == 2
+
+
+def test_peers_share_random_data_also_after_resuming(tmp_path):
+    run_ranks(train_on_random_data, 2, args=[tmp_path])
+
+
+def refuse(folder):
+    model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
+    for name, value in {
+        "optim": "adafactor",
+        "neftune_noise_alpha": 5.0,
+        "use_liger_kernel": True,
+        "auto_find_batch_size": True,
+        "save_on_each_node": True,
+        "bf16_full_eval": True,
+        "average_tokens_across_devices": False,
+        "train_sampling_strategy": "batch_rebalance",
+        "fsdp": True,
+    }.items():
+        with pytest.raises(NotImplementedError, match=f"does not support {name}"):
+            Trainer(model, arguments(folder, **{name: value}))
+    with pytest.raises(NotImplementedError, match="model_init"):
+        Trainer(model_init=new_model, args=arguments(folder))
+    with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):
+        Trainer(model, arguments(folder, parallelism_config=accelerate.ParallelismConfig(dp_shard_size=2)))
+    with pytest.raises(ValueError, match="use_cpu=True"):
+        Trainer(model, arguments(folder, use_cpu=torch.cuda.is_available()))
+    with pytest.raises(FileNotFoundError, match="Only a checkpoint that tpembed's Trainer saved"):
+        Trainer(model, arguments(folder), train_dataset=samples()).train(str(folder))
+    with pytest.raises(ValueError, match="is not sharded"):
+        args = arguments(folder, parallelism_config=accelerate.ParallelismConfig(tp_size=2))
+        Trainer(new_model(), args, train_dataset=samples()).train()
+
+
+def test_what_cannot_work_is_refused_on_every_rank(tmp_path):
+    run_ranks(refuse, 2, args=[tmp_path])
+
+
+def test_private_names_are_where_they_were():
+    source = inspect.getsource(transformers.Trainer)
+    overridden = [name for name in vars(PrivateOverrides) if re.match("_[a-z]", name)]
+    assert overridden
+    for name in overridden:
+        assert f"def {name}(" in source and f"self.{name}(" in source, name
+        ours, theirs = (inspect.signature(getattr(each, name)) for each in (PrivateOverrides, transformers.Trainer))
+        assert name == "_run_epoch" or len(ours.parameters) == len(theirs.parameters), name
+    needed = {"epoch", "train_dataloader", "epochs_trained", "steps_trained_in_current_epoch"}
+    assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
+    assert "state_dict" in inspect.signature(transformers.Trainer._save).parameters
+    assert "self._loss_shifts_labels =" in source
+
+
+def test_importing_tpembed_imports_neither_package():
+    run = run_python("-c", "import sys, tpembed; print({'accelerate', 'transformers'} & set(sys.modules))")
+    assert run.stdout.strip() == "set()", run.stderr
+
+
+def test_the_example_under_accelerate_launch(tmp_path):
+    options = ["--max_steps", "4", "--logging_steps", "1", "--per_device_train_batch_size", "2"]
+    output = launch("examples/trainer.py", "--output_dir", tmp_path, *options)
+    first, *_, evaluated = map(float, re.findall(r"'(?:eval_)?loss': '?([0-9.]+)", output))
+    assert evaluated < 0.9 * first
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).config.vocab_size == 256
+    assert (tmp_path / "checkpoint-4/tpembed-checkpoint.json").is_file()

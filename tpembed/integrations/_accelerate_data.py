@@ -1,0 +1,92 @@
+"""Batches that TP peers share, and results that count each replica once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import recursively_apply, send_to_device
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+
+from tpembed.distributed._collectives import stack_ranks
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+
+
+class SharedBatches(DataLoaderShard):
+    """A prepared loader that gives all TP peers the first one's batches."""
+
+    def __init__(self, loader: Any, layout: Layout) -> None:
+        # One state for both, since the accelerator saves and restores the loader that it made.
+        self.__dict__ = vars(loader)
+        self._layout = layout
+
+    def __iter__(self) -> Iterator[Any]:
+        return from_first_peer(super().__iter__(), self._layout, self.device)
+
+
+def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:
+    """Equal indices would not be enough: a dataset or collator may draw random numbers, and workers' seeds differ."""
+    for batch in batches:
+        if layout.size > 1:
+            # A pickled GPU tensor would arrive on the sender's GPU.
+            parcel = [send_to_device(batch, "cpu") if layout.rank == 0 else None]
+            dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=layout.device(None))
+            if layout.rank > 0:
+                batch = parcel[0] if device is None else send_to_device(parcel[0], device)
+        yield batch
+
+
+def check_batches_agree(model: nn.Module, layout: Layout) -> None:
+    """Make the model raise if TP peers pass it different ids, as they may from a loader that was not prepared."""
+    if layout.size > 1 and "_tpembed_batch_layout" not in vars(model):
+        vars(model)["_tpembed_batch_layout"] = layout
+        model.register_forward_pre_hook(_compare_with_peers, with_kwargs=True)
+
+
+@torch.compiler.disable
+def _compare_with_peers(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # The host waits for the answer, which each step of `generate` should not have to.
+    if not model.training and kwargs.get("labels") is None:
+        return
+    layout = vars(model)["_tpembed_batch_layout"]
+    checksum = torch.zeros((), dtype=torch.int64, device=layout.device(None))
+    for value in tree_leaves((args, [kwargs[name] for name in sorted(kwargs)])):
+        if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):
+            places = torch.arange(1, value.numel() + 1, device=value.device)
+            weights = places * places * 2654435761 % 2147483647
+            checksum = checksum * 1000003 + ((value.flatten().long() + 1) * weights).sum().to(checksum.device)
+    if (stack_ranks(checksum, layout.group, layout.size) != checksum).any():
+        raise ValueError(
+            f"ranks {dist.get_process_group_ranks(layout.group)} share the model's layers but got different batches; "
+            "read from the loader that accelerator.prepare returns, or split the data by tpembed.data_rank(mesh)"
+        )
+
+
+def gather_over_replicas(data: Any, mesh: DeviceMesh, as_objects: bool, keep: int | None) -> Any:
+    """The replicas' tensors joined along their first dimension, or their lists joined, cut to `keep` items."""
+    groups = [mesh.get_group(dim) for dim in reversed(DATA_DIMS) if mesh[dim].size() > 1]
+    leaves: list[Any] = []
+    recursively_apply(leaves.append, data, test_type=_is_leaf)
+    if as_objects or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        for group in groups:
+            parts: list[Any] = [None] * group.size()
+            dist.all_gather_object(parts, data, group=group)
+            data = [item for part in parts for item in part]
+        return data if keep is None else data[:keep]
+
+    def join(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        for group in groups:
+            tensor = stack_ranks(tensor.detach().to(mesh_device(mesh)), group, group.size()).flatten(0, 1)
+        return tensor[:keep]
+
+    return recursively_apply(join, data)
+
+
+def _is_leaf(value: Any) -> bool:
+    """`recursively_apply` asks only about what is not a container."""
+    return True

@@ -1,0 +1,75 @@
+"""Optimizers and schedulers that were built with no thought of sharding."""
+
+from collections import defaultdict
+from typing import Any
+
+from accelerate.scheduler import AcceleratedScheduler
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+
+def point_at(optimizer: Optimizer, models: list[nn.Module], replacements: Any) -> None:
+    """Give the optimizer the parameters that `data_parallel` put in the place of its own."""
+    known = {id(parameter) for model in models for parameter in model.parameters()}
+    for group in optimizer.param_groups:
+        for old in group["params"]:
+            new = replacements.get(old, old)
+            if id(new) not in known:
+                raise ValueError(
+                    f"the optimizer has a parameter of shape {tuple(old.shape)} that no prepared model does; build the "
+                    "optimizer after tpembed.parallelize, and prepare it with its model or after it"
+                )
+            if new is not old and optimizer.state.get(old):
+                raise ValueError(
+                    f"this {type(optimizer).__name__} already has state for parameters that data parallelism "
+                    "replaces; call tpembed.data_parallel(model, mesh) before the optimizer is built"
+                )
+    for group in optimizer.param_groups:
+        group["params"] = [replacements.get(old, old) for old in group["params"]]
+
+
+class StepByMesh:
+    """Fused and foreach steps refuse a group that mixes meshes, so groups are split, but only during a step.
+
+    Schedulers and checkpoints then see the user's own groups, whatever the layout.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._groups: list[dict[str, Any]] | None = None
+        optimizer.register_step_pre_hook(self._split)
+        optimizer.register_step_post_hook(self._join)
+
+    def _split(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        # A step that raised has left them split.
+        self._join(optimizer, args, kwargs)
+        self._groups, self._parts = optimizer.param_groups, []
+        for group in self._groups:
+            by_mesh = defaultdict(list)
+            for parameter in group["params"]:
+                by_mesh[parameter.device_mesh if isinstance(parameter, DTensor) else None].append(parameter)
+            self._parts += [(group, {**group, "params": parameters}) for parameters in by_mesh.values()]
+        optimizer.param_groups = [part for _, part in self._parts]
+
+    def _join(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if self._groups is None:
+            return
+        # Some optimizers count their steps in the group.
+        for group, part in self._parts:
+            group.update(part, params=group["params"])
+        optimizer.param_groups, self._groups = self._groups, None
+
+
+class ReplicaScheduler(AcceleratedScheduler):
+    """Accelerate advances a schedule once for each process, as each reads a batch. Here only each replica does."""
+
+    def __init__(self, stock: AcceleratedScheduler, replicas: int) -> None:
+        super().__init__(stock.scheduler, stock.optimizers, stock.step_with_optimizer, split_batches=True)
+        self._repeats = replicas if stock.step_with_optimizer and not stock.split_batches else 1
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        for _ in range(self._repeats if self.gradient_state.sync_gradients else 1):
+            # Padded last batches can carry OneCycleLR past its end, where it raises.
+            if not hasattr(self.scheduler, "total_steps") or self.scheduler.last_epoch < self.scheduler.total_steps:
+                super().step(*args, **kwargs)

@@ -1,0 +1,40 @@
+"""Every private name of other packages that the Accelerate integration uses.
+
+They are Accelerate's `_models`, `_optimizers`, `_is_accelerate_prepared` and `_original_forward`, and PyTorch's
+`DeviceMesh._get_root_mesh`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    return list(accelerator._models)
+
+
+@contextmanager
+def optimizers_withheld(accelerator: Any) -> Iterator[list[Any]]:
+    """Take the prepared optimizers away for a while. No hook can keep `save_state` and `load_state` off them."""
+    optimizers, accelerator._optimizers = accelerator._optimizers, []
+    try:
+        yield optimizers
+    finally:
+        accelerator._optimizers = optimizers
+
+
+def mark_prepared(optimizer: Any) -> None:
+    """Accelerate then registers the optimizer again if need be, and does not wrap it again."""
+    optimizer._is_accelerate_prepared = True
+
+
+def remove_autocast(model: nn.Module) -> None:
+    if forward := vars(model).pop("_original_forward", None):
+        model.forward = forward
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()

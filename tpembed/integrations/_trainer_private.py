@@ -1,0 +1,88 @@
+"""Every private name of `transformers.Trainer` that tpembed overrides or uses. It has no public way to do these."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from tpembed import checkpoint, full_state_dict
+from tpembed.checkpoint._folder import read_manifest
+from tpembed.checkpoint._save import absolute
+from tpembed.distributed._layout import Layout
+from tpembed.integrations._accelerate_data import from_first_peer
+
+
+class PrivateOverrides(transformers.Trainer):
+    __resuming_mid_epoch = False
+    label_smoother: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The stock trainer knows a causal model by its class's name, which FSDP changes.
+        if self.label_smoother is not None and self._loss_shifts_labels:
+            self.label_smoother = functools.partial(self.label_smoother, shift_labels=True)
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """Sharding has placed the model, and `prepare` places one that is not sharded."""
+
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        # The stock clipping for such gradients knows only one-dimensional meshes. The accelerator's knows all.
+        return False
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        before = self.state.num_input_tokens_seen
+        super()._track_num_input_tokens(inputs)
+        self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self.get_tp_size()
+
+    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
+        # To skip batches, the stock method builds another loader. That one neither passes the epoch down to a
+        # replica's sampler nor shares its batches among TP peers.
+        self.__resuming_mid_epoch = epoch == options["epochs_trained"] and options["steps_trained_in_current_epoch"] > 0
+        if hasattr(train_dataloader, "set_epoch"):
+            train_dataloader.set_epoch(epoch)
+        super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **options)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        if self.__resuming_mid_epoch:
+            epoch_iterator = from_first_peer(epoch_iterator, Layout.of(self.accelerator.mesh), device)
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            folder = os.path.join(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            checkpoint.save(folder, self.model)
+        super()._save_checkpoint(model, trial)
+        # The first rank writes the trainer's state last, and the others may be about to read it.
+        self.accelerator.wait_for_everyone()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler.state_dict()}
+        checkpoint.save(output_dir, self.model, self.optimizer.optimizer, extra=extra)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Only checks the folder. The weights are loaded with the optimizer, once that exists."""
+        try:
+            read_manifest(absolute(resume_from_checkpoint))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{error}. Only a checkpoint that tpembed's Trainer saved without save_only_model can be resumed; "
+                "to start from another's weights, load them with tpembed.from_pretrained"
+            ) from error
+
+    def _load_optimizer_and_scheduler(self, folder: str) -> None:
+        extra = checkpoint.load(folder, self.model, self.optimizer.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        checkpoint.load(self.state.best_model_checkpoint, self.model)
+
+
+def save_gathered(trainer: Any, folder: str) -> None:
+    """Save as the stock trainer does, from whole tensors on the first rank."""
+    state = full_state_dict(trainer.model, rank0_only=True)
+    if trainer.args.should_save:
+        trainer._save(folder, state_dict=state)

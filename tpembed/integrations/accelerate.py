@@ -1,0 +1,199 @@
+"""Hugging Face Accelerate for models that tpembed has sharded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.weak import WeakTensorKeyDictionary
+
+import tpembed
+from tpembed.checkpoint._model import unwrapped
+from tpembed.distributed._layout import Layout
+from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
+from tpembed.integrations._accelerate_data import SharedBatches, check_batches_agree, gather_over_replicas
+from tpembed.integrations._accelerate_mesh import check_sharded_on, choose_mesh, config_of, mesh_from_config
+from tpembed.integrations._accelerate_optimizers import ReplicaScheduler, StepByMesh, point_at
+
+__all__ = ["Accelerator", "mesh_from_config"]
+
+
+class Accelerator(accelerate.Accelerator):
+    """`accelerate.Accelerator` for tensor-parallel models, on GPUs or CPUs. Shard the model on its `mesh`.
+
+    Args:
+        mesh: A mesh from `tpembed.init_mesh`. By default, the one that `parallelism_config` describes.
+        parallelism_config: By default, that of `accelerate launch`.
+        **options: For `accelerate.Accelerator`.
+    """
+
+    def __init__(
+        self,
+        *,
+        mesh: DeviceMesh | None = None,
+        parallelism_config: accelerate.ParallelismConfig | None = None,
+        **options: Any,
+    ) -> None:
+        _accelerate_settings.check_options(options)
+        self.mesh = choose_mesh(mesh, parallelism_config, options)
+        self._config, self._layout = config_of(self.mesh), Layout.of(self.mesh)
+        self._replicas = tpembed.data_rank(self.mesh)[1]
+        self._replacements = WeakTensorKeyDictionary()
+        self._saving_state = False
+        super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
+
+    # The stock class reads these two from state that keeps the values of the process's first accelerator.
+    @property
+    def parallelism_config(self) -> accelerate.ParallelismConfig:
+        return self._config
+
+    @property
+    def torch_device_mesh(self) -> DeviceMesh:
+        return self.mesh
+
+    @property
+    def multi_device(self) -> bool:
+        """CPU ranks count too, so that a `ParallelismConfig` is accepted for them."""
+        return self.use_distributed
+
+    def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
+        placements = [None] * len(args) if device_placement is None else device_placement
+        if len(placements) != len(args):
+            raise ValueError(f"device_placement has {len(placements)} entries for {len(args)} objects")
+        # An optimizer needs its model's final parameters, and a scheduler its prepared optimizer.
+        stages: list[tuple[type, Any]] = [
+            (nn.Module, self.prepare_model),
+            (torch.utils.data.DataLoader, self.prepare_data_loader),
+            (torch.optim.Optimizer, self.prepare_optimizer),
+            (torch.optim.lr_scheduler.LRScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler)),
+        ]
+        prepared = list(args)
+        for kind, prepare in stages:
+            for number, item in enumerate(args):
+                if isinstance(item, kind):
+                    prepared[number] = prepare(item, placements[number])
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        """A model that is to be trained must be sharded already, and goes through `tpembed.data_parallel`."""
+        inner = unwrapped(model)
+        if not evaluation_mode and any(parameter.requires_grad for parameter in inner.parameters()):
+            check_sharded_on(inner, self.mesh)
+            if not isinstance(inner, FSDPModule):
+                before = dict(inner.named_parameters())
+                for name, parameter in tpembed.data_parallel(inner, self.mesh).named_parameters():
+                    if parameter is not before[name]:
+                        self._replacements[before[name]] = parameter
+        check_batches_agree(inner, self._layout)
+        # Evaluation mode leaves out only DistributedDataParallel, and checks meant for transformers' own sharding.
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        point_at(optimizer, _accelerate_private.prepared_models(self), self._replacements)
+        if not isinstance(optimizer, AcceleratedOptimizer):
+            StepByMesh(optimizer)
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        _accelerate_private.mark_prepared(prepared)
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if isinstance(scheduler, ReplicaScheduler):
+            return scheduler
+        return ReplicaScheduler(super().prepare_scheduler(scheduler), self._replicas)
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
+        """Replicas get different batches, and TP peers the same."""
+        if isinstance(data_loader, SharedBatches):
+            return data_loader
+        _accelerate_settings.check_loader_options(self.dataloader_config, self._replicas)
+        # Left open, it means yes for an iterable dataset.
+        self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
+        return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        rest = super().skip_first_batches(dataloader, num_batches)
+        return SharedBatches(rest, self._layout) if isinstance(dataloader, SharedBatches) else rest
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with tpembed.no_sync(model):
+            yield
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        return tpembed.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach=False)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Each sample once: without the copies that TP peers hold, or those that pad the last batch."""
+        padded = self.gradient_state.end_of_dataloader and self.gradient_state.remainder > 0
+        keep = self.gradient_state.remainder if padded else None
+        return gather_over_replicas(input_data, self.mesh, use_gather_object, keep)
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        if self._layout.size > 1:
+            raise NotImplementedError(
+                "split_between_processes would give TP peers different inputs; split by tpembed.data_rank(mesh)"
+            )
+        return super().split_between_processes(inputs, apply_padding)
+
+    def wait_for_everyone(self) -> None:
+        # The stock barrier takes the local rank for the GPU's number, which fails for ranks that share one.
+        dist.barrier(device_ids=[torch.cuda.current_device()] if self.mesh.device_type == "cuda" else None)
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        # The stock method would strip the fused forward along with autocast.
+        if not keep_fp32_wrapper:
+            _accelerate_private.remove_autocast(unwrapped(model))
+        return super().unwrap_model(model, True, keep_torch_compile)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole CPU tensors on the main process, and an empty dict on the others. Call it on every rank."""
+        if self._saving_state:
+            return model.state_dict()
+        return tpembed.full_state_dict(unwrapped(model), rank0_only=True)
+
+    def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any) -> Any:
+        """Models and optimizers go into tpembed checkpoints, which load at any layout. Call it on every rank."""
+
+        def save_shards(models: list[nn.Module], weights: list[Any], folder: str) -> None:
+            weights.clear()
+            _accelerate_state.save(folder, models, optimizers, self.step)
+
+        self._saving_state = True
+        try:
+            with (
+                _accelerate_private.optimizers_withheld(self) as optimizers,
+                self.register_save_state_pre_hook(save_shards),
+            ):
+                location = super().save_state(output_dir, safe_serialization, **options)
+        finally:
+            self._saving_state = False
+        self.wait_for_everyone()
+        return location
+
+    def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **options: Any) -> None:
+        if unknown := sorted(options.keys() - {"map_location"}):
+            raise NotImplementedError(f"tpembed's load_state does not support {', '.join(unknown)}")
+
+        def load_shards(models: list[nn.Module], folder: str) -> None:
+            models.clear()
+            self.step = _accelerate_state.load(folder, _accelerate_private.prepared_models(self), optimizers)
+
+        with (
+            _accelerate_private.optimizers_withheld(self) as optimizers,
+            self.register_load_state_pre_hook(load_shards),
+        ):
+            super().load_state(input_dir, load_kwargs)

@@ -1,0 +1,86 @@
+"""`transformers.Trainer` for models that tpembed has sharded."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from tpembed import checkpoint
+from tpembed.integrations._accelerate_mesh import mesh_of
+from tpembed.integrations._trainer_private import PrivateOverrides, save_gathered
+from tpembed.integrations._trainer_settings import accelerator_options, check_arguments
+from tpembed.integrations.accelerate import Accelerator
+from tpembed.nn import VocabParallelEmbedding
+
+__all__ = ["Trainer"]
+
+
+class Trainer(PrivateOverrides):
+    """`transformers.Trainer`, with the same arguments, for a model from `tpembed.parallelize` or `from_pretrained`.
+
+    It trains on the model's mesh. Batch sizes are those of a data-parallel replica. Call its methods on every rank.
+    """
+
+    optimizer: Any
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.model is None:
+            raise NotImplementedError("tpembed's Trainer does not support model_init; pass a sharded model")
+        check_arguments(self.args)
+        self.accelerator = Accelerator(mesh=mesh_of(self.model), **accelerator_options(self.args))
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = False
+
+    def get_tp_size(self) -> int:
+        return self.accelerator.mesh["tp"].size()
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            optimizer = super().create_optimizer(model)
+            # transformers may split groups by mesh, and a scheduler's state would then fit only this layout.
+            optimizer.param_groups = _merged(optimizer.param_groups)
+        return self.optimizer
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        """This rank's share. As in the stock count, lookups are free."""
+        if not (operations := super().floating_point_ops(inputs)):
+            return 0
+        counted = self.model.num_parameters(exclude_embeddings=True)
+        tables = sum(each.weight.numel() for each in self.model.modules() if isinstance(each, VocabParallelEmbedding))
+        return operations // counted * (counted - tables) / self.get_tp_size()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a folder that loads without tpembed. Call it on every rank."""
+        folder = self.args.output_dir if output_dir is None else output_dir
+        if isinstance(self.model, transformers.PreTrainedModel):
+            checkpoint.export_hf(folder, self.model)
+            if self.args.should_save:
+                self._save_companions(folder)
+        else:
+            save_gathered(self, folder)
+        self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_companions(self, folder: str) -> None:
+        for tokenizer in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+                break
+        torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
+
+
+def _merged(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One group for each run of groups that have the same options."""
+    merged: list[dict[str, Any]] = []
+    for group in groups:
+        if merged and {**merged[-1], "params": None} == {**group, "params": None}:
+            merged[-1]["params"] += group["params"]
+        elif group["params"]:
+            merged.append(group)
+    return merged
