@@ -34,6 +34,8 @@ class Accelerator(accelerate.Accelerator):
         **options: For `accelerate.Accelerator`.
     """
 
+    dataloader_config: accelerate.DataLoaderConfiguration
+
     def __init__(
         self,
         *,
