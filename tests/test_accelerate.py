@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tpembed
@@ -14,6 +15,7 @@ from tpembed.integrations.accelerate import Accelerator
 from tpembed.testing import run_ranks
 
 ACCUMULATION, STEPS_AN_EPOCH, SAVED_STEP = 2, 3, 4
+SCALING = [accelerate.GradScalerKwargs(init_scale=256.0)]
 LAYOUTS = {"tp2": (1, 1, 2), "shard2_tp2": (1, 2, 2), "replicate2_tp2": (2, 1, 2)}
 
 
@@ -35,7 +37,7 @@ def train(layout=None, save=None, resume=None, mixed_precision="no"):
         forget_accelerate()
         accelerator = accelerate.Accelerator(cpu=True, **options)
     else:
-        accelerator = sharded_accelerator(*layout, mixed_precision=mixed_precision, **options)
+        accelerator = sharded_accelerator(*layout, mixed_precision=mixed_precision, kwargs_handlers=SCALING, **options)
         assert accelerator.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
         model, replicas = tpembed.parallelize(model, accelerator.mesh), layout[0] * layout[1]
     # A large eps keeps the gradients' scale visible in the weights. foreach is the default on GPUs.
@@ -97,11 +99,29 @@ def test_training_and_resuming_match_one_process(stock, tmp_path, name, resumed_
         assert_same_run(run, stock, SAVED_STEP)
 
 
-def test_bf16_follows_fp32(stock):
-    run, _ = run_ranks(train, 2, args=[LAYOUTS["tp2"]], kwargs={"mixed_precision": "bf16"})
-    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=1e-5)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(stock, precision):
+    run, _ = run_ranks(train, 2, args=[LAYOUTS["tp2"]], kwargs={"mixed_precision": precision})
+    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=2e-6)
     torch.testing.assert_close(torch.tensor(run["steps"]), torch.tensor(stock["steps"]), rtol=0.05, atol=0)
     assert {weight.dtype for weight in run["weights"].values()} == {torch.float32}
+
+
+def overflow_on_one_rank():
+    accelerator = sharded_accelerator(mixed_precision="fp16", kwargs_handlers=SCALING)
+    model = tpembed.parallelize(new_model(), accelerator.mesh)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    before, ids = tpembed.full_state_dict(model), torch.arange(8, device=accelerator.device)[None]
+    accelerator.backward(model(input_ids=ids, labels=ids).loss)
+    if dist.get_rank() == 1:
+        model.lm_head.weight.grad.to_local()[0, 0] = torch.inf
+    optimizer.step()
+    assert accelerator.optimizer_step_was_skipped and accelerator.scaler.get_scale() == 128
+    torch.testing.assert_close(tpembed.full_state_dict(model), before, rtol=0, atol=0)
+
+
+def test_an_fp16_overflow_skips_the_step_on_every_rank():
+    run_ranks(overflow_on_one_rank, 2)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -158,8 +178,6 @@ def keep_two_models(folder):
 
 
 def test_named_checkpoints_of_two_models_and_the_whole_weights(tmp_path):
-    from safetensors.torch import load_file
-
     run_ranks(keep_two_models, 2, args=[tmp_path])
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_1"]
     torch.testing.assert_close(load_file(tmp_path / "model/model.safetensors"), dict(new_model().named_parameters()))

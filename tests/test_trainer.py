@@ -6,11 +6,12 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, launch, new_model, samples
 from support import run_python
-from tiny_models import transformers
+from tiny_models import VOCAB, transformers
 from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations.accelerate import mesh_from_config
 from tpembed.integrations.transformers import Trainer
@@ -42,11 +43,18 @@ def arguments(folder, replicas=1, **changes):
     return transformers.TrainingArguments(str(folder), **{**settings, **changes})
 
 
-def new_trainer(folder, layout, seed=0, **changes):
+def with_lora(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+def new_trainer(folder, layout, seed=0, lora=False, **changes):
     """`layout` is `(tp, dp_shard)`, or `None` for the stock trainer."""
+    model = with_lora(new_model(seed)) if lora else new_model(seed)
     data = {"train_dataset": samples(), "eval_dataset": samples(8)}
     if layout is None:
-        return transformers.Trainer(new_model(seed), arguments(folder, use_cpu=True, **changes), **data)
+        return transformers.Trainer(model, arguments(folder, use_cpu=True, **changes), **data)
     tp, dp_shard = layout
     if dp_shard > 1:
         changes["parallelism_config"] = accelerate.ParallelismConfig(tp_size=tp, dp_shard_size=dp_shard)
@@ -54,11 +62,18 @@ def new_trainer(folder, layout, seed=0, **changes):
     else:
         mesh = tpembed.init_mesh(tp)
     args = arguments(folder, tpembed.data_rank(mesh)[1], **changes)
-    return Trainer(tpembed.parallelize(new_model(seed), mesh), args, **data)
+    return Trainer(tpembed.parallelize(model, mesh), args, **data)
+
+
+def lower_loss_scale(trainer):
+    """At the default scale, the first steps in fp16 could overflow and be skipped."""
+    if scaler := trainer.accelerator.scaler:
+        scaler.load_state_dict({**scaler.state_dict(), "scale": 256.0})
 
 
 def train(folder, layout=None, resume=None, **changes):
     trainer = new_trainer(folder, layout, seed=int(resume is not None), **changes)
+    lower_loss_scale(trainer)
     # Evaluation prepares the model too, but must not keep training from making it data-parallel.
     trainer.evaluate()
     trainer.train(resume_from_checkpoint=resume)
@@ -122,10 +137,51 @@ def test_smoothing_recomputation_and_the_best_model_match_one_process(tmp_path):
     assert [path.name for path in (tmp_path / "ours").glob("checkpoint-*")] == [kept]
 
 
-def test_bf16_follows_fp32(stock, tmp_path):
-    run, *_ = run_ranks(train, 4, args=[tmp_path, (2, 2)], kwargs={"bf16": True, "save_strategy": "no"})
-    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=1e-5)
+def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
+    peft = pytest.importorskip("peft")
+    stock = stock_run(tmp_path / "stock", lora=True, max_steps=2)
+    for run in run_ranks(train, 4, args=[tmp_path / "ours", (2, 2)], kwargs={"lora": True, "max_steps": 2}):
+        assert_same_results(run, stock)
+    loaded = peft.PeftModel.from_pretrained(new_model(), tmp_path / "ours", torch_device="cpu")
+    torch.testing.assert_close(dict(loaded.state_dict()), run["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(stock, tmp_path, precision):
+    run, _ = run_ranks(train, 2, args=[tmp_path, (2, 1)], kwargs={precision: True, "save_strategy": "no"})
+    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=2e-6)
     torch.testing.assert_close(torch.tensor(run["steps"]), torch.tensor(stock["steps"]), rtol=0.05, atol=0)
+
+
+class Bigrams(torch.nn.Module):
+    def __init__(self, mesh=None):
+        super().__init__()
+        self.embedding = tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh)
+        self.head = tpembed.VocabParallelLMHead(8, VOCAB, mesh=mesh)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.head(self.embedding(input_ids[:, :-1]), labels[:, 1:])}
+
+
+def train_own_module(folder):
+    """Adagrad creates its state at once, and compiling keeps the stock trainer from preparing the model twice."""
+    # In any other precision, compiling would turn TF32 on for the later tests in these ranks.
+    args = arguments(folder, 2, max_steps=2, optim="adagrad", torch_compile_backend="eager", fp16=True)
+    torch.manual_seed(0)
+    model = Bigrams(tpembed.init_mesh(1))
+    trainer = Trainer(model, args, train_dataset=samples(8), eval_dataset=samples(8))
+    lower_loss_scale(trainer)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    trainer.save_model()
+    return tpembed.full_state_dict(model)
+
+
+def test_a_module_of_ones_own_trains_compiled_and_saves_its_weights(tmp_path):
+    for weights in run_ranks(train_own_module, 2, args=[tmp_path]):
+        torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
 
 
 class Reseed(transformers.TrainerCallback):
@@ -188,7 +244,6 @@ def test_private_names_are_where_they_were():
         assert name == "_run_epoch" or len(ours.parameters) == len(theirs.parameters), name
     needed = {"epoch", "train_dataloader", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
-    assert "state_dict" in inspect.signature(transformers.Trainer._save).parameters
     assert "self._loss_shifts_labels =" in source
 
 

@@ -5,16 +5,37 @@ from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from tpembed.distributed._data_parallel import data_parallel
+from tpembed.integrations._accelerate_mesh import check_sharded_on
 
 
-def point_at(optimizer: Optimizer, models: list[nn.Module], replacements: Any) -> None:
-    """Give the optimizer the parameters that `data_parallel` put in the place of its own."""
-    known = {id(parameter) for model in models for parameter in model.parameters()}
-    for group in optimizer.param_groups:
-        for old in group["params"]:
-            new = replacements.get(old, old)
+class Replication:
+    """Makes models data-parallel, and gives optimizers the parameters that this puts in the place of their own."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._replacements = WeakTensorKeyDictionary()
+
+    def apply(self, model: nn.Module) -> None:
+        before = dict(model.named_parameters())
+        if not any(parameter.requires_grad for parameter in before.values()):
+            return
+        check_sharded_on(model, self._mesh)
+        if not isinstance(model, FSDPModule):
+            for name, parameter in data_parallel(model, self._mesh).named_parameters():
+                if parameter is not before[name]:
+                    self._replacements[before[name]] = parameter
+
+    def update(self, optimizer: Optimizer, models: list[nn.Module]) -> None:
+        known = {id(parameter) for model in models for parameter in model.parameters()}
+        for old in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            new = self._replacements.get(old, old)
             if id(new) not in known:
                 raise ValueError(
                     f"the optimizer has a parameter of shape {tuple(old.shape)} that no prepared model does; build the "
@@ -25,8 +46,8 @@ def point_at(optimizer: Optimizer, models: list[nn.Module], replacements: Any) -
                     f"this {type(optimizer).__name__} already has state for parameters that data parallelism "
                     "replaces; call tpembed.data_parallel(model, mesh) before the optimizer is built"
                 )
-    for group in optimizer.param_groups:
-        group["params"] = [replacements.get(old, old) for old in group["params"]]
+        for group in optimizer.param_groups:
+            group["params"] = [self._replacements.get(old, old) for old in group["params"]]
 
 
 class StepByMesh:

@@ -20,8 +20,10 @@ def check_options(options: dict[str, Any]) -> None:
         if options.get(name) is not None or (variable and parse_flag_from_env(variable)):
             raise NotImplementedError(f"tpembed's Accelerator does not support {name}; {advice}")
     precision = str(options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
-    if precision in ("fp16", "fp8"):
-        raise NotImplementedError(f"tpembed's Accelerator does not support mixed_precision={precision!r}; use 'bf16'")
+    if precision == "fp8":
+        raise NotImplementedError(
+            "tpembed's Accelerator does not support mixed_precision='fp8'; use 'bf16', and parallelize with fp8=True"
+        )
     project: ProjectConfiguration | None = options.get("project_config")
     if project is not None and project.save_on_each_node:
         raise NotImplementedError("tpembed does not support save_on_each_node; all ranks must share one filesystem")

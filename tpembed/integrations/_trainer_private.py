@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from tpembed import checkpoint, full_state_dict
+from tpembed import checkpoint
 from tpembed.checkpoint._folder import read_manifest
 from tpembed.checkpoint._save import absolute
 from tpembed.distributed._layout import Layout
@@ -79,10 +79,3 @@ class PrivateOverrides(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         checkpoint.load(self.state.best_model_checkpoint, self.model)
-
-
-def save_gathered(trainer: Any, folder: str) -> None:
-    """Save as the stock trainer does, from whole tensors on the first rank."""
-    state = full_state_dict(trainer.model, rank0_only=True)
-    if trainer.args.should_save:
-        trainer._save(folder, state_dict=state)

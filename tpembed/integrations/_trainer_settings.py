@@ -9,7 +9,6 @@ _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad")
 _REFUSED_IF_SET = {
     "fsdp": "dp_shard in the mesh shards the weights",
     "deepspeed": "use tpembed.integrations.deepspeed",
-    "fp16": "use bf16",
     "fp16_full_eval": "load the model in that dtype",
     "bf16_full_eval": "load the model in that dtype",
     "use_liger_kernel": "it would replace the sharded layers' kernels",

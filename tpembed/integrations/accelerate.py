@@ -11,16 +11,14 @@ import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
-from torch.utils.weak import WeakTensorKeyDictionary
 
 import tpembed
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
 from tpembed.integrations._accelerate_data import SharedBatches, check_batches_agree, gather_over_replicas
-from tpembed.integrations._accelerate_mesh import check_sharded_on, choose_mesh, config_of, mesh_from_config
-from tpembed.integrations._accelerate_optimizers import ReplicaScheduler, StepByMesh, point_at
+from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config
+from tpembed.integrations._accelerate_optimizers import ReplicaScheduler, Replication, StepByMesh
 
 __all__ = ["Accelerator", "mesh_from_config"]
 
@@ -47,9 +45,12 @@ class Accelerator(accelerate.Accelerator):
         self.mesh = choose_mesh(mesh, parallelism_config, options)
         self._config, self._layout = config_of(self.mesh), Layout.of(self.mesh)
         self._replicas = tpembed.data_rank(self.mesh)[1]
-        self._replacements = WeakTensorKeyDictionary()
+        self._replication = Replication(self.mesh)
         self._saving_state = False
         super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
+        if self.mixed_precision == "fp16":
+            scaling = {} if self.scaler_handler is None else self.scaler_handler.to_kwargs()
+            self.native_amp, self.scaler = True, tpembed.GradScaler(self.mesh.device_type, **scaling)
 
     # The stock class reads these two from state that keeps the values of the process's first accelerator.
     @property
@@ -87,20 +88,14 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         """A model that is to be trained must be sharded already, and goes through `tpembed.data_parallel`."""
-        inner = unwrapped(model)
-        if not evaluation_mode and any(parameter.requires_grad for parameter in inner.parameters()):
-            check_sharded_on(inner, self.mesh)
-            if not isinstance(inner, FSDPModule):
-                before = dict(inner.named_parameters())
-                for name, parameter in tpembed.data_parallel(inner, self.mesh).named_parameters():
-                    if parameter is not before[name]:
-                        self._replacements[before[name]] = parameter
-        check_batches_agree(inner, self._layout)
+        if not evaluation_mode:
+            self._replication.apply(unwrapped(model))
+        check_batches_agree(unwrapped(model), self._layout)
         # Evaluation mode leaves out only DistributedDataParallel, and checks meant for transformers' own sharding.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        point_at(optimizer, _accelerate_private.prepared_models(self), self._replacements)
+        self._replication.update(optimizer, _accelerate_private.prepared_models(self))
         if not isinstance(optimizer, AcceleratedOptimizer):
             StepByMesh(optimizer)
         prepared = super().prepare_optimizer(optimizer, device_placement)
@@ -133,9 +128,11 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        self.unscale_gradients()
         return tpembed.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        self.unscale_gradients()
         torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach=False)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:

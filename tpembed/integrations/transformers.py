@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME
 
-from tpembed import checkpoint
+from tpembed import checkpoint, full_state_dict
+from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations._accelerate_mesh import mesh_of
-from tpembed.integrations._trainer_private import PrivateOverrides, save_gathered
+from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations._trainer_settings import accelerator_options, check_arguments
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.nn import VocabParallelEmbedding
@@ -40,6 +43,11 @@ class Trainer(PrivateOverrides):
         return self.accelerator.mesh["tp"].size()
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        # Before the optimizer, which may create its state at once.
+        self.accelerator._replication.apply(unwrapped(self.model))
+        if self.model_wrapped is not self.model:
+            # An earlier call has compiled the model, so the stock trainer will not prepare it again.
+            self.accelerator.prepare_model(self.model_wrapped)
         if self.optimizer is None:
             optimizer = super().create_optimizer(model)
             # transformers may split groups by mesh, and a scheduler's state would then fit only this layout.
@@ -57,15 +65,25 @@ class Trainer(PrivateOverrides):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that loads without tpembed. Call it on every rank."""
         folder = self.args.output_dir if output_dir is None else output_dir
-        if isinstance(self.model, transformers.PreTrainedModel):
-            checkpoint.export_hf(folder, self.model)
-            if self.args.should_save:
-                self._save_companions(folder)
+        model: Any = unwrapped(self.model)
+        if isinstance(model, transformers.PreTrainedModel):
+            checkpoint.export_hf(folder, model)
+        elif hasattr(model, "peft_config"):
+            model.save_pretrained(folder, is_main_process=self.args.should_save)
         else:
-            save_gathered(self, folder)
+            self._save_weights(folder)
+        if self.args.should_save:
+            self._save_companions(folder)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_weights(self, folder: str) -> None:
+        if state := full_state_dict(unwrapped(self.model), rank0_only=True):
+            os.makedirs(folder, exist_ok=True)
+            # safetensors refuses tied tensors, and `load_state_dict` wants both keys.
+            copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}
+            save_file(copies, os.path.join(folder, SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
 
     def _save_companions(self, folder: str) -> None:
         for tokenizer in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
