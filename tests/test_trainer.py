@@ -196,6 +196,9 @@ def train_on_random_data(folder):
         trainer.train_dataset = NoisySamples()
         trainer.add_callback(Reseed())
         assert trainer.train(resume).global_step == 2
+    other = new_trainer(folder, (2, 1), seed=1)
+    other._load_from_checkpoint(str(folder / "checkpoint-2"))
+    torch.testing.assert_close(*(tpembed.full_state_dict(each.model) for each in (other, trainer)), rtol=0, atol=0)
 
 
 def test_peers_share_random_data_also_after_resuming(tmp_path):
@@ -242,7 +245,7 @@ def test_private_names_are_where_they_were():
         assert f"def {name}(" in source and f"self.{name}(" in source, name
         ours, theirs = (inspect.signature(getattr(each, name)) for each in (PrivateOverrides, transformers.Trainer))
         assert name == "_run_epoch" or len(ours.parameters) == len(theirs.parameters), name
-    needed = {"epoch", "train_dataloader", "epochs_trained", "steps_trained_in_current_epoch"}
+    needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
     assert "self._loss_shifts_labels =" in source
 

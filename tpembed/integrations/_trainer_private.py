@@ -38,13 +38,11 @@ class PrivateOverrides(transformers.Trainer):
         super()._track_num_input_tokens(inputs)
         self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self.get_tp_size()
 
-    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
-        # To skip batches, the stock method builds another loader. That one neither passes the epoch down to a
-        # replica's sampler nor shares its batches among TP peers.
-        self.__resuming_mid_epoch = epoch == options["epochs_trained"] and options["steps_trained_in_current_epoch"] > 0
-        if hasattr(train_dataloader, "set_epoch"):
-            train_dataloader.set_epoch(epoch)
-        super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **options)
+    def _run_epoch(self, **options: Any) -> None:
+        # To skip batches, the stock method builds another loader, which does not share them among TP peers.
+        first = options["epoch"] == options["epochs_trained"]
+        self.__resuming_mid_epoch = first and options["steps_trained_in_current_epoch"] > 0
+        super()._run_epoch(**options)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self.__resuming_mid_epoch:
@@ -64,7 +62,6 @@ class PrivateOverrides(transformers.Trainer):
         checkpoint.save(output_dir, self.model, self.optimizer.optimizer, extra=extra)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """Only checks the folder. The weights are loaded with the optimizer, once that exists."""
         try:
             read_manifest(absolute(resume_from_checkpoint))
         except FileNotFoundError as error:
@@ -72,6 +69,9 @@ class PrivateOverrides(transformers.Trainer):
                 f"{error}. Only a checkpoint that tpembed's Trainer saved without save_only_model can be resumed; "
                 "to start from another's weights, load them with tpembed.from_pretrained"
             ) from error
+        # `train` loads the weights with the optimizer, once that exists.
+        if not self.is_in_train:
+            checkpoint.load(resume_from_checkpoint, self.model if model is None else model)
 
     def _load_optimizer_and_scheduler(self, folder: str) -> None:
         extra = checkpoint.load(folder, self.model, self.optimizer.optimizer)
