@@ -1,11 +1,8 @@
 """A model, data and comparisons for runs under Accelerate and Trainer."""
 
-import sys
-
 import pytest
 import torch
 
-from support import run_as_user
 from tiny_models import VOCAB, tiny_model
 
 accelerate = pytest.importorskip("accelerate")
@@ -48,12 +45,3 @@ def assert_same_run(actual, expected, first_step=0):
     assert len(steps) > 1
     torch.testing.assert_close(torch.tensor(actual["steps"]), steps, rtol=1e-4, atol=1e-7)
     torch.testing.assert_close(actual["weights"], expected["weights"], rtol=1e-4, atol=1e-5)
-
-
-def launch(example, *arguments):
-    """Run an example under `accelerate launch`, with the config in launch/."""
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", "launch/accelerate.yaml"]
-    sharing = ["tests/on_shared_gpu.py"] if torch.cuda.device_count() == 1 else []
-    run = run_as_user([*launcher, *sharing, example, *arguments], timeout=240)
-    assert run.returncode == 0, run.stderr
-    return run.stdout

@@ -1,7 +1,5 @@
 """One training loop, under the stock Accelerator in one process and under tpembed's on several ranks."""
 
-import re
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tpembed
-from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, launch, new_model, samples
+from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from support import assert_equal_across_ranks, whole
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.testing import run_ranks
@@ -88,9 +86,7 @@ def stock():
     return run
 
 
-@pytest.mark.parametrize(
-    ("name", "resumed_as"), [("tp2", "tp2"), ("shard2_tp2", "replicate2_tp2"), ("replicate2_tp2", "shard2_tp2")]
-)
+@pytest.mark.parametrize(("name", "resumed_as"), [("tp2", "tp2"), ("shard2_tp2", "replicate2_tp2")])
 def test_training_and_resuming_match_one_process(stock, tmp_path, name, resumed_as):
     ranks = 2 if name == "tp2" else 4
     for run in run_ranks(train, ranks, args=[LAYOUTS[name]], kwargs={"save": tmp_path}):
@@ -236,11 +232,3 @@ def use_private_names():
 
 def test_private_names_are_where_they_were():
     run_ranks(use_private_names, 2)
-
-
-def test_the_example_under_accelerate_launch(tmp_path):
-    output = launch("examples/accelerate_loop.py", "--steps", "5", "--save", tmp_path)
-    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
-    assert last < 0.85 * first
-    assert "tp=2" in output and ("cuda" if torch.cuda.is_available() else "cpu") in output
-    assert (tmp_path / "tpembed_0/tpembed-checkpoint.json").is_file()

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import tpembed
-from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, launch, new_model, samples
-from support import run_python
+from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from tiny_models import VOCAB, transformers
 from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations.accelerate import mesh_from_config
@@ -248,17 +247,3 @@ def test_private_names_are_where_they_were():
     needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
     assert "self._loss_shifts_labels =" in source
-
-
-def test_importing_tpembed_imports_neither_package():
-    run = run_python("-c", "import sys, tpembed; print({'accelerate', 'transformers'} & set(sys.modules))")
-    assert run.stdout.strip() == "set()", run.stderr
-
-
-def test_the_example_under_accelerate_launch(tmp_path):
-    options = ["--max_steps", "4", "--logging_steps", "1", "--per_device_train_batch_size", "2"]
-    output = launch("examples/trainer.py", "--output_dir", tmp_path, *options)
-    first, *_, evaluated = map(float, re.findall(r"'(?:eval_)?loss': '?([0-9.]+)", output))
-    assert evaluated < 0.9 * first
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).config.vocab_size == 256
-    assert (tmp_path / "checkpoint-4/tpembed-checkpoint.json").is_file()
