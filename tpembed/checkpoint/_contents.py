@@ -12,6 +12,7 @@ from tpembed.checkpoint import _model, _optimizer, _ranks, _values
 from tpembed.checkpoint._files import DTYPE_NAMES, bytes_of
 from tpembed.checkpoint._folder import data_file_name
 from tpembed.checkpoint._stored import check_layout, covers_once
+from tpembed.checkpoint._zero_state import Collected
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 
@@ -19,7 +20,8 @@ from tpembed.distributed._parameters import shard_offsets
 class Contents:
     """This rank's part of every tensor, by stored name."""
 
-    def __init__(self) -> None:
+    def __init__(self, zero: Collected | None = None) -> None:
+        self._zero = zero
         self.shards: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, dict[str, Any]] = {}
         # It holds the tensors too, so that no id is used again.
@@ -30,15 +32,25 @@ class Contents:
         # First, since it makes FSDP put its shards back in place of gathered weights.
         state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
         random = _ranks.random_state(_model.gpu_of(model))
+        for key, values in self._zero.weights.items() if self._zero else ():
+            # ZeRO's fp32 weights stand in for the model's, which are rounded from them.
+            self._seen[id(state[key])] = self._add_collected(f"model/{key}", state[key], values), state[key]
         return {
             "model": {key: self._shared(value, f"model/{key}") for key, value in state.items()},
-            "optimizer": None if optimizer is None else _optimizer.describe(optimizer, model, self._shared, self._own),
+            "optimizer": None if optimizer is None else self._describe_optimizer(optimizer, model, state),
             "transformers": _model.transformers_files(model),
             "extra": self._own(extra, "extra"),
             "random": {name: self._own(value, name) for name, value in random.items()},
             "first_tp_peer": _model.first_tp_peer(model),
             "tensors": self._tensors,
         }
+
+    def _describe_optimizer(self, optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        if self._zero is None:
+            return _optimizer.describe(optimizer, model, self._shared, self._own)
+        return self._zero.describe_optimizer(
+            lambda name, key, values: self._add_collected(name, state[key], values), self._shared, self._own
+        )
 
     def _shared(self, value: Any, where: str) -> Any:
         """Encode a value that the ranks hold together, as shards or as copies."""
@@ -52,10 +64,19 @@ class Contents:
         if id(tensor) not in self._seen:
             _check_storable(name, tensor)
             self._seen[id(tensor)] = name, tensor
-            shard = self.shards[name] = local(tensor.detach())
-            piece = {"offset": shard_offsets(tensor), "shape": list(shard.shape)} if shard.numel() else None
-            self._tensors[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "piece": piece}
+            self._add_shard(name, tensor, tensor.dtype, local(tensor.detach()))
         return self._seen[id(tensor)][0]
+
+    def _add_collected(self, name: str, like: torch.Tensor, flattened: torch.Tensor | None) -> str:
+        self._add_shard(name, like, torch.float32, None if flattened is None else flattened.view(local(like).shape))
+        return name
+
+    def _add_shard(self, name: str, like: torch.Tensor, dtype: torch.dtype, shard: torch.Tensor | None) -> None:
+        piece = None
+        if shard is not None and shard.numel():
+            self.shards[name] = shard
+            piece = {"offset": shard_offsets(like), "shape": list(shard.shape)}
+        self._tensors[name] = {"dtype": DTYPE_NAMES[dtype], "shape": list(like.shape), "piece": piece}
 
     def _add_by_content(self, where: str, tensor: torch.Tensor) -> str:
         """Equal tensors get one name, so they are stored once, and values are equal exactly if their encodings are."""

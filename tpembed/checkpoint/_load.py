@@ -13,6 +13,8 @@ from tpembed.checkpoint import _background, _model, _optimizer, _ranks, _values
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, check_layout
 from tpembed.checkpoint._team import Team
+from tpembed.checkpoint._zero import partitions_of
+from tpembed.checkpoint._zero_state import Restoring
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -43,6 +45,7 @@ class _Loading:
     def __init__(self, team: Team, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._team, self._model, self._optimizer = team, model, optimizer
         self._fills: list[tuple[Stored, torch.Tensor]] = []
+        self._zero: Restoring | None = None
 
     def verify(self, folder: Path) -> dict[str, Any]:
         """Check this rank's share of the files."""
@@ -55,7 +58,9 @@ class _Loading:
     def plan(self, replicas: list[int]) -> None:
         reader = self._reader
         self._plan_model()
-        if self._optimizer is not None:
+        if partitions := partitions_of(self._model):
+            self._zero = Restoring(partitions, reader, self._model_state, self._optimizer)
+        elif self._optimizer is not None:
             self._optimizer_state, fills = _optimizer.plan(self._optimizer, self._model, reader)
             self._fills += fills
         extra, random = _ranks.inherit(reader.index["ranks"], replicas, self._team.rank)
@@ -104,7 +109,9 @@ class _Loading:
             stored.fill(tensor)
             self._team.still_working()
         self._model.load_state_dict(self._model_state)
-        if self._optimizer is not None:
+        if self._zero is not None:
+            self._zero.apply(self._team.still_working)
+        elif self._optimizer is not None:
             self._optimizer.load_state_dict(self._optimizer_state)
             _optimizer.restore_dtypes(self._optimizer, self._model, self._optimizer_state, self._reader)
         _ranks.set_random_state(self._random, self._gpu)

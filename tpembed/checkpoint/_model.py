@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._team import Team, all_ranks
+from tpembed.checkpoint._zero import partitions_of
 from tpembed.distributed._mesh import DATA_DIMS
 
 # torch.compile and activation checkpointing put these into names.
@@ -20,6 +21,8 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if partitions := partitions_of(model):
+        return partitions.model
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
@@ -72,6 +75,8 @@ def transformers_files(model: Any) -> dict[str, Any] | None:
 
 
 def _meshes(model: nn.Module) -> list[DeviceMesh]:
+    if partitions := partitions_of(model):
+        return [partitions.mesh]
     tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))
 

@@ -26,8 +26,7 @@ def describe(optimizer: Optimizer, model: nn.Module, encode_state: Encoder, enco
     packed = optimizer.state_dict()
     state, groups = {}, []
     for group, parameters in zip(packed["param_groups"], members, strict=True):
-        options = {key: encode_option(value, key) for key, value in group.items() if key not in _MEMBERSHIP}
-        groups.append({"params": list(parameters), "options": options})
+        groups.append(describe_group(group, list(parameters), encode_option))
         for number, (name, parameter) in zip(group["params"], parameters.items(), strict=True):
             if values := packed["state"].get(number):
                 _check_follows_sharding(name, parameter, values)
@@ -35,10 +34,14 @@ def describe(optimizer: Optimizer, model: nn.Module, encode_state: Encoder, enco
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
-def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[str, Any], list[tuple[Stored, Any]]]:
-    """A state dict for `optimizer`, and the tensors in it that are yet to be filled. Nothing is changed."""
+def describe_group(group: dict[str, Any], names: list[str], encode_option: Encoder) -> dict[str, Any]:
+    options = {key: encode_option(value, key) for key, value in group.items() if key not in _MEMBERSHIP}
+    return {"params": names, "options": options}
+
+
+def saved_groups(optimizer: Optimizer, members: list[dict[str, Any]], reader: Reader) -> list[dict[str, Any]]:
+    """The optimizer's groups with the saved options, and with names for parameters."""
     saved = reader.index["optimizer"]
-    members = _members(optimizer, model)
     if saved is None:
         raise ValueError(f"{reader.folder} was saved without an optimizer")
     if saved["class"] != type(optimizer).__name__:
@@ -57,7 +60,15 @@ def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[s
             if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
                 restored[key] = value.to(group[key].device)
         groups.append({**group, **restored, "params": list(parameters)})
+    return groups
 
+
+def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[str, Any], list[tuple[Stored, Any]]]:
+    """A state dict for `optimizer`, and the tensors in it that are yet to be filled. Nothing is changed."""
+    members = _members(optimizer, model)
+    groups = saved_groups(optimizer, members, reader)
+    saved = reader.index["optimizer"]
+    names = [name for parameters in members for name in parameters]
     state: dict[str, Any] = {}
     fills = []
     for name, parameter in (item for parameters in members for item in parameters.items()):

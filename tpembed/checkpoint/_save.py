@@ -13,6 +13,8 @@ from tpembed.checkpoint._contents import Contents, join
 from tpembed.checkpoint._files import Outgoing, blocks_of, write_tensors
 from tpembed.checkpoint._model import team_for
 from tpembed.checkpoint._team import Team
+from tpembed.checkpoint._zero import partitions_of
+from tpembed.checkpoint._zero_state import Collected
 
 
 def save(
@@ -64,6 +66,24 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).absolute()
 
 
+def _collect_partitions(team: Team, model: nn.Module, optimizer: Optimizer | None) -> Collected | None:
+    """This takes collectives, so the ranks first make sure that they will all enter the same ones."""
+    if (partitions := partitions_of(model)) is None:
+        return None
+
+    def check() -> bool:
+        if optimizer is not None:
+            partitions.check_optimizer(optimizer)
+        return optimizer is None
+
+    def compare(lacking: list[bool]) -> None:
+        if len(set(lacking)) > 1:
+            raise ValueError(f"only one of ranks 0 and {lacking.index(not lacking[0])} passed an optimizer")
+
+    team.agree(check, compare)
+    return Collected(partitions, optimizer is not None)
+
+
 class Saving:
     """A save that the ranks have agreed on. Whatever can fail on one rank alone runs inside `Team.agree`."""
 
@@ -71,7 +91,7 @@ class Saving:
         self, team: Team, folder: Callable[[], Path], model: nn.Module, optimizer: Optimizer | None, extra: Any
     ) -> None:
         self._team = team
-        contents = Contents()
+        contents = Contents(_collect_partitions(team, model, optimizer))
 
         def describe() -> dict[str, Any]:
             self.folder = folder()
