@@ -9,11 +9,15 @@ from pathlib import Path
 import torch
 
 RESULTS_DIRECTORY = Path(__file__).parent / "results"
-PACKAGES = ("triton", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed")
+PACKAGES = ("triton", "transformers", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed", "torchao")
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def versions() -> dict[str, str]:

@@ -1,19 +1,24 @@
-"""Runs one case: checks every rival against fp64, then times them in turns."""
+"""Runs one case: checks every rival against the reference, then times them in turns."""
 
 import gc
 import math
 import statistics
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from benchmarks import timing
+from benchmarks import environment, timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Step, Workload
-from benchmarks.records import FLOOR, CaseRecord, RivalRecord, is_ours
+from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, is_floor, is_fp8, is_ours, is_peer
+
+# A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
+FAR_BEHIND = 1.3
+SAMPLES_WHEN_FAR_BEHIND = 3
 
 
 class WrongResult(Exception):
@@ -34,8 +39,8 @@ class Harness:
         record = CaseRecord(heading=case.heading, rivals={}, not_run={})
         samplers = self._prepare(case, case.build(self.device), record)
         samples: dict[str, list[float]] = {name: [] for name in samplers}
-        for name in timing.turns(list(samplers), self.rounds):
-            if name in record["not_run"]:
+        for name in timing.turns(list(samplers), min(self.rounds, case.max_rounds or self.rounds)):
+            if name in record["not_run"] or _is_far_behind(name, samples):
                 continue
             try:
                 samples[name].append(samplers[name]())
@@ -45,6 +50,18 @@ class Harness:
             rival["ms"] = statistics.median(samples[name])
             rival["min_ms"], rival["max_ms"] = min(samples[name]), max(samples[name])
         return record
+
+    def rehearse(self, case: Case) -> None:
+        """Run each rival once, for what that leaves in the compilers' caches."""
+        self._start_afresh()
+        for name, build in (case.rehearsal or case.build)(self.device).rivals.items():
+            if self._is_chosen(name):
+                # The measured run reports a rival that fails.
+                with suppress(Exception):
+                    build().run(0)
+
+    def _is_chosen(self, name: str) -> bool:
+        return not self.rivals or any(name.lower().startswith(prefix.lower()) for prefix in self.rivals)
 
     def _start_afresh(self) -> None:
         # Dynamo would otherwise remember the last case's shapes, and give Megatron slower, dynamic kernels.
@@ -57,7 +74,10 @@ class Harness:
         reference = workload.reference()
         samplers = {}
         for name, build in (workload.rivals | workload.slow_rivals).items():
-            if self.rivals and not any(name.lower().startswith(prefix.lower()) for prefix in self.rivals):
+            if not self._is_chosen(name):
+                continue
+            if is_fp8(name) and not environment.has_fp8(self.device):
+                record["not_run"][name] = NO_FP8
                 continue
             if name in workload.slow_rivals and not self.slow:
                 record["not_run"][name] = "its autotuning is slow; pass --slow"
@@ -65,8 +85,7 @@ class Harness:
             self.log(f"  {name}")
             try:
                 step = build()
-                # A peer is timed however it rounds: the report shows its error beside its time.
-                errors = _check(step, reference, workload.tolerance if is_ours(name) else math.inf, name)
+                errors = _check(step, reference, _tolerance(workload, name), name)
                 samplers[name] = timing.make_sampler(step, case.clock, self.device)
                 record["rivals"][name] = RivalRecord(errors=errors, peak_bytes=timing.peak_bytes(step, self.device))
             except Exception as error:
@@ -83,9 +102,23 @@ class Harness:
             traceback.print_exception(error, limit=-4)
 
 
+def _is_far_behind(name: str, samples: dict[str, list[float]]) -> bool:
+    if not is_peer(name) or len(samples[name]) < SAMPLES_WHEN_FAR_BEHIND:
+        return False
+    alike = (times for other, times in samples.items() if times and is_peer(other) and is_fp8(other) == is_fp8(name))
+    return min(samples[name]) > FAR_BEHIND * min(map(statistics.median, alike))
+
+
+def _tolerance(workload: Workload, name: str) -> float:
+    # A peer is timed however it rounds: the report shows its error beside its time.
+    if not is_ours(name):
+        return math.inf
+    return workload.fp8_tolerance if is_fp8(name) else workload.tolerance
+
+
 def _check(step: Step, reference: dict[str, Tensor], tolerance: float, name: str) -> dict[str, float]:
     results = step.unpack(*step.run(0))
-    if name == FLOOR:
+    if is_floor(name):
         return {}
     errors = {
         label: relative_error(actual, expected)
