@@ -1,6 +1,8 @@
 """The engine's own ways to save, which know nothing of the shards. They are replaced on the instance."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -20,8 +22,8 @@ def adapt(engine: Any, model: nn.Module) -> None:
     engine.save_16bit_model = _refuse_16bit_model
     for module in model.modules():
         # Its guard against writing one rank's shards looks for DTensors among the parameters.
-        if "save_pretrained" in vars(module):
-            vars(module)["save_pretrained"] = MethodType(_save_pretrained, module)
+        if save := vars(module).get("save_pretrained"):
+            vars(module)["save_pretrained"] = partial(_save_only_whole_tensors, save)
 
 
 def _save_checkpoint(
@@ -31,9 +33,9 @@ def _save_checkpoint(
     checkpoint.save(Path(save_dir, tag), engine, engine.optimizer, extra=client_state or {})
 
     def point_to_it(results: object) -> None:
-        partial = Path(save_dir, f"{_LATEST}.partial")
-        partial.write_text(tag, encoding="utf-8")
-        partial.replace(Path(save_dir, _LATEST))
+        draft = Path(save_dir, f"{_LATEST}.draft")
+        draft.write_text(tag, encoding="utf-8")
+        draft.replace(Path(save_dir, _LATEST))
 
     if save_latest:
         team_for("save_checkpoint", engine).agree(lambda: None, point_to_it)
@@ -61,10 +63,10 @@ def _refuse_16bit_model(*args: Any, **kwargs: Any) -> None:
     )
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_only_whole_tensors(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     state = kwargs.get("state_dict")
     if state is None or any(isinstance(value, DTensor) for value in state.values()):
         raise NotImplementedError(
             "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
         )
-    return type(model).save_pretrained(model, *args, **kwargs)
+    return save(*args, **kwargs)
