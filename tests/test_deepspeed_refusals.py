@@ -1,6 +1,7 @@
 """What `initialize` refuses, and what it relies on inside DeepSpeed."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +75,13 @@ def refusals():
     engine, *_ = initialize(model=model, mesh=mesh, config=zero_config(2, zero, torch_autocast={"enabled": False}))
     refused(ValueError, "already has a DeepSpeed engine")
     assert_steps_match(engine, StockRun(dense, device), mesh, [0])
+    # Unaided, DeepSpeed must fail on DTensors, and not give every rank the first one's shards.
+    with pytest.raises(RuntimeError, match=r"swap|broadcast|DTensor"):
+        deepspeed.initialize(
+            args=SimpleNamespace(device_rank=engine.device.index or 0),
+            model=tpembed.parallelize(dense, mesh),
+            config=zero_config(),
+        )
 
 
 def test_refusals_name_the_cause_and_leave_the_model_usable():

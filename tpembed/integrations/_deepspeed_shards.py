@@ -1,7 +1,7 @@
 """Plain parameters for DeepSpeed, which takes no DTensors, behind the DTensors that everything else expects.
 
 `parameters()` gives the plain ones. `module.weight` and `state_dict()` give DTensors that are views of them, so no
-layer needs to know, and a shard is never saved as if it were the whole.
+layer needs to know, and a shard is never saved as if it were the whole. All use of `nn.Module._parameters` is here.
 """
 
 import math
@@ -48,10 +48,11 @@ def make_plain(model: nn.Module) -> dict[torch.Tensor, nn.Parameter]:
     """Replace the model's DTensor parameters, keeping ties, and return the replacement of each."""
     replacements: dict[torch.Tensor, nn.Parameter] = {}
     for module in model.modules():
-        sharded = {name: value for name, value in module._parameters.items() if isinstance(value, DTensor)}
+        own: dict[str, Any] = module._parameters
+        sharded = {name: value for name, value in own.items() if isinstance(value, DTensor)}
         if not sharded:
             continue
-        parameters = module.__dict__["_parameters"] = _ViewedParameters(module._parameters)
+        parameters = module.__dict__["_parameters"] = _ViewedParameters(own)
         parameters.shardings = {}
         for name, old in sharded.items():
             if old not in replacements:
@@ -72,7 +73,7 @@ def load_into_optimizer_too(model: nn.Module, partitions: Partitions) -> None:
 
 
 def _plain_parameter(sharded: DTensor) -> nn.Parameter:
-    values, placement = sharded.detach().to_local(), sharded.placements[0]
+    values, placement = sharded.to_local().detach(), sharded.placements[0]
     if not isinstance(placement, Shard):
         return nn.Parameter(values, sharded.requires_grad)
     longest = list(sharded.shape)
