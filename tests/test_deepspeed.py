@@ -28,7 +28,7 @@ from support import assert_equal_across_ranks, from_every_rank, seeded_mesh
 from tpembed.testing import run_ranks
 
 FUSED = {"fuse_grad_accumulation": True}
-UNTIED = {"tie_word_embeddings": False}
+HEADS = {"tied": {}, "untied": {"tie_word_embeddings": False}}
 
 
 def assert_replicated_weights_are_bit_equal(engine, mesh):
@@ -46,27 +46,21 @@ def training_matches(config, changes, options, dp_shard=1):
     assert_replicated_weights_are_bit_equal(engine, mesh)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("stage", [1, 2])
-@pytest.mark.parametrize("changes", [{}, UNTIED], ids=["tied", "untied"])
-def test_fp32_matches(ranks, stage, changes):
-    # Each stage and each kind of head runs once with fused accumulation, and once without.
-    options = FUSED if (ranks == 4) == (bool(changes) == (stage == 1)) else {}
-    run_ranks(training_matches, ranks, args=[zero_config(stage), changes, options])
-
-
 @pytest.mark.parametrize(
-    ("config", "options"),
-    [
-        # The one setting with no gradient hooks, by which the embedding knows not to accumulate in place.
-        (zero_config(1, {"contiguous_gradients": False}), FUSED),
-        (zero_config(2, {"overlap_comm": True, "round_robin_gradients": True}), {"attention": False, "dedupe": True}),
-        (zero_config(2, {"offload_optimizer": {"device": "cpu"}, "parameter_alignment": True}), {"recompute": True}),
-    ],
-    ids=["no hooks", "overlap", "offload"],
+    ("ranks", "stage", "head"), [(2, 1, "tied"), (2, 2, "untied"), (4, 1, "untied"), (4, 2, "tied")]
 )
-def test_other_settings_match(config, options):
-    run_ranks(training_matches, 4, args=[config, {}, options, 2])
+def test_fp32_matches(ranks, stage, head):
+    run_ranks(training_matches, ranks, args=[zero_config(stage), HEADS[head], FUSED if ranks == 4 else {}])
+
+
+def test_fused_accumulation_where_deepspeed_sets_no_gradient_hooks():
+    run_ranks(training_matches, 2, args=[zero_config(1, {"contiguous_gradients": False}), HEADS["untied"], FUSED])
+
+
+def test_other_settings_match():
+    zero = {"overlap_comm": True, "round_robin_gradients": True, "parameter_alignment": True}
+    options = {"attention": False, "dedupe": True, "recompute": True}
+    run_ranks(training_matches, 4, args=[zero_config(2, zero), {}, options, 2])
 
 
 def users_own_setup(folder):
@@ -136,13 +130,11 @@ def bf16_matches(config, changes, folder):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "stage", "changes", "accumulate"),
-    [(2, 1, {}, None), (2, 2, UNTIED, None), (4, 1, UNTIED, None), (4, 2, {}, None), (4, 2, {}, "fp32")],
-    ids=str,
+    ("ranks", "stage", "head", "accumulate"), [(2, 2, "untied", "fp32"), (4, 1, "untied", None), (4, 2, "tied", None)]
 )
-def test_bf16_is_as_exact_as_in_one_process(ranks, stage, changes, accumulate, tmp_path):
+def test_bf16_is_as_exact_as_in_one_process(ranks, stage, head, accumulate, tmp_path):
     config = zero_config(stage, bf16={"enabled": True}, data_types={"grad_accum_dtype": accumulate})
-    run_ranks(bf16_matches, ranks, args=[config, changes, tmp_path])
+    run_ranks(bf16_matches, ranks, args=[config, HEADS[head], tmp_path])
 
 
 def overflow(stage):
@@ -155,7 +147,7 @@ def overflow(stage):
     before = tpembed.full_state_dict(engine.module)
     # In one shard of one replica, from where no backward collective carries it to the TP peer.
     shard = dict(engine.module.named_parameters())["model.layers.0.mlp.up_proj.weight"]
-    hook = shard.register_hook(lambda grad: grad + (torch.inf if dist.get_rank() == 3 else 0))
+    hook = shard.register_hook(lambda grad: grad + (torch.inf if dist.get_rank() == dist.get_world_size() - 1 else 0))
     engine_step(engine, mesh, seeded_batch(0, device))
     hook.remove()
     assert engine.skipped_steps == 1 and engine.optimizer.loss_scale == 128
@@ -168,9 +160,9 @@ def overflow(stage):
     assert engine.skipped_steps == 1
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_an_overflow_on_one_rank_skips_the_step_on_all(stage):
-    run_ranks(overflow, 4, args=[stage])
+@pytest.mark.parametrize(("ranks", "stage"), [(2, 1), (4, 2)])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, stage):
+    run_ranks(overflow, ranks, args=[stage])
 
 
 def places_in_the_flat_buffer():

@@ -113,9 +113,9 @@ def trains_and_resumes(stage, changes, folder):
         train_an_epoch(accelerator, objects, stock, mesh)
 
 
-@pytest.mark.parametrize(("ranks", "stage", "changes"), [(2, 1, {"tie_word_embeddings": False}), (4, 2, {})], ids=str)
-def test_trains_as_one_process_and_resumes_at_another_tp_size(ranks, stage, changes, tmp_path):
-    run_ranks(trains_and_resumes, ranks, args=[stage, changes, str(tmp_path)])
+@pytest.mark.parametrize(("ranks", "stage", "tied"), [(2, 1, False), (4, 2, True)])
+def test_trains_as_one_process_and_resumes_at_another_tp_size(ranks, stage, tied, tmp_path):
+    run_ranks(trains_and_resumes, ranks, args=[stage, {"tie_word_embeddings": tied}, str(tmp_path)])
 
 
 def optimizer_from_the_config():

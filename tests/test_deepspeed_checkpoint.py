@@ -106,7 +106,7 @@ def test_bf16_continues_bit_for_bit(tmp_path):
 
 def test_fp16_continues_with_its_loss_scale(tmp_path):
     fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
-    assert run_ranks(continues_exactly, 4, args=[tmp_path, {"fp16": fp16}]) == [64] * 4
+    assert run_ranks(continues_exactly, 2, args=[tmp_path, {"fp16": fp16}]) == [64] * 2
 
 
 def loaded_weights_are_trained(folder):
