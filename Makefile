@@ -9,7 +9,7 @@ demo: install
 	PYTHON=$(BIN)/python launch/single_node.sh $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,5 +23,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[transformers,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[transformers,accelerate,deepspeed,peft,dev]'
 	touch $@

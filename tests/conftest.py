@@ -16,8 +16,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "run_ranks" in vars(item.module):
+            # One worker then keeps the only pools of ranks.
+            item.add_marker(pytest.mark.xdist_group("ranks"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
