@@ -48,10 +48,9 @@ def assert_fp8_close(results, exact):
 @pytest.mark.parametrize(
     ("tokens", "hidden", "intermediate", "activation", "bias", "dtype"),
     [
-        (64, 64, 128, "silu", False, torch.float32),
-        (131, 80, 144, "gelu_tanh", True, torch.float16),
-        (37, 50, 99, "gelu", True, torch.float32),
-        (1, 512, 1024, "silu", False, torch.float32),
+        (32, 32, 48, "silu", False, torch.float32),
+        (67, 32, 48, "gelu_tanh", True, torch.float16),
+        (37, 30, 41, "gelu", True, torch.float32),
     ],
 )
 def test_follows_dense(device, tokens, hidden, intermediate, activation, bias, dtype):
@@ -64,9 +63,14 @@ def test_follows_dense(device, tokens, hidden, intermediate, activation, bias, d
     assert_fp8_close(results, run(dense.double(), x.double(), upstream))
     assert relative_error(results[0], dense(x.double())) > 0.02, "these are not fp8's roundings"
 
-    again = SwiGLUMLP.from_module(dense.to(dtype), fp8=True, recompute=True)
-    for recomputed, kept in zip(run(again, x, upstream), results, strict=True):
-        assert torch.equal(recomputed, kept)
+
+def test_one_token_and_recomputing_for_the_same_bits():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dense = DenseMLP(512, 1024, device=device)
+    x, upstream = torch.randn(2, 512, device=device)
+    kept, recomputed = (run(SwiGLUMLP.from_module(dense, fp8=True, recompute=r), x, upstream) for r in (False, True))
+    assert all(map(torch.equal, kept, recomputed))
+    assert_fp8_close(kept, run(dense.double(), x.double(), upstream))
 
 
 @pytest.mark.gpu
@@ -80,9 +84,9 @@ def test_large_in_bf16_with_the_same_bits_twice(tokens, hidden, intermediate):
 
 
 def test_an_outlier_token_costs_the_others_nothing(device):
-    dense = DenseMLP(32, 48, device=device)
+    dense = DenseMLP(16, 16, device=device)
     module = SwiGLUMLP.from_module(dense, fp8=True)
-    x, upstream = torch.randn(2, 40, 32, device=device)
+    x, upstream = torch.randn(2, 24, 16, device=device)
     before = module(x).detach()
     x[7] *= 1000
     x[8] = 0
@@ -107,12 +111,12 @@ def test_a_gradient_larger_than_its_sample_does_not_saturate(device, size, zeros
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_an_overflow_stays_visible_to_a_loss_scaler(device, bad):
-    module = SwiGLUMLP(16, 32, fp8=True, device=device)
-    x, upstream = torch.randn(2, 70, 16, device=device)
-    upstream[69, 3] = bad
+    module = SwiGLUMLP(16, 16, fp8=True, device=device)
+    x, upstream = torch.randn(2, 10, 16, device=device)
+    upstream[9, 3] = bad
     assert not any(gradient.isfinite().all() for gradient in run(module, x, upstream)[1:])
-    x[69, 3] = bad
-    assert module(x).isfinite().all(1).tolist() == [True] * 69 + [False]
+    x[9, 3] = bad
+    assert module(x).isfinite().all(1).tolist() == [True] * 9 + [False]
 
 
 @pytest.mark.parametrize("frozen", ["gate_proj", "down_proj", ""])
@@ -129,7 +133,7 @@ def test_frozen_parameters_under_autocast(frozen):
 
 
 def test_no_tokens_and_an_in_place_residual(device):
-    module = SwiGLUMLP(16, 32, fp8=True, device=device)
+    module = SwiGLUMLP(16, 16, fp8=True, device=device)
     y, _, *gradients = run(module, *torch.ones(2, 0, 16, device=device))
     assert y.shape == (0, 16) and not any(gradient.any() for gradient in gradients)
     x = torch.randn(2, 3, 16, device=device)

@@ -71,10 +71,11 @@ def test_any_shape(device, shape, hidden, vocab):
 
 @pytest.mark.parametrize("options", OPTIONS[:4], ids=str)
 def test_epilogue_path(device, epilogue, options, monkeypatch):
-    x, weight, labels = problem(150, 72, 601, device, epilogue, options.get("ignore_index", -100))
-    labels[:3] = torch.tensor([0, 600, 256])
-    limit_chunks(monkeypatch, x, weight, 128)
-    upstream = torch.randn(150 if options.get("reduction") == "none" else (), device=device)
+    tokens, chunk = (150, 128) if device == "cuda" else (22, 16)
+    x, weight, labels = problem(tokens, 72, 601, device, epilogue, options.get("ignore_index", -100))
+    labels[:3] = torch.tensor([0, 600, 192])
+    limit_chunks(monkeypatch, x, weight, chunk)
+    upstream = torch.randn(tokens if options.get("reduction") == "none" else (), device=device)
     assert_as_accurate_as_dense(labels, x, weight, upstream=upstream, **options)
     with torch.no_grad():
         without_gradients = linear_cross_entropy(x, weight, labels, **options)

@@ -1,4 +1,4 @@
-"""The cheapest launch, for lookups, which take the host longer than the device."""
+"""The cheapest launch, for kernels that may take the host longer than the device."""
 
 from collections.abc import Sequence
 from typing import Any

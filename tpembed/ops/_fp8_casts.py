@@ -40,36 +40,32 @@ def aligned(size: int) -> int:
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
-def cast_rows(*matrices: Tensor, activation: str | None = None) -> Rows:
-    """The matrices, one below the other. Given `activation`, they are pre-activations, and it is applied first."""
-    check_fp8_device(matrices[0].device)
-    (height, width), count = matrices[0].shape, len(matrices)
-    values = matrices[0].new_empty((count, height, width // 2 if activation else width), dtype=torch.float8_e4m3fn)
-    scales = values.new_empty((count, height), dtype=torch.float32)
-    for index, matrix in enumerate(matrices):
-        if _dispatch.uses_kernels(matrix):
-            from tpembed_kernels import fp8_rows
+def cast_rows(upper: Tensor, lower: Tensor | None = None, activation: str | None = None) -> Rows:
+    """One matrix, or one below the other. Given `activation`, it holds pre-activations, and that is applied first."""
+    check_fp8_device(upper.device)
+    if not _dispatch.uses_kernels(upper):
+        wide = activate(upper, activation, torch.float32, None) if activation else _stacked(upper, lower)
+        scales = wide.abs().amax(1).clamp(min=_SMALLEST) / 448
+        return Rows((wide / scales[:, None]).to(torch.float8_e4m3fn).contiguous(), scales)
+    from tpembed_kernels import fp8_rows
 
-            fp8_rows.cast_rows(matrix.contiguous(), values[index], scales[index], activation)
-        else:
-            wide = activate(matrix, activation, torch.float32, None) if activation else matrix.float()
-            scales[index] = wide.abs().amax(1).clamp(min=_SMALLEST) / 448
-            values[index] = wide / scales[index, :, None]
-    return Rows(values.flatten(0, 1), scales.flatten())
+    height, width = upper.shape
+    height *= 1 if lower is None else 2
+    values = upper.new_empty((height, width // 2 if activation else width), dtype=torch.float8_e4m3fn)
+    scales = upper.new_empty(height, dtype=torch.float32)
+    fp8_rows.cast_rows(upper, lower, values, scales, activation)
+    return Rows(values, scales)
 
 
-def cast_transposed(scales: Tensor, *matrices: Tensor) -> Tensor:
+def cast_transposed(scales: Tensor, upper: Tensor, lower: Tensor | None = None) -> Tensor:
     """The transpose of the values that came with these scales from `cast_rows`, padded with zeros."""
-    out = scales.new_empty((matrices[0].shape[1], aligned(len(scales))), dtype=torch.float8_e4m3fn)
-    for matrix, own_scales, part in zip(
-        matrices, scales.tensor_split(len(matrices)), out.tensor_split(len(matrices), dim=1), strict=True
-    ):
-        if _dispatch.uses_kernels(matrix):
-            from tpembed_kernels import fp8_rows
+    out = scales.new_empty((upper.shape[1], aligned(scales.shape[0])), dtype=torch.float8_e4m3fn)
+    if _dispatch.uses_kernels(upper):
+        from tpembed_kernels import fp8_rows
 
-            fp8_rows.cast_transposed(matrix.contiguous(), own_scales, part)
-        else:
-            _fill_transposed(part, matrix.float() / own_scales[:, None])
+        fp8_rows.cast_transposed(upper, lower, scales, out)
+    else:
+        _fill_transposed(out, _stacked(upper, lower) / scales[:, None])
     return out
 
 
@@ -128,7 +124,7 @@ def cast_gradient_through_activation(
 def forward_product(out: Tensor, x: Rows, weight: Rows, bias: Tensor | None) -> Tensor:
     """`out = F.linear(x, weight, bias)`, in bf16."""
     if out.is_cuda:
-        scales = x.scales[:, None], weight.scales[None]
+        scales = x.scales.view(-1, 1), weight.scales.view(1, -1)
         return torch._scaled_mm(x.values, weight.values.T, *scales, bias, None, out.dtype, True, out=out)
     wide = _wide_product(x.values, weight.values) * x.scales[:, None] * weight.scales
     return out.copy_(wide if bias is None else wide + bias)
@@ -146,6 +142,10 @@ def _backward_product(a: Tensor, b: Tensor, scale: Tensor, one: Tensor, dtype: t
     if a.is_cuda:
         return torch._scaled_mm(a, b.T, scale, one, out_dtype=dtype)
     return (_wide_product(a, b) * scale).to(dtype)
+
+
+def _stacked(upper: Tensor, lower: Tensor | None) -> Tensor:
+    return (upper if lower is None else torch.cat((upper, lower))).float()
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
