@@ -77,6 +77,8 @@ def loads_disables_and_merges(folder):
     dense = peft.PeftModel.from_pretrained(base, folder / "adapter").to(device)
     assert not any(parameter.requires_grad for parameter in model.parameters())
     close(model(ids).logits, dense(ids).logits)
+    with pytest.raises(NotImplementedError, match="adapter_names is not supported"):
+        model(ids, adapter_names=["default", "__base__"] * 2)
     with model.disable_adapter(), dense.disable_adapter():
         close(model(ids).logits, dense(ids).logits)
     merged, expected = model.merge_and_unload(), dense.merge_and_unload()

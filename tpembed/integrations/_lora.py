@@ -3,8 +3,8 @@
 Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
 projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
 
-All use of the inside of PEFT's layers is here: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant` and
-`get_delta_weight`, and the `peft_config` that PEFT leaves on the model that it adapts.
+All use of the inside of PEFT's layers is here: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
+`get_delta_weight` and `_mixed_batch_forward`, and the `peft_config` that PEFT leaves on the model that it adapts.
 """
 
 from collections.abc import Iterator
@@ -110,6 +110,7 @@ class Adapters:
             if isinstance(base.weight, DTensor):
                 layer.get_delta_weight = MethodType(_sharded_delta, layer)
                 if layout.size > 1:
+                    layer._mixed_batch_forward = _refuse_mixed_batch
                     for name in layer.lora_A:
                         _fit_factors(layer, name, base.weight.placements[0].is_shard(0), layout)
         vars(self._model)["_tpembed_adapters"] = self._configs
@@ -147,6 +148,11 @@ def _as_plain_tensor(dropout: nn.Module, args: tuple[torch.Tensor]) -> torch.Ten
     """Attention's input is a DTensor, and the adapter's share of its gradient joins the projections' one all-reduce."""
     (x,) = args
     return x.to_local(grad_placements=[Partial()]) if isinstance(x, DTensor) else x
+
+
+def _refuse_mixed_batch(*args: object, **kwargs: object) -> None:
+    """PEFT walks a set of the names, whose order differs between processes, so ranks would sum different adapters."""
+    raise NotImplementedError("adapter_names is not supported on sharded projections; use set_adapter for each batch")
 
 
 def _sharded_delta(layer: Any, adapter: str) -> torch.Tensor:
