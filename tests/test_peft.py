@@ -98,7 +98,8 @@ def replicas_stay_equal(order):
     mesh, device = seeded_mesh()
     inputs = batch(device)
     torch.manual_seed(dist.get_rank())
-    model = adapted(order, tiny_model().bfloat16(), mesh, lora(lora_dropout=0.3, init_lora_weights=False))
+    # In eval mode, as from_pretrained leaves it, only the adapter's dropout is active.
+    model = adapted(order, tiny_model().bfloat16().eval(), mesh, lora(lora_dropout=0.3, init_lora_weights=False))
     masks = {}
     for name in ("up_proj", "down_proj"):
         dropout = model.get_base_model().model.layers[0].mlp.get_submodule(name).lora_dropout["default"]

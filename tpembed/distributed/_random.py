@@ -31,7 +31,8 @@ class _DropoutSeeding:
         self.outer_states: list[torch.Tensor] = []
 
     def enter(self, module: nn.Module, args: object) -> None:
-        if module.training:
+        # PEFT adds dropout in training mode to a model that is in eval mode.
+        if any(part.training for part in module.modules()):
             # From the default generator, which activation checkpointing replays.
             seed = torch.randint(1 << 62, (1,), device="cpu")
             if not self.sharded and self.layout.size > 1:
