@@ -99,10 +99,11 @@ def replicas_stay_equal(order):
     inputs = batch(device)
     torch.manual_seed(dist.get_rank())
     # In eval mode, as from_pretrained leaves it, only the adapter's dropout is active.
-    model = adapted(order, tiny_model().bfloat16().eval(), mesh, lora(lora_dropout=0.3, init_lora_weights=False))
+    base = tiny_model(attention_dropout=0.1).bfloat16().eval()
+    model = adapted(order, base, mesh, lora(lora_dropout=0.3, init_lora_weights=False))
     masks = {}
-    for name in ("up_proj", "down_proj"):
-        dropout = model.get_base_model().model.layers[0].mlp.get_submodule(name).lora_dropout["default"]
+    for name in ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj"):
+        dropout = base.model.layers[0].get_submodule(name).lora_dropout["default"]
         dropout.register_forward_hook(lambda _, __, y, name=name: masks.update({name: (y == 0).flatten().tolist()}))
     optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
     for _ in range(2):
@@ -117,8 +118,8 @@ def replicas_stay_equal(order):
 @pytest.mark.parametrize("order", ORDERS)
 def test_fp32_factors_on_bf16_weights_stay_equal_despite_seeds_and_dropout(order):
     first, second = run_ranks(replicas_stay_equal, 2, args=[order])
-    assert first["up_proj"] == second["up_proj"] and any(first["up_proj"])
-    assert first["down_proj"] != second["down_proj"]
+    assert all(any(mask) for mask in first.values())
+    assert [name for name in first if first[name] == second[name]] == ["self_attn.q_proj", "mlp.up_proj"]
 
 
 def after_data_parallel():

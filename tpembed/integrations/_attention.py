@@ -47,8 +47,12 @@ def shard(attention: nn.Module, layout: Layout) -> None:
     parallelize_module(attention, layout.mesh, prepare)
     for name in _norms_within_heads(attention):
         sum_gradients_over_tp(attention.get_submodule(name), layout.mesh)
-    if getattr(attention, "attention_dropout", 0) > 0:
+    if has_dropout(attention):
         seed_dropout(attention, layout, sharded=True)
+
+
+def has_dropout(attention: nn.Module) -> bool:
+    return getattr(attention, "attention_dropout", 0) > 0
 
 
 def _norms_within_heads(attention: nn.Module) -> tuple[str, ...]:

@@ -103,8 +103,8 @@ class Adapters:
                 self._model.set_submodule(path, layer)
 
     def fit_to_shards(self, layout: Layout) -> None:
-        for layer in self._layers.values():
-            base = layer.base_layer
+        for path, layer in self._layers.items():
+            base, owner = layer.base_layer, self._model.get_submodule(path.rpartition(".")[0])
             if isinstance(base, LinearShard):
                 base._adapted = layer._adapts_a_shard = True
             if isinstance(base.weight, DTensor):
@@ -112,20 +112,22 @@ class Adapters:
                 if layout.size > 1:
                     layer._mixed_batch_forward = _refuse_mixed_batch
                     for name in layer.lora_A:
-                        _fit_factors(layer, name, base.weight.placements[0].is_shard(0), layout)
+                        _fit_factors(layer, name, owner, layout)
         vars(self._model)["_tpembed_adapters"] = self._configs
 
 
-def _fit_factors(layer: Any, name: str, split_by_output: bool, layout: Layout) -> None:
+def _fit_factors(layer: Any, name: str, owner: nn.Module, layout: Layout) -> None:
     dropout = layer.lora_dropout[name]
+    split_by_output = layer.base_layer.weight.placements[0].is_shard(0)
+    # Attention with dropout of its own gives each rank other random numbers, but its input is replicated.
+    if isinstance(dropout, nn.Dropout) and (not split_by_output or _attention.has_dropout(owner)):
+        seed_dropout(dropout, layout, sharded=not split_by_output)
     if split_by_output:
         dropout.register_forward_pre_hook(_as_plain_tensor)
         layer.lora_B[name] = _SlicedFactor(layer.lora_B[name], 0, layout)
         sum_gradients_over_tp(layer.lora_B[name], layout.mesh)
     else:
         layer.lora_A[name] = _SlicedFactor(layer.lora_A[name], 1, layout)
-        if isinstance(dropout, nn.Dropout):
-            seed_dropout(dropout, layout, sharded=True)
     sum_gradients_over_tp(layer.lora_A[name], layout.mesh)
 
 
