@@ -131,6 +131,10 @@ def after_data_parallel():
     assert {grad.dtype for grad in gradients(model).values()} == {torch.float32}
     with pytest.raises(NotImplementedError, match="cannot be merged after data_parallel"):
         model.merge_and_unload()
+    with pytest.raises(NotImplementedError, match="lora_bias cannot be merged"):
+        adapted(
+            "adapter first", tiny_model(attention_bias=True, mlp_bias=True), mesh, lora(lora_bias=True)
+        ).merge_adapter()
 
 
 def test_bf16_weights_under_fsdp_and_what_must_come_before_it():

@@ -161,6 +161,8 @@ def _sharded_delta(layer: Any, adapter: str) -> torch.Tensor:
     """What merging adds to the base weight."""
     if isinstance(layer.lora_A[adapter].weight, DTensor):
         raise NotImplementedError("adapters cannot be merged after data_parallel; save them, and merge them elsewhere")
+    if layer.lora_B[adapter].bias is not None:
+        raise NotImplementedError("lora_bias cannot be merged into shards; save the adapter, and merge it elsewhere")
     return shard_like(type(layer).get_delta_weight(layer, adapter), layer.base_layer.weight)
 
 
