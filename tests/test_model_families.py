@@ -109,6 +109,14 @@ def test_built_on_the_meta_device(family):
     close(model(**inputs).loss, dense(**inputs).loss)
 
 
+def test_init_weights_restores_gemmas_scale():
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config("gemma3_text"))
+    model.to_empty(device="cpu").model.embed_tokens.embed_scale.zero_()
+    tpembed.parallelize(model).init_weights()
+    assert model.model.embed_tokens.scale == pytest.approx(32**0.5)
+
+
 def phi3_round_trips(folder):
     mesh, _ = seeded_mesh()
     dense, model = tiny_model("phi3"), tpembed.parallelize(tiny_model("phi3"), mesh)

@@ -15,6 +15,9 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class ScaledEmbedding(VocabParallelEmbedding):
     """Gemma rounds its scale to the table's dtype, and was trained so: in bf16, 59.87 is 59.75."""
 
+    # What `init_weights` restores, since the source's buffer holds no value yet after `to_empty`.
+    _initial_scale: float
+
     @property
     def scale(self) -> float | None:
         return self._scales[self.weight.dtype]

@@ -153,6 +153,8 @@ def _init_weights(self: Any, module: Any) -> None:
             local(module.bias).zero_()
         if getattr(module, "padding_idx", None) is not None:
             zero_row(module.weight, module.padding_idx)
+        if hasattr(module, "_initial_scale"):
+            module.scale = module._initial_scale
 
 
 def _is_sharded_layer(module: nn.Module) -> bool:

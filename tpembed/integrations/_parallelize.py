@@ -138,6 +138,8 @@ def _replace_vocabulary(model: Any, parts: Parts, layout: Layout, options: dict[
         if _gemma.is_scaled(source):
             kind, options = _gemma.ScaledEmbedding, {**options, "scale": _gemma.scale_of(source)}
         embedding = kind.from_module(_embedding_source(model, parts.embedding), mesh=layout.mesh, **options)
+        if isinstance(embedding, _gemma.ScaledEmbedding):
+            embedding._initial_scale = source.scalar_embed_scale
         _replace(model, parts.embedding, source, embedding)
     if parts.head is not None:
         source = model.get_submodule(parts.head)
