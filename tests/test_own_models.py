@@ -57,6 +57,10 @@ class Own(nn.Module):
             total = F.cross_entropy(self.out(x).transpose(1, 2), labels, reduction="sum")
         return SimpleNamespace(loss=total / (num_items_in_batch or (labels != -100).sum()), hidden=x)
 
+    @torch.no_grad()
+    def generate(self, ids):
+        return self.out(self.blocks(self.tokens(ids))[:, -1]).softmax(-1).multinomial(8, replacement=True)
+
 
 def trains(dp_shard, tied):
     mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
@@ -78,9 +82,16 @@ def with_different_seeds():
     torch.manual_seed(dist.get_rank())
     model = tpembed.parallelize(randomised(Own(dropout=0.5)), mesh, **PARTS)
     assert_equal_across_ranks(model(**inputs).hidden)
+    assert_equal_across_ranks(model.generate(inputs["input_ids"]))
+    wrapper = nn.ModuleDict({"lm": tiny_model()})
+    tpembed.parallelize(wrapper, mesh, mlps="lm.model.layers.*.mlp")
+    torch.manual_seed(dist.get_rank())
+    assert_equal_across_ranks(wrapper.lm.generate(inputs["input_ids"][1:], max_new_tokens=2, do_sample=True))
+    with pytest.raises(NotImplementedError, match="save_pretrained cannot write a sharded model"):
+        wrapper.lm.save_pretrained(None)
 
 
-def test_weights_buffers_and_dropout_match_across_tp():
+def test_weights_buffers_dropout_and_samples_match_across_tp():
     run_ranks(with_different_seeds, 2)
 
 

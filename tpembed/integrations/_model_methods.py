@@ -1,4 +1,4 @@
-"""The methods of a Hugging Face model that sharding changes. They are set on the instance, never on its class.
+"""The methods of a model that sharding changes. They are set on the instance, never on its class.
 
 All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized`, `_require_grads_hooks` and
 the name of the hook that the last one lists.
@@ -8,6 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from types import MethodType
 from typing import Any
 
@@ -26,7 +27,7 @@ from tpembed.nn import VocabParallelLMHead
 from tpembed.nn._base import Layer
 
 
-def is_transformers_model(model: nn.Module) -> bool:
+def _is_transformers_model(model: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
@@ -35,12 +36,13 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
     if logits is not None:
         _override(model, "forward", _fused_forward(type(model).forward, logits, family_of(model)))
     # Ranks that drew different tokens, or different replicated weights, would add up parts of different models.
-    for name in ("generate", "initialize_weights"):
-        if layout.size > 1 and hasattr(model, name):
-            _override(model, name, _with_shared_random_state(getattr(type(model), name), layout))
+    holders = [part for part in model.modules() if any(map(_is_sharded_layer, part.modules()))]
+    for part, name in product(holders, ("generate", "initialize_weights")):
+        if layout.size > 1 and inspect.isfunction(method := inspect.getattr_static(type(part), name, None)):
+            _override(part, name, _with_shared_random_state(method, layout))
     if attention_is_sharded:
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
-    for part in filter(is_transformers_model, model.modules()):
+    for part in filter(_is_transformers_model, model.modules()):
         _override(part, "_init_weights", _init_weights)
         _override(part, "resize_token_embeddings", _refuse_resizing)
         _override(part, "save_pretrained", _save_unless_sharded)

@@ -86,9 +86,8 @@ def parallelize(
     adapters.fit_to_shards(layout)
     replicate_the_rest(base, layout)
     seed_replicated_dropout(base, parts, layout)
-    if _model_methods.is_transformers_model(base):
-        fuses_loss = parts.decoder is not None and parts.head is not None
-        _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
+    fuses_loss = parts.decoder is not None and parts.head is not None
+    _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
     base.register_forward_pre_hook(_lora.refuse_later_adapters)
     vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout, _tpembed_left_alone=parts.left_alone)
     return model
