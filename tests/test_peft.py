@@ -206,13 +206,30 @@ def test_refusals_after_parallelize(family, options, changes, message):
     assert condition(model) == before
 
 
-def test_an_adapter_that_peft_alone_adds_later_is_refused():
-    late = peft.get_peft_model(tpembed.parallelize(tiny_model()), lora())
-    second = adapted("adapter first", tiny_model(), None, lora())
+def added_by_peft_alone():
+    mesh, device = seeded_mesh()
+    inputs, base, targets = batch(device), tiny_model(), {"target_modules": ["q_proj", "o_proj"]}
+
+    def late(mesh, **options):
+        return peft.get_peft_model(tpembed.parallelize(copy.deepcopy(base), mesh, **options), lora(**targets))
+
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**targets))).to(device)
+    dense(**inputs).loss.backward()
+    for model in (late(None).to(device), late(mesh, attention=False)):
+        model.load_state_dict(dense.state_dict())
+        model(**inputs).loss.backward()
+        close(gradients(model), gradients(dense))
+
+    second = adapted("adapter first", tiny_model(), mesh, lora())
     second.add_adapter("other", lora())
-    for model in (late, second):
-        with pytest.raises(NotImplementedError, match=r"added after tpembed\.parallelize.*integrations\.peft"):
-            model(**batch("cpu"))
+    torch.manual_seed(dist.get_rank())
+    for model, why in ((late(mesh), "is sharded"), (second, "is sharded"), (late(mesh, attention=False), "differs")):
+        with pytest.raises(NotImplementedError, match=rf"added after tpembed\.parallelize.*{why}.*integrations\.peft"):
+            model(**inputs)
+
+
+def test_peft_alone_adapts_only_replicated_layers():
+    run_ranks(added_by_peft_alone, 2)
     with pytest.raises(ValueError, match=r"LinearShard.*through tpembed\.integrations\.peft"):
         peft.get_peft_model(tpembed.parallelize(tiny_model()), lora(target_modules=["up_proj"]))
 

@@ -62,10 +62,3 @@ def logit_transform(family: str | None, config: Any) -> dict[str, Any]:
     if family in ("gemma2", "gemma3"):
         return {"softcap": config.final_logit_softcapping}
     return {"logit_scale": 1 / config.logits_scaling} if family == "granite" else {}
-
-
-def has_functional_dropout(decoder: Any) -> bool:
-    """Whether the decoder draws random numbers in training, other than in `nn.Dropout` modules."""
-    names = ("attention_dropout", "dropout")
-    rates = (getattr(module, name, 0) for module in decoder.modules() for name in names)
-    return any(isinstance(rate, int | float) and rate > 0 for rate in rates)

@@ -48,16 +48,6 @@ def projection_paths(parts: Parts) -> list[str]:
     return [f"{path}.{name}" for paths, names in owners for path in paths for name in names]
 
 
-def refuse_later_adapters(model: nn.Module, args: object) -> None:
-    """A forward pre-hook. PEFT alone would size factors by one shard, start them unequal, and miss the fused MLPs."""
-    for name, config in getattr(model, "peft_config", {}).items():
-        if not any(config is known for known in getattr(model, "_tpembed_adapters", ())):
-            raise NotImplementedError(
-                f"the adapter {name!r} was added after tpembed.parallelize; add it before, or use get_peft_model or "
-                "from_pretrained of tpembed.integrations.peft"
-            )
-
-
 class Adapters:
     """The LoRA layers on a model's `parts`. Building this refuses those that cannot be sharded."""
 

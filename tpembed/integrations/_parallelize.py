@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.distributed._random import seed_dropout
 from tpembed.distributed._replicas import ShardedModule, replicate_the_rest
 from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
+from tpembed.integrations._dropout import seed_replicated_dropout
+from tpembed.integrations._late_adapters import check_late_adapters
 from tpembed.integrations._parts import Parts, named_parts
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
 from tpembed.nn._base import check_plain
@@ -88,7 +89,7 @@ def parallelize(
     seed_replicated_dropout(base, parts, layout)
     fuses_loss = parts.decoder is not None and parts.head is not None
     _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
-    base.register_forward_pre_hook(_lora.refuse_later_adapters)
+    base.register_forward_pre_hook(check_late_adapters)
     vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout, _tpembed_left_alone=parts.left_alone)
     return model
 
@@ -151,17 +152,3 @@ def _replace_vocabulary(model: Any, parts: Parts, layout: Layout, options: dict[
 def _replace(model: nn.Module, path: str, source: nn.Module, replacement: nn.Module) -> None:
     _model_methods.copy_initialized_marks(source, replacement)
     model.set_submodule(path, replacement)
-
-
-def seed_replicated_dropout(model: nn.Module, parts: Parts, layout: Layout) -> None:
-    """Once for the whole decoder, since seeding makes the host wait. Code that we do not know may always draw."""
-    if parts.decoder is None:
-        seed_dropout(model, layout, sharded=False)
-        return
-    decoder = model.get_submodule(parts.decoder)
-    dropouts = {module for module in model.modules() if isinstance(module, nn.Dropout) and module.p > 0}
-    within = dropouts & set(decoder.modules())
-    if within or _families.has_functional_dropout(decoder):
-        seed_dropout(decoder, layout, sharded=False)
-    for module in dropouts - within:
-        seed_dropout(module, layout, sharded=False)
