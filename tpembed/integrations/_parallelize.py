@@ -90,7 +90,7 @@ def parallelize(
     fuses_loss = parts.decoder is not None and parts.head is not None
     _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
     base.register_forward_pre_hook(check_late_adapters)
-    vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout, _tpembed_left_alone=parts.left_alone)
+    vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout)
     return model
 
 

@@ -33,8 +33,8 @@ def summary(model: nn.Module) -> str:
         if kinds
     ]
     for module in model.modules():
-        reasons = vars(module).get("_tpembed_left_alone", {})
-        lines += [f"  {what} stays replicated, because {why}" for what, why in reasons.items()]
+        if parts := vars(module).get("_tpembed_parts"):
+            lines += [f"  {what} stays replicated, because {why}" for what, why in parts.left_alone.items()]
     whole = sum(kinds.total() for kinds in sizes.values())
     lines.append(f"Weights on this rank: {_amount(held)} of {_amount(whole)}, {_amount(trainable)} of them trainable")
     return "\n".join(lines)
