@@ -135,16 +135,15 @@ def test_when_logits_are_returned(logits, expected):
     assert model(inputs["input_ids"], labels=torch.full((4, 12), -100)).loss == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi3", "gpt2", "opt"])
-def test_arguments_of_the_stock_forward(family):
-    dense, inputs = tiny_model(family), batch("cpu")
+def takes_the_stock_arguments(family, mesh=None, device="cpu"):
+    dense, inputs = tiny_model(family).to(device), batch(device)
     model = copy.deepcopy(dense)
     model.gradient_checkpointing_enable()
-    tpembed.parallelize(model, recompute=True)
+    tpembed.parallelize(model, mesh, recompute=True)
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
-    mask = torch.ones(4, 12, dtype=torch.long)
+    mask = torch.ones(4, 12, dtype=torch.long, device=device)
     mask[1, :3] = 0
-    embeds = torch.randn(4, 12, dense.get_input_embeddings().embedding_dim)
+    embeds = torch.randn(4, 12, dense.get_input_embeddings().embedding_dim, device=device)
     for extra in (
         {"attention_mask": mask, "num_items_in_batch": 7},
         {"shift_labels": inputs["labels"].flip(1)},
@@ -161,6 +160,19 @@ def test_arguments_of_the_stock_forward(family):
     )
     model.loss_function = lambda logits, *_, **__: logits.mean()
     close(model(**inputs).loss, dense(**inputs).logits.mean())
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi3", "gpt2", "opt"])
+def test_arguments_of_the_stock_forward(family):
+    takes_the_stock_arguments(family)
+
+
+def takes_them_when_sharded():
+    takes_the_stock_arguments("gemma2", *seeded_mesh())
+
+
+def test_arguments_of_the_stock_forward_on_two_ranks():
+    run_ranks(takes_them_when_sharded, 2)
 
 
 def test_a_hook_on_the_head_sees_logits():
