@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import tpembed
 from support import (
+    assert_equal_across_ranks,
     assert_same_gradients,
     seeded_mesh,
 )
@@ -75,6 +76,11 @@ def generates():
     expected = dense.generate(**prompt, do_sample=True)
     torch.manual_seed(dist.get_rank())
     assert torch.equal(model.generate(**prompt, do_sample=True), expected)
+    patched = tiny_model()
+    patched.generate = lambda: torch.rand(4, device=device)
+    tpembed.parallelize(patched, mesh)
+    torch.manual_seed(dist.get_rank())
+    assert_equal_across_ranks(patched.generate())
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -36,9 +36,11 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
     if logits is not None:
         _override(model, "forward", _fused_forward(type(model).forward, logits, family_of(model)))
     # Ranks that drew different tokens, or different replicated weights, would add up parts of different models.
-    holders = [part for part in model.modules() if any(map(_is_sharded_layer, part.modules()))]
+    holders = [part for part in model.modules() if layout.size > 1 and any(map(_is_sharded_layer, part.modules()))]
     for part, name in product(holders, ("generate", "initialize_weights")):
-        if layout.size > 1 and inspect.isfunction(method := inspect.getattr_static(type(part), name, None)):
+        if callable(patched := vars(part).get(name)):
+            setattr(part, name, _with_shared_random_state(patched, layout))
+        elif inspect.isfunction(method := inspect.getattr_static(type(part), name, None)):
             _override(part, name, _with_shared_random_state(method, layout))
     if attention_is_sharded:
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
@@ -136,9 +138,9 @@ def _is_watched(head: nn.Module) -> bool:
 
 def _with_shared_random_state(stock_method: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
     @functools.wraps(stock_method)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         share_random_state(layout)
-        return stock_method(self, *args, **kwargs)
+        return stock_method(*args, **kwargs)
 
     return method
 
