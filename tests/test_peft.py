@@ -77,6 +77,8 @@ def loads_disables_and_merges(folder):
     dense = peft.PeftModel.from_pretrained(base, folder / "adapter").to(device)
     assert not any(parameter.requires_grad for parameter in model.parameters())
     close(model(ids).logits, dense(ids).logits)
+    with pytest.raises(NotImplementedError, match="adapter_names is not supported"):
+        model(ids, adapter_names=["default", "__base__"] * 2)
     with model.disable_adapter(), dense.disable_adapter():
         close(model(ids).logits, dense(ids).logits)
     merged, expected = model.merge_and_unload(), dense.merge_and_unload()
@@ -96,10 +98,12 @@ def replicas_stay_equal(order):
     mesh, device = seeded_mesh()
     inputs = batch(device)
     torch.manual_seed(dist.get_rank())
-    model = adapted(order, tiny_model().bfloat16(), mesh, lora(lora_dropout=0.3, init_lora_weights=False))
+    # In eval mode, as from_pretrained leaves it, only the adapter's dropout is active.
+    base = tiny_model(attention_dropout=0.1).bfloat16().eval()
+    model = adapted(order, base, mesh, lora(lora_dropout=0.3, init_lora_weights=False))
     masks = {}
-    for name in ("up_proj", "down_proj"):
-        dropout = model.get_base_model().model.layers[0].mlp.get_submodule(name).lora_dropout["default"]
+    for name in ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj"):
+        dropout = base.model.layers[0].get_submodule(name).lora_dropout["default"]
         dropout.register_forward_hook(lambda _, __, y, name=name: masks.update({name: (y == 0).flatten().tolist()}))
     optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
     for _ in range(2):
@@ -114,8 +118,8 @@ def replicas_stay_equal(order):
 @pytest.mark.parametrize("order", ORDERS)
 def test_fp32_factors_on_bf16_weights_stay_equal_despite_seeds_and_dropout(order):
     first, second = run_ranks(replicas_stay_equal, 2, args=[order])
-    assert first["up_proj"] == second["up_proj"] and any(first["up_proj"])
-    assert first["down_proj"] != second["down_proj"]
+    assert all(any(mask) for mask in first.values())
+    assert [name for name in first if first[name] == second[name]] == ["self_attn.q_proj", "mlp.up_proj"]
 
 
 def after_data_parallel():
@@ -127,6 +131,10 @@ def after_data_parallel():
     assert {grad.dtype for grad in gradients(model).values()} == {torch.float32}
     with pytest.raises(NotImplementedError, match="cannot be merged after data_parallel"):
         model.merge_and_unload()
+    with pytest.raises(NotImplementedError, match="lora_bias cannot be merged"):
+        adapted(
+            "adapter first", tiny_model(attention_bias=True, mlp_bias=True), mesh, lora(lora_bias=True)
+        ).merge_adapter()
 
 
 def test_bf16_weights_under_fsdp_and_what_must_come_before_it():
@@ -198,13 +206,30 @@ def test_refusals_after_parallelize(family, options, changes, message):
     assert condition(model) == before
 
 
-def test_an_adapter_that_peft_alone_adds_later_is_refused():
-    late = peft.get_peft_model(tpembed.parallelize(tiny_model()), lora())
-    second = adapted("adapter first", tiny_model(), None, lora())
+def added_by_peft_alone():
+    mesh, device = seeded_mesh()
+    inputs, base, targets = batch(device), tiny_model(), {"target_modules": ["q_proj", "o_proj"]}
+
+    def late(mesh, **options):
+        return peft.get_peft_model(tpembed.parallelize(copy.deepcopy(base), mesh, **options), lora(**targets))
+
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**targets))).to(device)
+    dense(**inputs).loss.backward()
+    for model in (late(None).to(device), late(mesh, attention=False)):
+        model.load_state_dict(dense.state_dict())
+        model(**inputs).loss.backward()
+        close(gradients(model), gradients(dense))
+
+    second = adapted("adapter first", tiny_model(), mesh, lora())
     second.add_adapter("other", lora())
-    for model in (late, second):
-        with pytest.raises(NotImplementedError, match=r"added after tpembed\.parallelize.*integrations\.peft"):
-            model(**batch("cpu"))
+    torch.manual_seed(dist.get_rank())
+    for model, why in ((late(mesh), "is sharded"), (second, "is sharded"), (late(mesh, attention=False), "differs")):
+        with pytest.raises(NotImplementedError, match=rf"added after tpembed\.parallelize.*{why}.*integrations\.peft"):
+            model(**inputs)
+
+
+def test_peft_alone_adapts_only_replicated_layers():
+    run_ranks(added_by_peft_alone, 2)
     with pytest.raises(ValueError, match=r"LinearShard.*through tpembed\.integrations\.peft"):
         peft.get_peft_model(tpembed.parallelize(tiny_model()), lora(target_modules=["up_proj"]))
 

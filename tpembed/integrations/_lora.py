@@ -3,8 +3,8 @@
 Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
 projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
 
-All use of the inside of PEFT's layers is here: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant` and
-`get_delta_weight`, and the `peft_config` that PEFT leaves on the model that it adapts.
+All use of the inside of PEFT's layers is here: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
+`get_delta_weight` and `_mixed_batch_forward`, and the `peft_config` that PEFT leaves on the model that it adapts.
 """
 
 from collections.abc import Iterator
@@ -46,16 +46,6 @@ def check_method(config: Any) -> None:
 def projection_paths(parts: Parts) -> list[str]:
     owners = ((parts.mlps, parts.projections), (parts.attentions, _attention.PROJECTIONS))
     return [f"{path}.{name}" for paths, names in owners for path in paths for name in names]
-
-
-def refuse_later_adapters(model: nn.Module, args: object) -> None:
-    """A forward pre-hook. PEFT alone would size factors by one shard, start them unequal, and miss the fused MLPs."""
-    for name, config in getattr(model, "peft_config", {}).items():
-        if not any(config is known for known in getattr(model, "_tpembed_adapters", ())):
-            raise NotImplementedError(
-                f"the adapter {name!r} was added after tpembed.parallelize; add it before, or use get_peft_model or "
-                "from_pretrained of tpembed.integrations.peft"
-            )
 
 
 class Adapters:
@@ -103,28 +93,31 @@ class Adapters:
                 self._model.set_submodule(path, layer)
 
     def fit_to_shards(self, layout: Layout) -> None:
-        for layer in self._layers.values():
-            base = layer.base_layer
+        for path, layer in self._layers.items():
+            base, owner = layer.base_layer, self._model.get_submodule(path.rpartition(".")[0])
             if isinstance(base, LinearShard):
                 base._adapted = layer._adapts_a_shard = True
             if isinstance(base.weight, DTensor):
                 layer.get_delta_weight = MethodType(_sharded_delta, layer)
                 if layout.size > 1:
+                    layer._mixed_batch_forward = _refuse_mixed_batch
                     for name in layer.lora_A:
-                        _fit_factors(layer, name, base.weight.placements[0].is_shard(0), layout)
+                        _fit_factors(layer, name, owner, layout)
         vars(self._model)["_tpembed_adapters"] = self._configs
 
 
-def _fit_factors(layer: Any, name: str, split_by_output: bool, layout: Layout) -> None:
+def _fit_factors(layer: Any, name: str, owner: nn.Module, layout: Layout) -> None:
     dropout = layer.lora_dropout[name]
+    split_by_output = layer.base_layer.weight.placements[0].is_shard(0)
+    # Attention with dropout of its own gives each rank other random numbers, but its input is replicated.
+    if isinstance(dropout, nn.Dropout) and (not split_by_output or _attention.has_dropout(owner)):
+        seed_dropout(dropout, layout, sharded=not split_by_output)
     if split_by_output:
         dropout.register_forward_pre_hook(_as_plain_tensor)
         layer.lora_B[name] = _SlicedFactor(layer.lora_B[name], 0, layout)
         sum_gradients_over_tp(layer.lora_B[name], layout.mesh)
     else:
         layer.lora_A[name] = _SlicedFactor(layer.lora_A[name], 1, layout)
-        if isinstance(dropout, nn.Dropout):
-            seed_dropout(dropout, layout, sharded=True)
     sum_gradients_over_tp(layer.lora_A[name], layout.mesh)
 
 
@@ -149,10 +142,17 @@ def _as_plain_tensor(dropout: nn.Module, args: tuple[torch.Tensor]) -> torch.Ten
     return x.to_local(grad_placements=[Partial()]) if isinstance(x, DTensor) else x
 
 
+def _refuse_mixed_batch(*args: object, **kwargs: object) -> None:
+    """PEFT walks a set of the names, whose order differs between processes, so ranks would sum different adapters."""
+    raise NotImplementedError("adapter_names is not supported on sharded projections; use set_adapter for each batch")
+
+
 def _sharded_delta(layer: Any, adapter: str) -> torch.Tensor:
     """What merging adds to the base weight."""
     if isinstance(layer.lora_A[adapter].weight, DTensor):
         raise NotImplementedError("adapters cannot be merged after data_parallel; save them, and merge them elsewhere")
+    if layer.lora_B[adapter].bias is not None:
+        raise NotImplementedError("lora_bias cannot be merged into shards; save the adapter, and merge it elsewhere")
     return shard_like(type(layer).get_delta_weight(layer, adapter), layer.base_layer.weight)
 
 
