@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tpembed
@@ -24,30 +25,24 @@ from deepspeed_support import (
     qwen3,
     zero_config,
 )
+from stack_support import NoisySamples, accelerate, forget_accelerate
 from support import assert_equal_across_ranks, from_every_rank, run_as_user, seeded_mesh
 from tiny_models import VOCAB
 from tpembed.integrations.deepspeed import prepare
 from tpembed.testing import run_ranks
 
-accelerate = pytest.importorskip("accelerate")
-
 
 @contextlib.contextmanager
 def accelerator_for(mesh, plugin, **options):
     """Accelerate keeps its state in the process and its environment, and other tests reuse the ranks."""
-
-    def forget():
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
-
     with mock.patch.dict(os.environ):
-        forget()
+        forget_accelerate()
         if mesh.device_type == "cpu":
             accelerate.PartialState(cpu=True)
         try:
             yield accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(**plugin), **options)
         finally:
-            forget()
+            forget_accelerate()
 
 
 def schedule(step):
@@ -140,11 +135,35 @@ def test_bf16_with_the_optimizer_and_scheduler_in_the_config():
     run_ranks(optimizer_from_the_config, 4)
 
 
+def data_and_metrics(folder):
+    mesh, device = seeded_mesh(tp=2)
+    dense = qwen3(tie_word_embeddings=False)
+    model = tpembed.parallelize(copy.deepcopy(dense), mesh)
+    objects = model, torch.optim.AdamW(model.parameters()), DataLoader(NoisySamples(), 2)
+    with accelerator_for(mesh, {"zero_stage": 2}) as accelerator:
+        torch.manual_seed(dist.get_rank())
+        engine, _, noisy = prepare(accelerator, *objects, mesh=mesh)
+        for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
+            assert_equal_across_ranks(batch["input_ids"], mesh.get_group("tp"))
+        later = accelerator.prepare(DataLoader(range(7), 2, shuffle=True))
+        assert sorted(each for batch in later for each in accelerator.gather_for_metrics(batch).tolist()) == [*range(7)]
+        accelerator.save_model(engine, folder)
+        accelerator.wait_for_everyone()
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), dict(dense.state_dict()))
+    ids = torch.arange(8, device=device).roll(dist.get_rank())[None]
+    with pytest.raises(ValueError, match="got different batches"):
+        engine(input_ids=ids, labels=ids)
+
+
+def test_peers_share_random_data_metrics_count_it_once_and_saved_weights_are_whole(tmp_path):
+    run_ranks(data_and_metrics, 4, args=[tmp_path])
+
+
 def refusals():
     mesh, _ = seeded_mesh(tp=2)
     model = tpembed.parallelize(qwen3(), mesh)
     objects = model, torch.optim.AdamW(tpembed.param_groups(model)), DataLoader(range(4))
-    for option in ("split_batches", "dispatch_batches", "use_seedable_sampler"):
+    for option in ("split_batches", "dispatch_batches"):
         loading = accelerate.DataLoaderConfiguration(**{option: True})
         with (
             accelerator_for(mesh, {"zero_stage": 2}, dataloader_config=loading) as accelerator,
@@ -156,6 +175,10 @@ def refusals():
         pytest.raises(NotImplementedError, match="ZeRO-3"),
     ):
         prepare(accelerator, *objects, mesh=mesh)
+    with accelerator_for(mesh, {"zero_stage": 2}) as accelerator:
+        accelerator.prepare(DataLoader(range(4)))
+        with pytest.raises(ValueError, match="already split a loader"):
+            prepare(accelerator, *objects, mesh=mesh)
     # The plugin's default config is accepted.
     with accelerator_for(mesh, {"zero_stage": 2}) as accelerator:
         assert prepare(accelerator, *objects, mesh=mesh)[0].mp_world_size == 2

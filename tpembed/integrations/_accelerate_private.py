@@ -1,7 +1,7 @@
 """Every private name of other packages that the Accelerate integration uses.
 
-They are Accelerate's `_models`, `_optimizers`, `_is_accelerate_prepared` and `_original_forward`, and PyTorch's
-`DeviceMesh._get_root_mesh`.
+They are Accelerate's `_models`, `_optimizers`, `_dataloaders`, `_is_accelerate_prepared` and `_original_forward`, and
+PyTorch's `DeviceMesh._get_root_mesh`.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 def prepared_models(accelerator: Any) -> list[nn.Module]:
     return list(accelerator._models)
+
+
+def prepared_loaders(accelerator: Any) -> list[Any]:
+    return list(accelerator._dataloaders)
 
 
 @contextmanager

@@ -2,28 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import accelerate
 import torch
-import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpembed
 from tpembed.checkpoint._model import unwrapped
-from tpembed.distributed._layout import Layout
 from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
-from tpembed.integrations._accelerate_data import SharedBatches, check_batches_agree, gather_over_replicas
 from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config
-from tpembed.integrations._accelerate_optimizers import ReplicaScheduler, Replication, StepByMesh
+from tpembed.integrations._accelerate_optimizers import Replication, StepByMesh
+from tpembed.integrations._accelerate_peers import PeerAware
+from tpembed.integrations._batch_check import check_batches_agree
 
 __all__ = ["Accelerator", "mesh_from_config"]
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(PeerAware):
     """`accelerate.Accelerator` for tensor-parallel models, on GPUs or CPUs. Shard the model on its `mesh`.
 
     Args:
@@ -31,8 +29,6 @@ class Accelerator(accelerate.Accelerator):
         parallelism_config: By default, that of `accelerate launch`.
         **options: For `accelerate.Accelerator`.
     """
-
-    dataloader_config: accelerate.DataLoaderConfiguration
 
     def __init__(
         self,
@@ -43,8 +39,7 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         _accelerate_settings.check_options(options)
         self.mesh = choose_mesh(mesh, parallelism_config, options)
-        self._config, self._layout = config_of(self.mesh), Layout.of(self.mesh)
-        self._replicas = tpembed.data_rank(self.mesh)[1]
+        self._config = config_of(self.mesh)
         self._replication = Replication(self.mesh)
         self._saving_state = False
         super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
@@ -102,26 +97,6 @@ class Accelerator(accelerate.Accelerator):
         _accelerate_private.mark_prepared(prepared)
         return prepared
 
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        if isinstance(scheduler, ReplicaScheduler):
-            return scheduler
-        return ReplicaScheduler(super().prepare_scheduler(scheduler), self._replicas)
-
-    def prepare_data_loader(
-        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
-    ) -> Any:
-        """Replicas get different batches, and TP peers the same."""
-        if isinstance(data_loader, SharedBatches):
-            return data_loader
-        _accelerate_settings.check_loader_options(self.dataloader_config, self._replicas)
-        # Left open, it means yes for an iterable dataset.
-        self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
-        return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
-
-    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        rest = super().skip_first_batches(dataloader, num_batches)
-        return SharedBatches(rest, self._layout) if isinstance(dataloader, SharedBatches) else rest
-
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         with tpembed.no_sync(model):
@@ -135,23 +110,6 @@ class Accelerator(accelerate.Accelerator):
         self.unscale_gradients()
         torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach=False)
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Each sample once: without the copies that TP peers hold, or those that pad the last batch."""
-        padded = self.gradient_state.end_of_dataloader and self.gradient_state.remainder > 0
-        keep = self.gradient_state.remainder if padded else None
-        return gather_over_replicas(input_data, self.mesh, use_gather_object, keep)
-
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
-        if self._layout.size > 1:
-            raise NotImplementedError(
-                "split_between_processes would give TP peers different inputs; split by tpembed.data_rank(mesh)"
-            )
-        return super().split_between_processes(inputs, apply_padding)
-
-    def wait_for_everyone(self) -> None:
-        # The stock barrier takes the local rank for the GPU's number, which fails for ranks that share one.
-        dist.barrier(device_ids=[torch.cuda.current_device()] if self.mesh.device_type == "cuda" else None)
-
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
         # The stock method would strip the fused forward along with autocast.
         if not keep_fp32_wrapper:
@@ -159,10 +117,7 @@ class Accelerator(accelerate.Accelerator):
         return super().unwrap_model(model, True, keep_torch_compile)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole CPU tensors on the main process, and an empty dict on the others. Call it on every rank."""
-        if self._saving_state:
-            return model.state_dict()
-        return tpembed.full_state_dict(unwrapped(model), rank0_only=True)
+        return model.state_dict() if self._saving_state else super().get_state_dict(model)
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any) -> Any:
         """Models and optimizers go into tpembed checkpoints, which load at any layout. Call it on every rank."""

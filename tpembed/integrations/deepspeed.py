@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from tpembed.checkpoint import _zero
 from tpembed.checkpoint._model import unwrapped
-from tpembed.distributed._layout import local
+from tpembed.distributed._layout import Layout, local
 from tpembed.integrations import _deepspeed_checks as _checks
 from tpembed.integrations import _deepspeed_internals as _internals
 from tpembed.integrations import _deepspeed_saving as _saving
 from tpembed.integrations import _deepspeed_shards as _shards
+from tpembed.integrations._batch_check import check_batches_agree
 
 __all__ = ["initialize", "prepare"]
 
@@ -70,18 +71,19 @@ def initialize(
         vars(each)[_zero.ATTRIBUTE] = partitions
     _shards.load_into_optimizer_too(model, partitions)
     _saving.adapt(engine, model)
+    check_batches_agree(inner, Layout.of(mesh))
     return engine, *others
 
 
 def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
     """As `accelerator.prepare(*objects)` under Accelerate's DeepSpeed plugin, for a model that is sharded over `mesh`.
 
-    TP peers get the same batches, and schedulers and automatic batch sizes count replicas, not processes.
+    TP peers get the same batches, and schedulers, automatic batch sizes and `gather_for_metrics` count replicas.
     """
     from tpembed.integrations import _deepspeed_accelerate as _accelerate
 
     _checks.check_mesh(mesh)
-    _accelerate.check_accelerator(accelerator, objects)
+    _accelerate.check_accelerator(accelerator)
     given = copy.deepcopy(accelerator.deepspeed_plugin.deepspeed_config)
     # Before Accelerate acts on any of it.
     _checks.check_config(given)
@@ -90,12 +92,12 @@ def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
         _accelerate.count_replicas_in_config(config_params, given, objects, mesh)
         return initialize(mesh=mesh, config=config_params, **arguments)
 
-    _accelerate.share_shuffling(objects, mesh)
+    _accelerate.make_peer_aware(accelerator, mesh)
     with _internals.accelerate_redirected(accelerator, mesh, initialize_for_accelerate):
         prepared = accelerator.prepare(*objects)
-    for each in prepared if len(objects) > 1 else [prepared]:
-        _accelerate.count_replicas_in_schedule(each, mesh)
-    return prepared
+    if len(objects) == 1:
+        return prepared
+    return tuple(_accelerate.count_replicas_in_schedule(each, mesh) for each in prepared)
 
 
 def _as_groups(items: list[Any]) -> list[dict[str, Any]]:
