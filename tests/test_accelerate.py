@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from support import assert_equal_across_ranks, whole
+from tpembed.distributed._layout import Layout
+from tpembed.integrations._accelerate_data import from_first_peer
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.testing import run_ranks
 
@@ -125,6 +127,14 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(range(8))
 
 
+class MovesInPlace:
+    """As a tokenizer's `BatchEncoding` does."""
+
+    def to(self, device, non_blocking=False):
+        self.device = device
+        return self
+
+
 def read_batches():
     accelerator = sharded_accelerator(dp_shard=dist.get_world_size() // 2)
     peers = accelerator.mesh.get_group("tp")
@@ -140,6 +150,8 @@ def read_batches():
     noisy = accelerator.prepare(DataLoader(NoisySamples(), 2))
     for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
         assert_equal_across_ranks(batch["input_ids"], peers)
+    (moved,) = from_first_peer(iter([MovesInPlace()]), Layout.of(accelerator.mesh), torch.device("meta"))
+    assert moved.device == torch.device("meta")
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

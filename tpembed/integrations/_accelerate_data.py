@@ -33,8 +33,9 @@ def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device
             # A pickled GPU tensor would arrive on the sender's GPU.
             parcel = [send_to_device(batch, "cpu") if layout.rank == 0 else None]
             dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=layout.device(None))
-            if layout.rank > 0:
-                batch = parcel[0] if device is None else send_to_device(parcel[0], device)
+            batch = parcel[0] if layout.rank > 0 else batch
+            # On the sender too, since a tokenizer's `BatchEncoding` moves in place.
+            batch = batch if device is None else send_to_device(batch, device)
         yield batch
 
 
