@@ -159,6 +159,25 @@ def test_peers_share_batches_and_metrics_count_each_sample_once(ranks):
     run_ranks(read_batches, ranks)
 
 
+def use_parameters_from_before_prepare():
+    accelerator, model = sharded_accelerator(2, tp=1), new_model()
+    parameters = list(model.parameters())
+    optimizer, model = torch.optim.SGD(parameters), accelerator.prepare(model)
+    ids = torch.arange(8, device=accelerator.device)[None]
+    accelerator.backward(model(input_ids=ids, labels=ids).loss)
+    assert accelerator.clip_grad_norm_(parameters, 0.5) > 1
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5).item() == pytest.approx(0.5, rel=1e-4)
+    accelerator.clip_grad_value_(parameters, 0)
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5) == 0
+    with pytest.raises(ValueError, match="SGD would update nothing"):
+        optimizer.step()
+    accelerator.prepare(optimizer).step()
+
+
+def test_parameters_listed_before_prepare_are_clipped_and_never_stepped():
+    run_ranks(use_parameters_from_before_prepare, 2)
+
+
 def keep_two_models(folder):
     project = accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=1)
     accelerator = sharded_accelerator(project_config=project, mixed_precision="bf16")

@@ -1,14 +1,18 @@
 """Optimizers and schedulers that were built with no thought of sharding."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tpembed.distributed._data_parallel import data_parallel
@@ -31,6 +35,13 @@ class Replication:
             for name, parameter in data_parallel(model, self._mesh).named_parameters():
                 if parameter is not before[name]:
                     self._replacements[before[name]] = parameter
+                    vars(before[name])["_tpembed_replaced"] = True
+                    _watch_all_optimizers()
+
+    def current(self, parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """A list from before `apply` has parameters that never get a gradient. These are their replacements."""
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return [self._replacements.get(old, old) for old in parameters]
 
     def update(self, optimizer: Optimizer, models: list[nn.Module]) -> None:
         known = {id(parameter) for model in models for parameter in model.parameters()}
@@ -47,7 +58,21 @@ class Replication:
                     "replaces; call tpembed.data_parallel(model, mesh) before the optimizer is built"
                 )
         for group in optimizer.param_groups:
-            group["params"] = [self._replacements.get(old, old) for old in group["params"]]
+            group["params"] = self.current(group["params"])
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    """No other hook sees an optimizer that was never prepared."""
+    register_optimizer_step_pre_hook(_refuse_replaced_parameters)
+
+
+def _refuse_replaced_parameters(optimizer: Optimizer, *_: object) -> None:
+    if any(hasattr(each, "_tpembed_replaced") for group in optimizer.param_groups for each in group["params"]):
+        raise ValueError(
+            f"this {type(optimizer).__name__} would update nothing, since preparing the model replaced its "
+            "parameters; pass the optimizer to accelerator.prepare too"
+        )
 
 
 class StepByMesh:

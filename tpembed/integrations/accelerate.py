@@ -104,11 +104,11 @@ class Accelerator(PeerAware):
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         self.unscale_gradients()
-        return tpembed.clip_grad_norm_(parameters, max_norm, norm_type)
+        return tpembed.clip_grad_norm_(self._replication.current(parameters), max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         self.unscale_gradients()
-        torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach=False)
+        torch.nn.utils.clip_grad_value_(self._replication.current(parameters), clip_value, foreach=False)
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
         # The stock method would strip the fused forward along with autocast.
