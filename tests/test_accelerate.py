@@ -259,6 +259,8 @@ def use_private_names():
     assert accelerator.mesh["tp"]._get_root_mesh() == accelerator.mesh
     # What `_is_accelerate_prepared` is set for.
     assert accelerator.prepare(optimizer) is optimizer
+    accelerator.prepare(optimizer.optimizer).step()
+    assert len(optimizer.param_groups) == 1
 
 
 def test_private_names_are_where_they_were():

@@ -81,6 +81,12 @@ class StepByMesh:
     Schedulers and checkpoints then see the user's own groups, whatever the layout.
     """
 
+    @classmethod
+    def install(cls, optimizer: Optimizer) -> None:
+        # A second pair of hooks would put back the first pair's split groups.
+        if "_tpembed_step_by_mesh" not in vars(optimizer):
+            vars(optimizer)["_tpembed_step_by_mesh"] = cls(optimizer)
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._parts: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._groups: list[dict[str, Any]] | None = None

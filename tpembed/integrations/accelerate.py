@@ -92,7 +92,7 @@ class Accelerator(PeerAware):
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         self._replication.update(optimizer, _accelerate_private.prepared_models(self))
         if not isinstance(optimizer, AcceleratedOptimizer):
-            StepByMesh(optimizer)
+            StepByMesh.install(optimizer)
         prepared = super().prepare_optimizer(optimizer, device_placement)
         _accelerate_private.mark_prepared(prepared)
         return prepared
