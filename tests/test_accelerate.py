@@ -1,5 +1,7 @@
 """One training loop, under the stock Accelerator in one process and under tpembed's on several ranks."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -124,7 +126,12 @@ def test_an_fp16_overflow_skips_the_step_on_every_rank():
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(range(8))
+        return iter(range(5))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return 5
 
 
 class MovesInPlace:
@@ -139,7 +146,7 @@ def read_batches():
     accelerator = sharded_accelerator(dp_shard=dist.get_world_size() // 2)
     peers = accelerator.mesh.get_group("tp")
     torch.manual_seed(dist.get_rank())
-    for loader in (DataLoader(range(8), 2, shuffle=True), DataLoader(Stream(), 2), DataLoader(range(7), 2)):
+    for loader in (DataLoader(range(8), 2, shuffle=True), DataLoader(SizedStream(), 2), DataLoader(range(7), 2)):
         seen, names = [], []
         for batch in accelerator.prepare(accelerator.prepare(loader)):
             assert batch.device.type == accelerator.device.type
@@ -147,6 +154,9 @@ def read_batches():
             seen += accelerator.gather_for_metrics({"ids": batch})["ids"].tolist()
             names += accelerator.gather_for_metrics(list(map(str, batch.tolist())))
         assert sorted(seen) == list(loader.dataset) and names == list(map(str, seen))
+    with pytest.warns(match="__len__") if dist.get_world_size() > 2 else contextlib.nullcontext():
+        seen = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(Stream(), 2))]
+    assert torch.cat(seen)[:5].tolist() == list(Stream())
     noisy = accelerator.prepare(DataLoader(NoisySamples(), 2))
     for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
         assert_equal_across_ranks(batch["input_ids"], peers)

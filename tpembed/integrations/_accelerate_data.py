@@ -1,11 +1,13 @@
 """Batches that TP peers share, and results that count each replica once."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
+from accelerate.state import GradientState
 from accelerate.utils import recursively_apply, send_to_device
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -24,6 +26,29 @@ class SharedBatches(DataLoaderShard):
 
     def __iter__(self) -> Iterator[Any]:
         return from_first_peer(super().__iter__(), self._layout, self.device)
+
+    def begin(self) -> None:
+        super().begin()
+        # Accelerate counts on dispatching a stream's batches, and otherwise misses the samples that pad the last.
+        if isinstance(shard := self.dataset, IterableDatasetShard):
+            self.remainder = 0 if shard.drop_last else -1
+            # Each worker pads a batch of its own.
+            if not shard.drop_last and isinstance(shard.dataset, Sized) and self.num_workers <= 1:
+                total = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
+                self.remainder = len(shard.dataset) % total
+
+
+def samples_to_keep(state: GradientState) -> int | None:
+    """How many of all replicas' samples in the present batch are not padding, if some are."""
+    if not state.end_of_dataloader:
+        return None
+    if state.remainder < 0 and isinstance(state.active_dataloader.dataset, IterableDatasetShard):
+        warnings.warn(
+            "gather_for_metrics may count samples that were repeated to fill the replicas' last batch; "
+            "give the IterableDataset a __len__ and at most one worker",
+            stacklevel=3,
+        )
+    return state.remainder if state.remainder > 0 else None
 
 
 def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:

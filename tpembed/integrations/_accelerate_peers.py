@@ -14,7 +14,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._state import full_state_dict
 from tpembed.integrations import _accelerate_settings
-from tpembed.integrations._accelerate_data import SharedBatches, gather_over_replicas
+from tpembed.integrations._accelerate_data import SharedBatches, gather_over_replicas, samples_to_keep
 from tpembed.integrations._accelerate_optimizers import ReplicaScheduler
 
 
@@ -52,9 +52,7 @@ class PeerAware(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Each sample once: without the copies that TP peers hold, or those that pad the last batch."""
-        padded = self.gradient_state.end_of_dataloader and self.gradient_state.remainder > 0
-        keep = self.gradient_state.remainder if padded else None
-        return gather_over_replicas(input_data, self.mesh, use_gather_object, keep)
+        return gather_over_replicas(input_data, self.mesh, use_gather_object, samples_to_keep(self.gradient_state))
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
         if self._layout.size > 1:
