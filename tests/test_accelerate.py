@@ -188,6 +188,22 @@ def test_parameters_listed_before_prepare_are_clipped_and_never_stepped():
     run_ranks(use_parameters_from_before_prepare, 2)
 
 
+def resume_replicas_as_peers(folder):
+    saving = sharded_accelerator(2, tp=1)
+    saving.prepare(new_model())
+    torch.manual_seed(dist.get_rank())
+    saving.save_state(folder)
+    loading = sharded_accelerator()
+    loading.prepare(tpembed.parallelize(new_model(1), loading.mesh))
+    torch.manual_seed(7)
+    loading.load_state(folder)
+    return torch.initial_seed()
+
+
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    assert run_ranks(resume_replicas_as_peers, 2, args=[tmp_path]) == [0, 0]
+
+
 def keep_two_models(folder):
     project = accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=1)
     accelerator = sharded_accelerator(project_config=project, mixed_precision="bf16")

@@ -204,6 +204,27 @@ def test_peers_share_random_data_also_after_resuming(tmp_path):
     run_ranks(train_on_random_data, 2, args=[tmp_path])
 
 
+class Draw(transformers.TrainerCallback):
+    def on_step_end(self, *args, **kwargs):
+        self.last = torch.rand(()).item()
+
+
+def resume_replicas_as_peers(folder):
+    draws = []
+    for layout, resume in (((1, 1), None), ((2, 1), str(folder / "checkpoint-1"))):
+        trainer = new_trainer(folder, layout, save_steps=1, max_steps=2)
+        trainer.add_callback(draw := Draw())
+        trainer.add_callback(Reseed())
+        trainer.train(resume)
+        draws.append(draw.last)
+    return draws
+
+
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    (first, resumed), (second, resumed_peer) = run_ranks(resume_replicas_as_peers, 2, args=[tmp_path])
+    assert first == resumed == resumed_peer != second
+
+
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {

@@ -1,12 +1,16 @@
 """The prepared models and optimizers as tpembed checkpoints, inside Accelerate's own checkpoint folder."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from tpembed import checkpoint
+from tpembed.checkpoint._ranks import random_state, set_random_state
 
 
 def save(folder: str, models: list[nn.Module], optimizers: list[Any], step: int) -> None:
@@ -20,6 +24,12 @@ def load(folder: str, models: list[nn.Module], optimizers: list[Any]) -> int:
     if not extras:
         raise ValueError("load_state has no model to restore; call prepare first")
     return extras[0]["step"]
+
+
+def keep_random_state(device: torch.device) -> Callable[[], None]:
+    """What restores the present state. `load` gives a rank its replica's, where the stock loaders go by its number."""
+    gpu = device if device.type == "cuda" else None
+    return partial(set_random_state, random_state(gpu), gpu)
 
 
 def _checkpoints(

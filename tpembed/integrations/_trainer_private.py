@@ -14,6 +14,7 @@ from tpembed.checkpoint._folder import read_manifest
 from tpembed.checkpoint._save import absolute
 from tpembed.distributed._layout import Layout
 from tpembed.integrations._accelerate_data import from_first_peer
+from tpembed.integrations._accelerate_state import keep_random_state
 
 
 class PrivateOverrides(transformers.Trainer):
@@ -76,6 +77,10 @@ class PrivateOverrides(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, folder: str) -> None:
         extra = checkpoint.load(folder, self.model, self.optimizer.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.__restore_random_state = keep_random_state(self.accelerator.device)
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        self.__restore_random_state()
 
     def _load_best_model(self) -> None:
         checkpoint.load(self.state.best_model_checkpoint, self.model)

@@ -1,7 +1,7 @@
 """Hugging Face Accelerate for models that tpembed has sharded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import accelerate
@@ -145,8 +145,10 @@ class Accelerator(PeerAware):
         def load_shards(models: list[nn.Module], folder: str) -> None:
             models.clear()
             self.step = _accelerate_state.load(folder, _accelerate_private.prepared_models(self), optimizers)
+            afterwards.callback(_accelerate_state.keep_random_state(self.device))
 
         with (
+            ExitStack() as afterwards,
             _accelerate_private.optimizers_withheld(self) as optimizers,
             self.register_load_state_pre_hook(load_shards),
         ):
