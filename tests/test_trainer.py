@@ -225,6 +225,25 @@ def test_peers_resume_with_their_replicas_random_state(tmp_path):
     assert first == resumed == resumed_peer != second
 
 
+class OnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = dist.get_rank() == 0
+
+    def on_save(self, args, state, control, **kwargs):
+        control.should_training_stop = dist.get_rank() == 1
+
+
+def stop_on_one_rank(folder):
+    trainer = new_trainer(folder, (2, 1))
+    trainer.add_callback(OnOneRank())
+    return trainer.train().global_step
+
+
+def test_all_ranks_do_what_a_callback_asks_of_one(tmp_path):
+    assert run_ranks(stop_on_one_rank, 2, args=[tmp_path], timeout=120) == [1, 1]
+    assert (tmp_path / "checkpoint-1/tpembed-checkpoint.json").is_file()
+
+
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {
@@ -264,7 +283,7 @@ def test_private_names_are_where_they_were():
     for name in overridden:
         assert f"def {name}(" in source and f"self.{name}(" in source, name
         ours, theirs = (inspect.signature(getattr(each, name)) for each in (PrivateOverrides, transformers.Trainer))
-        assert name == "_run_epoch" or len(ours.parameters) == len(theirs.parameters), name
+        assert "**" in str(ours) or len(ours.parameters) == len(theirs.parameters), name
     needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
     assert "self._loss_shifts_labels =" in source

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -15,6 +16,8 @@ from tpembed.checkpoint._save import absolute
 from tpembed.distributed._layout import Layout
 from tpembed.integrations._accelerate_data import from_first_peer
 from tpembed.integrations._accelerate_state import keep_random_state
+
+_CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class PrivateOverrides(transformers.Trainer):
@@ -49,6 +52,21 @@ class PrivateOverrides(transformers.Trainer):
         if self.__resuming_mid_epoch:
             epoch_iterator = from_first_peer(epoch_iterator, Layout.of(self.accelerator.mesh), device)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        acts = self.__agree_on_control()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if acts:
+            # Callbacks have run again, and may have asked to stop.
+            self.__agree_on_control()
+
+    def __agree_on_control(self) -> bool:
+        """What a callback asks for on one rank, say by its clock, all do: each takes collectives, or ends them."""
+        wishes = torch.tensor([int(getattr(self.control, name)) for name in _CONTROLS], device=self.accelerator.device)
+        dist.all_reduce(wishes)
+        for name, ranks in zip(_CONTROLS, counts := wishes.tolist(), strict=True):
+            setattr(self.control, name, ranks > 0)
+        return any(counts)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.save_only_model and self.args.load_best_model_at_end:
