@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from tiny_models import VOCAB, transformers
+from tpembed.distributed._layout import Layout
+from tpembed.integrations._accelerate_guard import refuse_stock_accelerator
 from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations.accelerate import mesh_from_config
 from tpembed.integrations.transformers import Trainer
@@ -274,6 +276,23 @@ def refuse(folder):
 
 def test_what_cannot_work_is_refused_on_every_rank(tmp_path):
     run_ranks(refuse, 2, args=[tmp_path])
+
+
+def use_stock_classes(folder):
+    mesh = tpembed.init_mesh(2)
+    model = tpembed.parallelize(with_lora(new_model()), mesh)
+    refuse_stock_accelerator(model, Layout.of(mesh))
+    with pytest.raises(NotImplementedError, match=r"use tpembed\.integrations\.accelerate\.Accelerator"):
+        forget_accelerate()
+        accelerate.Accelerator().prepare(model)
+    with pytest.raises(NotImplementedError, match=r"tpembed\.integrations\.transformers\.Trainer"):
+        transformers.Trainer(model, arguments(folder), train_dataset=samples()).train()
+    assert Trainer(model, arguments(folder), eval_dataset=samples(4)).evaluate()["eval_loss"] > 0
+
+
+def test_the_stock_classes_refuse_a_sharded_model_and_name_ours(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(use_stock_classes, 2, args=[tmp_path])
 
 
 def test_private_names_are_where_they_were():

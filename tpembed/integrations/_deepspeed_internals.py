@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.checkpoint._zero import Partitions, Span
 from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+from tpembed.integrations._accelerate_guard import has_device_map
 
 _logger = logging.getLogger("tpembed")
 _stock_initialize = deepspeed.initialize
@@ -114,7 +115,7 @@ def accelerate_redirected(accelerator: Any, mesh: DeviceMesh, initialize: Callab
     """`Accelerator.prepare` has no way to pass an `mpu`, so its one call to `deepspeed.initialize` comes to us."""
     # By this mesh, Accelerate gives TP peers the same batches, also from loaders that are prepared later.
     accelerator.state.ds_device_mesh = mesh
-    with _replaced(deepspeed, "initialize", initialize):
+    with _replaced(deepspeed, "initialize", initialize), _replaced(accelerator, "verify_device_map", has_device_map):
         yield
 
 

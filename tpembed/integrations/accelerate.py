@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import tpembed
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
+from tpembed.integrations._accelerate_guard import has_device_map
 from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config
 from tpembed.integrations._accelerate_optimizers import Replication, StepByMesh
 from tpembed.integrations._accelerate_peers import PeerAware
@@ -60,6 +61,9 @@ class Accelerator(PeerAware):
     def multi_device(self) -> bool:
         """CPU ranks count too, so that a `ParallelismConfig` is accepted for them."""
         return self.use_distributed
+
+    def verify_device_map(self, model: nn.Module) -> bool:
+        return has_device_map(model)
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
         placements = [None] * len(args) if device_placement is None else device_placement
