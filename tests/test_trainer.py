@@ -147,6 +147,21 @@ def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
     torch.testing.assert_close(dict(loaded.state_dict()), run["weights"], rtol=0, atol=0)
 
 
+def save_an_added_adapter(folder):
+    import peft
+
+    model = new_model()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    Trainer(tpembed.parallelize(model, tpembed.init_mesh(2)), arguments(folder)).save_model()
+    loaded = peft.PeftModel.from_pretrained(new_model(), folder, torch_device="cpu").get_base_model()
+    torch.testing.assert_close(dict(loaded.state_dict()), tpembed.full_state_dict(model), rtol=0, atol=0)
+
+
+def test_an_adapter_from_add_adapter_saves_in_pefts_format(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(save_an_added_adapter, 2, args=[tmp_path])
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32(stock, tmp_path, precision):
     run, _ = run_ranks(train, 2, args=[tmp_path, (2, 1)], kwargs={precision: True, "save_strategy": "no"})

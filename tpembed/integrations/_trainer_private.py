@@ -1,4 +1,4 @@
-"""Every private name of `transformers.Trainer` that tpembed overrides or uses. It has no public way to do these."""
+"""Every private name of transformers that tpembed's `Trainer` overrides or uses. There is no public way to do these."""
 
 import functools
 import os
@@ -18,6 +18,11 @@ from tpembed.integrations._accelerate_data import from_first_peer
 from tpembed.integrations._accelerate_state import keep_random_state
 
 _CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
+    """From the model's `add_adapter` or `load_adapter`. PEFT's `peft_config` can outlast a merge."""
+    return model._hf_peft_config_loaded
 
 
 class PrivateOverrides(transformers.Trainer):

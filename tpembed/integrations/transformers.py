@@ -13,7 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 from tpembed import checkpoint, full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations._accelerate_mesh import mesh_of
-from tpembed.integrations._trainer_private import PrivateOverrides
+from tpembed.integrations._trainer_private import PrivateOverrides, has_own_adapter
 from tpembed.integrations._trainer_settings import accelerator_options, check_arguments
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.nn import VocabParallelEmbedding
@@ -66,7 +66,11 @@ class Trainer(PrivateOverrides):
         """Write a folder that loads without tpembed. Call it on every rank."""
         folder = self.args.output_dir if output_dir is None else output_dir
         model: Any = unwrapped(self.model)
-        if isinstance(model, transformers.PreTrainedModel):
+        if isinstance(model, transformers.PreTrainedModel) and has_own_adapter(model):
+            # transformers picks the adapter out of the whole state.
+            if state := full_state_dict(model, rank0_only=True):
+                model.save_pretrained(folder, state_dict=state)
+        elif isinstance(model, transformers.PreTrainedModel):
             checkpoint.export_hf(folder, model)
         elif hasattr(model, "peft_config"):
             model.save_pretrained(folder, is_main_process=self.args.should_save)
