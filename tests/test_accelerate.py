@@ -1,5 +1,7 @@
 """One training loop, under the stock Accelerator in one process and under tpembed's on several ranks."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,8 @@ from torch.utils.data import DataLoader
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from support import assert_equal_across_ranks, whole
+from tpembed.distributed._layout import Layout
+from tpembed.integrations._accelerate_data import from_first_peer
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.testing import run_ranks
 
@@ -122,14 +126,27 @@ def test_an_fp16_overflow_skips_the_step_on_every_rank():
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(range(8))
+        return iter(range(5))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return 5
+
+
+class MovesInPlace:
+    """As a tokenizer's `BatchEncoding` does."""
+
+    def to(self, device, non_blocking=False):
+        self.device = device
+        return self
 
 
 def read_batches():
     accelerator = sharded_accelerator(dp_shard=dist.get_world_size() // 2)
     peers = accelerator.mesh.get_group("tp")
     torch.manual_seed(dist.get_rank())
-    for loader in (DataLoader(range(8), 2, shuffle=True), DataLoader(Stream(), 2), DataLoader(range(7), 2)):
+    for loader in (DataLoader(range(8), 2, shuffle=True), DataLoader(SizedStream(), 2), DataLoader(range(7), 2)):
         seen, names = [], []
         for batch in accelerator.prepare(accelerator.prepare(loader)):
             assert batch.device.type == accelerator.device.type
@@ -137,14 +154,54 @@ def read_batches():
             seen += accelerator.gather_for_metrics({"ids": batch})["ids"].tolist()
             names += accelerator.gather_for_metrics(list(map(str, batch.tolist())))
         assert sorted(seen) == list(loader.dataset) and names == list(map(str, seen))
+    with pytest.warns(match="__len__") if dist.get_world_size() > 2 else contextlib.nullcontext():
+        seen = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(Stream(), 2))]
+    assert torch.cat(seen)[:5].tolist() == list(Stream())
     noisy = accelerator.prepare(DataLoader(NoisySamples(), 2))
     for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
         assert_equal_across_ranks(batch["input_ids"], peers)
+    (moved,) = from_first_peer(iter([MovesInPlace()]), Layout.of(accelerator.mesh), torch.device("meta"))
+    assert moved.device == torch.device("meta")
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_peers_share_batches_and_metrics_count_each_sample_once(ranks):
     run_ranks(read_batches, ranks)
+
+
+def use_parameters_from_before_prepare():
+    accelerator, model = sharded_accelerator(2, tp=1), new_model()
+    parameters = list(model.parameters())
+    optimizer, model = torch.optim.SGD(parameters), accelerator.prepare(model)
+    ids = torch.arange(8, device=accelerator.device)[None]
+    accelerator.backward(model(input_ids=ids, labels=ids).loss)
+    assert accelerator.clip_grad_norm_(parameters, 0.5) > 1
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5).item() == pytest.approx(0.5, rel=1e-4)
+    accelerator.clip_grad_value_(parameters, 0)
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5) == 0
+    with pytest.raises(ValueError, match="SGD would update nothing"):
+        optimizer.step()
+    accelerator.prepare(optimizer).step()
+
+
+def test_parameters_listed_before_prepare_are_clipped_and_never_stepped():
+    run_ranks(use_parameters_from_before_prepare, 2)
+
+
+def resume_replicas_as_peers(folder):
+    saving = sharded_accelerator(2, tp=1)
+    saving.prepare(new_model())
+    torch.manual_seed(dist.get_rank())
+    saving.save_state(folder)
+    loading = sharded_accelerator()
+    loading.prepare(tpembed.parallelize(new_model(1), loading.mesh))
+    torch.manual_seed(7)
+    loading.load_state(folder)
+    return torch.initial_seed()
+
+
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    assert run_ranks(resume_replicas_as_peers, 2, args=[tmp_path]) == [0, 0]
 
 
 def keep_two_models(folder):
@@ -228,6 +285,8 @@ def use_private_names():
     assert accelerator.mesh["tp"]._get_root_mesh() == accelerator.mesh
     # What `_is_accelerate_prepared` is set for.
     assert accelerator.prepare(optimizer) is optimizer
+    accelerator.prepare(optimizer.optimizer).step()
+    assert len(optimizer.param_groups) == 1
 
 
 def test_private_names_are_where_they_were():

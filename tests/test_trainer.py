@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from tiny_models import VOCAB, transformers
+from tpembed.distributed._layout import Layout
+from tpembed.integrations._accelerate_guard import refuse_stock_accelerator
 from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations.accelerate import mesh_from_config
 from tpembed.integrations.transformers import Trainer
@@ -145,6 +147,21 @@ def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
     torch.testing.assert_close(dict(loaded.state_dict()), run["weights"], rtol=0, atol=0)
 
 
+def save_an_added_adapter(folder):
+    import peft
+
+    model = new_model()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    Trainer(tpembed.parallelize(model, tpembed.init_mesh(2)), arguments(folder)).save_model()
+    loaded = peft.PeftModel.from_pretrained(new_model(), folder, torch_device="cpu").get_base_model()
+    torch.testing.assert_close(dict(loaded.state_dict()), tpembed.full_state_dict(model), rtol=0, atol=0)
+
+
+def test_an_adapter_from_add_adapter_saves_in_pefts_format(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(save_an_added_adapter, 2, args=[tmp_path])
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32(stock, tmp_path, precision):
     run, _ = run_ranks(train, 2, args=[tmp_path, (2, 1)], kwargs={precision: True, "save_strategy": "no"})
@@ -204,6 +221,46 @@ def test_peers_share_random_data_also_after_resuming(tmp_path):
     run_ranks(train_on_random_data, 2, args=[tmp_path])
 
 
+class Draw(transformers.TrainerCallback):
+    def on_step_end(self, *args, **kwargs):
+        self.last = torch.rand(()).item()
+
+
+def resume_replicas_as_peers(folder):
+    draws = []
+    for layout, resume in (((1, 1), None), ((2, 1), str(folder / "checkpoint-1"))):
+        trainer = new_trainer(folder, layout, save_steps=1, max_steps=2)
+        trainer.add_callback(draw := Draw())
+        trainer.add_callback(Reseed())
+        trainer.train(resume)
+        draws.append(draw.last)
+    return draws
+
+
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    (first, resumed), (second, resumed_peer) = run_ranks(resume_replicas_as_peers, 2, args=[tmp_path])
+    assert first == resumed == resumed_peer != second
+
+
+class OnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = dist.get_rank() == 0
+
+    def on_save(self, args, state, control, **kwargs):
+        control.should_training_stop = dist.get_rank() == 1
+
+
+def stop_on_one_rank(folder):
+    trainer = new_trainer(folder, (2, 1))
+    trainer.add_callback(OnOneRank())
+    return trainer.train().global_step
+
+
+def test_all_ranks_do_what_a_callback_asks_of_one(tmp_path):
+    assert run_ranks(stop_on_one_rank, 2, args=[tmp_path], timeout=120) == [1, 1]
+    assert (tmp_path / "checkpoint-1/tpembed-checkpoint.json").is_file()
+
+
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {
@@ -236,6 +293,23 @@ def test_what_cannot_work_is_refused_on_every_rank(tmp_path):
     run_ranks(refuse, 2, args=[tmp_path])
 
 
+def use_stock_classes(folder):
+    mesh = tpembed.init_mesh(2)
+    model = tpembed.parallelize(with_lora(new_model()), mesh)
+    refuse_stock_accelerator(model, Layout.of(mesh))
+    with pytest.raises(NotImplementedError, match=r"use tpembed\.integrations\.accelerate\.Accelerator"):
+        forget_accelerate()
+        accelerate.Accelerator().prepare(model)
+    with pytest.raises(NotImplementedError, match=r"tpembed\.integrations\.transformers\.Trainer"):
+        transformers.Trainer(model, arguments(folder), train_dataset=samples()).train()
+    assert Trainer(model, arguments(folder), eval_dataset=samples(4)).evaluate()["eval_loss"] > 0
+
+
+def test_the_stock_classes_refuse_a_sharded_model_and_name_ours(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(use_stock_classes, 2, args=[tmp_path])
+
+
 def test_private_names_are_where_they_were():
     source = inspect.getsource(transformers.Trainer)
     overridden = [name for name in vars(PrivateOverrides) if re.match("_[a-z]", name)]
@@ -243,7 +317,7 @@ def test_private_names_are_where_they_were():
     for name in overridden:
         assert f"def {name}(" in source and f"self.{name}(" in source, name
         ours, theirs = (inspect.signature(getattr(each, name)) for each in (PrivateOverrides, transformers.Trainer))
-        assert name == "_run_epoch" or len(ours.parameters) == len(theirs.parameters), name
+        assert "**" in str(ours) or len(ours.parameters) == len(theirs.parameters), name
     needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
     assert "self._loss_shifts_labels =" in source

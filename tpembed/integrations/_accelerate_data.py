@@ -1,15 +1,15 @@
 """Batches that TP peers share, and results that count each replica once."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
+from accelerate.state import GradientState
 from accelerate.utils import recursively_apply, send_to_device
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._collectives import stack_ranks
 from tpembed.distributed._layout import Layout
@@ -27,6 +27,29 @@ class SharedBatches(DataLoaderShard):
     def __iter__(self) -> Iterator[Any]:
         return from_first_peer(super().__iter__(), self._layout, self.device)
 
+    def begin(self) -> None:
+        super().begin()
+        # Accelerate counts on dispatching a stream's batches, and otherwise misses the samples that pad the last.
+        if isinstance(shard := self.dataset, IterableDatasetShard):
+            self.remainder = 0 if shard.drop_last else -1
+            # Each worker pads a batch of its own.
+            if not shard.drop_last and isinstance(shard.dataset, Sized) and self.num_workers <= 1:
+                total = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
+                self.remainder = len(shard.dataset) % total
+
+
+def samples_to_keep(state: GradientState) -> int | None:
+    """How many of all replicas' samples in the present batch are not padding, if some are."""
+    if not state.end_of_dataloader:
+        return None
+    if state.remainder < 0 and isinstance(state.active_dataloader.dataset, IterableDatasetShard):
+        warnings.warn(
+            "gather_for_metrics may count samples that were repeated to fill the replicas' last batch; "
+            "give the IterableDataset a __len__ and at most one worker",
+            stacklevel=3,
+        )
+    return state.remainder if state.remainder > 0 else None
+
 
 def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:
     """Equal indices would not be enough: a dataset or collator may draw random numbers, and workers' seeds differ."""
@@ -35,35 +58,10 @@ def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device
             # A pickled GPU tensor would arrive on the sender's GPU.
             parcel = [send_to_device(batch, "cpu") if layout.rank == 0 else None]
             dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=layout.device(None))
-            if layout.rank > 0:
-                batch = parcel[0] if device is None else send_to_device(parcel[0], device)
+            batch = parcel[0] if layout.rank > 0 else batch
+            # On the sender too, since a tokenizer's `BatchEncoding` moves in place.
+            batch = batch if device is None else send_to_device(batch, device)
         yield batch
-
-
-def check_batches_agree(model: nn.Module, layout: Layout) -> None:
-    """Make the model raise if TP peers pass it different ids, as they may from a loader that was not prepared."""
-    if layout.size > 1 and "_tpembed_batch_layout" not in vars(model):
-        vars(model)["_tpembed_batch_layout"] = layout
-        model.register_forward_pre_hook(_compare_with_peers, with_kwargs=True)
-
-
-@torch.compiler.disable
-def _compare_with_peers(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    # The host waits for the answer, which each step of `generate` should not have to.
-    if not model.training and kwargs.get("labels") is None:
-        return
-    layout = vars(model)["_tpembed_batch_layout"]
-    checksum = torch.zeros((), dtype=torch.int64, device=layout.device(None))
-    for value in tree_leaves((args, [kwargs[name] for name in sorted(kwargs)])):
-        if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):
-            places = torch.arange(1, value.numel() + 1, device=value.device)
-            weights = places * places * 2654435761 % 2147483647
-            checksum = checksum * 1000003 + ((value.flatten().long() + 1) * weights).sum().to(checksum.device)
-    if (stack_ranks(checksum, layout.group, layout.size) != checksum).any():
-        raise ValueError(
-            f"ranks {dist.get_process_group_ranks(layout.group)} share the model's layers but got different batches; "
-            "read from the loader that accelerator.prepare returns, or split the data by tpembed.data_rank(mesh)"
-        )
 
 
 def gather_over_replicas(data: Any, mesh: DeviceMesh, as_objects: bool, keep: int | None) -> Any:

@@ -1,4 +1,4 @@
-"""Every private name of `transformers.Trainer` that tpembed overrides or uses. It has no public way to do these."""
+"""Every private name of transformers that tpembed's `Trainer` overrides or uses. There is no public way to do these."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -14,6 +15,14 @@ from tpembed.checkpoint._folder import read_manifest
 from tpembed.checkpoint._save import absolute
 from tpembed.distributed._layout import Layout
 from tpembed.integrations._accelerate_data import from_first_peer
+from tpembed.integrations._accelerate_state import keep_random_state
+
+_CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
+    """From the model's `add_adapter` or `load_adapter`. PEFT's `peft_config` can outlast a merge."""
+    return model._hf_peft_config_loaded
 
 
 class PrivateOverrides(transformers.Trainer):
@@ -49,6 +58,21 @@ class PrivateOverrides(transformers.Trainer):
             epoch_iterator = from_first_peer(epoch_iterator, Layout.of(self.accelerator.mesh), device)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        acts = self.__agree_on_control()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if acts:
+            # Callbacks have run again, and may have asked to stop.
+            self.__agree_on_control()
+
+    def __agree_on_control(self) -> bool:
+        """What a callback asks for on one rank, say by its clock, all do: each takes collectives, or ends them."""
+        wishes = torch.tensor([int(getattr(self.control, name)) for name in _CONTROLS], device=self.accelerator.device)
+        dist.all_reduce(wishes)
+        for name, ranks in zip(_CONTROLS, counts := wishes.tolist(), strict=True):
+            setattr(self.control, name, ranks > 0)
+        return any(counts)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.save_only_model and self.args.load_best_model_at_end:
             folder = os.path.join(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
@@ -76,6 +100,10 @@ class PrivateOverrides(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, folder: str) -> None:
         extra = checkpoint.load(folder, self.model, self.optimizer.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.__restore_random_state = keep_random_state(self.accelerator.device)
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        self.__restore_random_state()
 
     def _load_best_model(self) -> None:
         checkpoint.load(self.state.best_model_checkpoint, self.model)
