@@ -11,8 +11,6 @@ from safetensors.torch import load_file
 import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from tiny_models import VOCAB, transformers
-from tpembed.distributed._layout import Layout
-from tpembed.integrations._accelerate_guard import refuse_stock_accelerator
 from tpembed.integrations._trainer_private import PrivateOverrides
 from tpembed.integrations.accelerate import mesh_from_config
 from tpembed.integrations.transformers import Trainer
@@ -296,7 +294,6 @@ def test_what_cannot_work_is_refused_on_every_rank(tmp_path):
 def use_stock_classes(folder):
     mesh = tpembed.init_mesh(2)
     model = tpembed.parallelize(with_lora(new_model()), mesh)
-    refuse_stock_accelerator(model, Layout.of(mesh))
     with pytest.raises(NotImplementedError, match=r"use tpembed\.integrations\.accelerate\.Accelerator"):
         forget_accelerate()
         accelerate.Accelerator().prepare(model)
