@@ -15,7 +15,7 @@ from tpembed.testing import run_ranks
 from training_oracle import assert_trains_alike, gradients
 
 close = torch.testing.assert_close
-FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt"]
+FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2"]
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -32,9 +32,8 @@ def loads_trains_and_exports(folder, dp_shard):
     return sorted(sharded)
 
 
-@pytest.mark.parametrize(
-    ("dp_shard", "family"), [*((1, family) for family in FAMILIES), (2, "gemma3_text"), (2, "phi3"), (2, "gpt2")]
-)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dp_shard", [1, 2])
 def test_loads_trains_and_exports(dp_shard, family, tmp_path):
     tied = (dp_shard + FAMILIES.index(family)) % 2 == 0
     tiny_model(family, tie_word_embeddings=tied).save_pretrained(tmp_path / "in")
