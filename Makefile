@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test lint check-wheel install
 
 # Fine-tune SmolLM2-135M. Options go in ARGS, as in: make demo ARGS='--text book.txt'
-demo: install
+demo: $(VENV)/runnable
 	PYTHON=$(BIN)/python launch/single_node.sh $(ARGS)
 
 test: install
@@ -21,7 +22,11 @@ check-wheel: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[transformers,accelerate,deepspeed,peft,dev]'
+	$(INSTALL) '.[transformers]'
+	touch $@
+
+$(VENV)/installed: $(VENV)/runnable
+	$(INSTALL) '.[accelerate,deepspeed,peft,dev]'
 	touch $@

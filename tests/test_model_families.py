@@ -15,7 +15,7 @@ from tpembed.testing import run_ranks
 from training_oracle import assert_trains_alike, gradients
 
 close = torch.testing.assert_close
-FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2"]
+FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"]
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 
