@@ -1,16 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip would compile on one core. Some packages ship files that are not valid Python, which it skips too.
+COMPILE = $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+# The ranks outnumber the cores, so idle threads that spin would only slow the others.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint check-wheel install
+.PHONY: demo test test-all lint check-wheel install
 
 # Fine-tune SmolLM2-135M. Options go in ARGS, as in: make demo ARGS='--text book.txt'
 demo: $(VENV)/runnable
 	PYTHON=$(BIN)/python launch/single_node.sh $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,8 +32,10 @@ install: $(VENV)/installed
 $(VENV)/runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[transformers]'
+	$(COMPILE)
 	touch $@
 
 $(VENV)/installed: $(VENV)/runnable
 	$(INSTALL) '.[accelerate,deepspeed,peft,dev]'
+	$(COMPILE)
 	touch $@

@@ -1,5 +1,6 @@
 import os
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when a kernel is defined, and spawned ranks inherit it.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+startup = str(Path(__file__).parent / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(

@@ -13,7 +13,7 @@ from tpembed import checkpoint
 from tpembed.testing import run_ranks
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 NAME = "HuggingFaceTB/SmolLM2-135M"
 
 

@@ -5,7 +5,7 @@ import pytest
 from support import run_python
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[pytest.mark.hub, pytest.mark.slow])])
 def test_continuous_batching_equals_gpt2s_own_embeddings(real, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=99, n_positions=128, n_embd=24, n_layer=1, n_head=2)
