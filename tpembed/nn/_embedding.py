@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
 from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
@@ -49,6 +50,16 @@ class VocabParallelEmbedding(Layer):
         self.scale = None if scale is None else float(scale)
         self.dedupe, self.fuse_grad_accumulation = dedupe, fuse_grad_accumulation
         self._layout = Layout.of(mesh, sequence_parallel)
+        check_peers_agree(
+            "the embedding",
+            self._layout,
+            num_embeddings=num_embeddings,
+            embedding_dim=embedding_dim,
+            padding_idx=padding_idx,
+            scale=scale,
+            dedupe=dedupe,
+            dtype=dtype,
+        )
         shape = (num_embeddings, embedding_dim)
         self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
         self.reset_parameters()

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.nn._base import Device, check_plain, check_sizes
@@ -41,7 +42,18 @@ class VocabParallelLMHead(LinearShard):
     ) -> None:
         check_sizes(hidden_size=hidden_size, vocab_size=vocab_size)
         check_logit_transform(logit_scale, softcap)
-        super().__init__(hidden_size, vocab_size, bias, 0, Layout.of(mesh, sequence_parallel), device, dtype)
+        layout = Layout.of(mesh, sequence_parallel)
+        check_peers_agree(
+            "the head",
+            layout,
+            hidden_size=hidden_size,
+            vocab_size=vocab_size,
+            bias=bias,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            dtype=dtype,
+        )
+        super().__init__(hidden_size, vocab_size, bias, 0, layout, device, dtype)
         self.hidden_size, self.vocab_size = hidden_size, vocab_size
         self.logit_scale, self.softcap = float(logit_scale), softcap
 

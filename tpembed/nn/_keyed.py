@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout, MeshLike, local
@@ -57,6 +58,15 @@ class KeyedEmbedding(KeyedTable):
         if sparse and mesh is not None:
             raise NotImplementedError(_NO_SHARDED_SPARSE)
         layout = Layout.of(mesh)
+        check_peers_agree(
+            "the keyed embedding",
+            layout,
+            capacity=capacity,
+            embedding_dim=embedding_dim,
+            padding_idx=padding_idx,
+            missing=missing,
+            dtype=dtype,
+        )
         device = layout.device(device)
         super().__init__(capacity, Replicas.of(mesh), device)
         self.embedding_dim, self.padding_idx, self.missing, self.sparse = embedding_dim, padding_idx, missing, sparse

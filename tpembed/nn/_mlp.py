@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._replicas import ShardedModule
@@ -52,6 +53,17 @@ class SwiGLUMLP(ShardedModule):
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.activation, self.recompute, self.fp8 = activation, recompute, fp8
         self._layout = Layout.of(mesh, sequence_parallel)
+        check_peers_agree(
+            "the MLP",
+            self._layout,
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            bias=bias,
+            activation=activation,
+            recompute=recompute,
+            fp8=fp8,
+            dtype=dtype,
+        )
         self.gate_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
         self.up_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
         self.down_proj = LinearShard(intermediate_size, hidden_size, bias, 1, self._layout, device, dtype)

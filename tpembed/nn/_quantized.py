@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
@@ -44,6 +45,15 @@ class QuantizedEmbedding(Layer):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.layout, self.padding_idx = layout, padding_idx
         self._layout = Layout.of(mesh)
+        check_peers_agree(
+            "the quantized embedding",
+            self._layout,
+            num_embeddings=num_embeddings,
+            embedding_dim=embedding_dim,
+            layout=layout,
+            padding_idx=padding_idx,
+            dtype=dtype,
+        )
         device = self._layout.device(device)
         table = zero_table(num_embeddings, packed_width(embedding_dim, layout), self._layout, device, torch.uint8)
         # Named after the layout, so that a checkpoint in another one, which may have the same shape, cannot load.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
@@ -44,6 +45,16 @@ class RaggedEmbedding(Layer):
         self.num_embeddings, self.embedding_dim, self.max_positions = num_embeddings, embedding_dim, max_positions
         self.position_offset, self.on_invalid = position_offset, on_invalid
         self._layout = Layout.of(mesh)
+        check_peers_agree(
+            "the ragged embedding",
+            self._layout,
+            num_embeddings=num_embeddings,
+            embedding_dim=embedding_dim,
+            max_positions=max_positions,
+            position_offset=position_offset,
+            on_invalid=on_invalid,
+            dtype=dtype,
+        )
         self._frozen_rows = (-1, -1)
         self._start, _ = self._layout.span(num_embeddings)
         device = self._layout.device(device)
