@@ -2,6 +2,7 @@
 
 import itertools
 import types
+from unittest.mock import patch
 
 import torch
 import triton
@@ -10,9 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from tpembed_kernels import runtime
+from tpembed_kernels.fixed_launch import FixedLaunch
 
 GPU = torch.device("cuda", 0)
-state = types.SimpleNamespace(stream=0, launches=[], bindings=0)
+state = types.SimpleNamespace(device=0, stream=0, launches=[], bindings=0)
 
 
 class PretendDriver:
@@ -20,7 +22,7 @@ class PretendDriver:
         return GPUTarget("cuda", 90, 32)
 
     def get_current_device(self):
-        return 0
+        return state.device
 
     def get_current_stream(self, device):
         return state.stream
@@ -34,7 +36,7 @@ def load_recorder(compiled):
     def record(x, y, z, stream, function, metadata, _launch_metadata, enter_hook, _exit_hook, *values):
         values = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values]
         state.launches.append((x, y, z, stream, function, metadata, values))
-        state.hook = enter_hook
+        state.hook, state.launched_on = enter_hook, state.device
 
     compiled._run, compiled.function = record, compiled.hash
 
@@ -50,7 +52,8 @@ def count_binding(*args, **options):
 
 triton.runtime.driver.set_active(PretendDriver())
 CompiledKernel._init_handles = load_recorder
-torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
+torch.cuda.current_device = torch._C._cuda_getDevice = lambda: state.device
+torch.cuda.device = lambda device: patch.object(state, "device", device.index)
 torch._C._cuda_getCurrentRawStream = lambda index: state.stream
 fill.add_pre_run_hook(count_binding)
 
@@ -66,6 +69,13 @@ for state.stream, (args, options) in itertools.product((11, 12), calls):
     skipped += state.bindings == before
     fill[(state.stream,)](*args, **options)
     assert state.launches[-2] == state.launches[-1], (args, options)
+
+fixed = FixedLaunch(fill, VALUES=4)
+for state.device, index in itertools.product((0, 1, 0), (0, 1, 1, 0)):
+    runtime.launch(fill, 1, torch.device("cuda", index), floats, None, 3)
+    assert state.launched_on == index, "the kernel ran on the current GPU, not on its tensors'"
+    fixed(1, torch.device("cuda", index), (floats, None), (3,))
+    assert state.launched_on == index, "the kernel ran on the current GPU, not on its tensors'"
 
 triton.knobs.runtime.launch_enter_hook.add(print)
 runtime.launch(fill, 1, GPU, floats, None, 3)

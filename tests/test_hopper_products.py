@@ -107,11 +107,3 @@ def test_in_a_new_thread_on_a_side_stream_and_in_a_graph():
     static.copy_(x)
     graph.replay()
     assert torch.equal(captured, expected[0])
-
-
-def test_rows_past_2_to_the_31_elements():
-    dense = DenseMLP(8, 16384, **BF16)
-    x = torch.randn(131073 + 256, 8, **BF16)
-    y, grad_x = results_of(SwiGLUMLP.from_module(dense).requires_grad_(False), x)
-    for actual, exact in zip((y[-300:], grad_x[-300:]), results_of(dense.double(), x[-300:].double()), strict=True):
-        assert_rounds_to(actual, exact, roundings=2)

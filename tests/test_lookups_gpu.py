@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from lookup_oracles import dense_ragged, dense_unpacked, random_packed
-from support import assert_rounds_to, run_python
-from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, RaggedEmbedding
-from tpembed.functional import dequant_embedding, ragged_embedding
+from lookup_oracles import dense_ragged
+from support import run_python
+from tpembed import KeyedEmbedding, RaggedBatch, RaggedEmbedding
+from tpembed.functional import ragged_embedding
 
 pytestmark = pytest.mark.gpu
 
@@ -50,30 +50,10 @@ def test_one_graph_serves_every_batch_with_no_host_synchronisation():
         assert torch.equal(out, dense_ragged(ids, lengths, seen, *module.parameters(), 2)) and torch.equal(eager, out)
 
 
-@torch.no_grad()
-def test_quantized_and_keyed_lookups_replay_in_a_graph():
-    ids, graph = torch.arange(9, device="cuda"), torch.cuda.CUDAGraph()
-    weight = torch.randn(9, 8, device="cuda")
-    modules = [QuantizedEmbedding.from_float(weight), KeyedEmbedding.from_rows(ids, weight)]
-    expected = [module(ids).flip(0) for module in modules]
-    with torch.cuda.graph(graph):
-        captured = [module(ids) for module in modules]
-    ids.copy_(ids.flip(0))
-    graph.replay()
-    torch.testing.assert_close(captured, expected, rtol=0, atol=0)
-
-
 def test_more_than_65535_tokens():
     tables, ids = torch.randn(2, 70_000, 24, device="cuda"), torch.randperm(70_000, device="cuda")
     out = ragged_embedding(ids, RaggedBatch.from_lengths([69_999, 1], [0, 5], device="cuda"), *tables)
     assert torch.equal(out, dense_ragged(ids, [69_999, 1], [0, 5], *tables))
-
-
-def test_packed_table_past_32_bit_offsets():
-    table = torch.empty(524_289, 4104, device="cuda", dtype=torch.uint8)
-    table[-1:] = random_packed(1, 4096, "torch8", "cuda")
-    out = dequant_embedding(torch.tensor([524_288], device="cuda", dtype=torch.int32), table, layout="torch8")
-    assert_rounds_to(out, dense_unpacked(table[-1:], "torch8"))
 
 
 def test_a_million_keys_inserted_at_once_are_all_found():

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.logit_transform import transform_logits
+from tpembed_kernels.logit_transform import transform_factors, transform_logits
 from tpembed_kernels.runtime import block_width, launch, tiling
 from tpembed_kernels.tiles import tile_indices
 
@@ -17,8 +17,9 @@ def _statistics_kernel(
     tokens: int,
     width: int,
     logits_stride: int,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    inner: tl.float64,
+    outer: tl.float64,
+    CAPPED: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
     math = out_ptr.dtype.element_ty
@@ -32,14 +33,14 @@ def _statistics_kernel(
     for first in range(0, width, BLOCK_COLS):
         cols = first + tl.arange(0, BLOCK_COLS)
         raw = tl.load(row_ptr + cols, mask=cols < width, other=0.0).to(math)
-        logits, _ = transform_logits(raw, SCALE, SOFTCAP)
+        logits, _ = transform_logits(raw, inner, outer, CAPPED)
         logit_sums += logits
         others = tl.where((cols < width) & (cols != column), logits, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(others))
         exp_sum = exp_sum * tl.exp(largest - new_largest) + tl.sum(tl.exp(others - new_largest))
         largest = new_largest
     raw_label = tl.load(row_ptr + column, mask=(column >= 0) & (column < width), other=0.0).to(math)
-    label_logit, _label_slope = transform_logits(raw_label, SCALE, SOFTCAP)
+    label_logit, _label_slope = transform_logits(raw_label, inner, outer, CAPPED)
     tl.store(out_ptr + token, largest + tl.log(exp_sum))
     tl.store(out_ptr + token + tokens, label_logit)
     tl.store(out_ptr + token + 2 * tokens, tl.sum(logit_sums))
@@ -53,8 +54,9 @@ def _gradient_kernel(
     tokens: int,
     width: int,
     logits_stride: int,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    inner: tl.float64,
+    outer: tl.float64,
+    CAPPED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
@@ -69,7 +71,7 @@ def _gradient_kernel(
     uniform = tl.load(terms_ptr + token + 4 * tokens, mask=present, other=0.0)
     ptrs = logits_ptr + token * logits_stride + cols
     raw = tl.load(ptrs, mask=present & (cols < width), other=0.0).to(logsumexp.dtype)
-    logits, slope = transform_logits(raw, SCALE, SOFTCAP)
+    logits, slope = transform_logits(raw, inner, outer, CAPPED)
     grad = tl.where(cols == column, at_label, gain * tl.exp(logits - logsumexp) - uniform)
     tl.store(ptrs, grad * slope * weight, mask=present & (cols < width))
 
@@ -88,8 +90,8 @@ def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, 
         tokens,
         width,
         logits.stride(0),
-        SCALE=scale,
-        SOFTCAP=softcap,
+        *transform_factors(scale, softcap),
+        CAPPED=softcap is not None,
         BLOCK_COLS=block_width(width, 4096),
     )
     return out
@@ -111,8 +113,8 @@ def logits_to_gradient(
         tokens,
         width,
         logits.stride(0),
-        SCALE=scale,
-        SOFTCAP=softcap,
+        *transform_factors(scale, softcap),
+        CAPPED=softcap is not None,
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
     )

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tpembed_kernels.exp_product import TILE_COLS, exp_product
-from tpembed_kernels.logit_transform import transform_logits
+from tpembed_kernels.logit_transform import transform_factors, transform_logits
 from tpembed_kernels.runtime import block_width, ceil_div, launch
 
 _HEADROOM = tl.constexpr(45.0)
@@ -33,8 +33,9 @@ def _reference_kernel(
     bar: tl.int64,
     width: int,
     depth: int,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
+    inner: tl.float64,
+    outer: tl.float64,
+    CAPPED: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -46,7 +47,7 @@ def _reference_kernel(
         dims = first + tl.arange(0, BLOCK_DEPTH)
         x = tl.load(x_ptr + token * depth + dims, mask=dims < depth, other=0.0).to(tl.float32)
         products += x * tl.load(weight_ptr + row * depth + dims, mask=dims < depth, other=0.0).to(tl.float32)
-    logit, slope = transform_logits(tl.sum(products), SCALE, SOFTCAP)
+    logit, slope = transform_logits(tl.sum(products), inner, outer, CAPPED)
     tl.store(label_logit_ptr + token, tl.where(owned, logit, 0.0))
     tl.store(reference_ptr + token, logit + _HEADROOM)
     tl.store(slope_ptr + token, slope)
@@ -154,8 +155,8 @@ class Exponentials:
             *(x, weight, columns, self.statistics[1], self._reference, self._slope, wanted),
             *(only_above or (None, 0)),
             *(width, depth),
-            SCALE=scale,
-            SOFTCAP=softcap,
+            *transform_factors(scale, softcap),
+            CAPPED=softcap is not None,
             BLOCK_DEPTH=self._block_depth,
         )
         for attempt in range(2):
