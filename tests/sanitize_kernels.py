@@ -20,6 +20,7 @@ Product.launch = record_product
 # The sanitizer is slow, so the Hopper product runs at a size where it would not pay.
 _mlp_steps.SMALLEST_FOR_EPILOGUE = 1
 for name in workload_names():
+    print(name, flush=True)
     draw, step, _ = build(name)
     inputs = draw(131)
     step(*inputs)

@@ -17,25 +17,23 @@ WARM_UP, STEPS = 200, 2000
 
 
 def held():
+    counts = {"graphs": counters["stats"]["unique_graphs"], **compiled_forms()}
     gc.collect()
     objects = gc.get_objects()
-    counts = {
-        "tensors": sum(issubclass(type(each), torch.Tensor) for each in objects),
-        "graphs": counters["stats"]["unique_graphs"],
-    }
+    counts["tensors"] = sum(issubclass(type(each), torch.Tensor) for each in objects)
     if torch.cuda.is_available():
-        counts |= {"bytes": torch.cuda.memory_stats()["requested_bytes.all.current"], **compiled_forms()}
+        counts["bytes"] = torch.cuda.memory_stats()["requested_bytes.all.current"]
     return counts, len(objects)
 
 
 def assert_no_growth(step, longest):
     rng = random.Random(0)
-    lengths = [longest, *(round(longest ** rng.random()) for _ in range(WARM_UP + STEPS - 1))]
-    for tokens in lengths[:WARM_UP]:
-        step(tokens)
+    # The length chooses among a few forms of a kernel, such as two tile widths, so the warm-up spans the range.
+    for index in range(WARM_UP):
+        step(round(longest ** rng.random()) if index % 2 else longest - longest * index // WARM_UP)
     before, objects_before = held()
-    for tokens in lengths[WARM_UP:]:
-        step(tokens)
+    for _ in range(STEPS):
+        step(round(longest ** rng.random()))
     after, objects_after = held()
     assert after == before
     # A cache with an entry for each length would add several hundred.
