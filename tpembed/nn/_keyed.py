@@ -11,11 +11,12 @@ from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import empty_parameter, initialize
 from tpembed.nn._base import Device, check_sizes, device_for_copy
 from tpembed.nn._keyed_table import KeyedTable
-from tpembed.nn._tables import copy_rows, zero_table
+from tpembed.nn._tables import check_sources_agree, copy_rows, zero_table
 from tpembed.ops import _key_index
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_same_device
 from tpembed.ops._embedding import check_padding
 from tpembed.ops._keyed import keyed_rows
+from tpembed.ops._shard_size import shard_start
 
 _INTEGER_DTYPES = (torch.int8, torch.int16)
 _NO_SHARDED_SPARSE = "KeyedEmbedding with sparse=True cannot be put on a mesh, since DTensor has no sparse gradients"
@@ -105,10 +106,11 @@ class KeyedEmbedding(KeyedTable):
         capacity = len(keys) if capacity is None else capacity
         if capacity < len(keys):
             raise ValueError(f"{len(keys)} keys do not fit in a capacity of {capacity}")
-        if dtype in _INTEGER_DTYPES and not torch.promote_types(values.dtype, dtype) == dtype:
+        if dtype in _INTEGER_DTYPES and torch.promote_types(values.dtype, dtype) != dtype:
             raise TypeError(f"{values.dtype} values would be truncated as {dtype}; cast them first")
         layout = Layout.of(mesh)
         device = device_for_copy(values, layout, device)
+        check_sources_agree("the keyed embedding", layout, values, device)
         if device.type == "meta":
             raise ValueError("from_rows cannot keep keys on the meta device; use the constructor and load a checkpoint")
         keys = from_first_rank(keys.to(device, torch.int64), layout)
@@ -127,12 +129,12 @@ class KeyedEmbedding(KeyedTable):
         if capacity > len(keys):
             module.reset_parameters()
         copy_rows(module.weight, values, layout)
-        module._append(keys)
+        _key_index.append(module.row_keys, module._slots, keys)
         return module
 
     def reset_parameters(self) -> None:
         """Forget every key, and draw all the rows anew."""
-        self._forget_keys()
+        _key_index.clear(*self._index())
         if self.weight.is_floating_point():
             initialize(self.weight, lambda block, generator: block.normal_(generator=generator))
         else:
@@ -140,16 +142,16 @@ class KeyedEmbedding(KeyedTable):
 
     def forward(self, input: Tensor) -> Tensor:
         check_ids("keys", input)
-        check_same_device("keys", input, "the table", self.row_keys)
+        row_keys, slots = self._index()
+        check_same_device("keys", input, "the table", row_keys)
+        shard = self._layout.unwrap(self.weight)
+        start = shard_start("the weight", shard, self.capacity, self._layout)
         padding_key = -1 if self.padding_idx is None else self.padding_idx
         if self.missing == "insert" and self.training:
             self._insert(input, padding_key)
-        elif not torch.compiler.is_compiling():
-            self._refresh_index()
         refuse_unknown = self.missing == "error" or (self.missing is None and self.training)
-        rows = _key_index.find(input, self.row_keys, self._slots, padding_key, True, refuse_unknown)
-        start, _ = self._layout.span(self.capacity)
-        return keyed_rows(rows, self._layout.unwrap(self.weight), start, self.sparse, self._layout)
+        rows = _key_index.find(input, row_keys, slots, padding_key, True, refuse_unknown)
+        return keyed_rows(rows, shard, start, self.sparse, self._layout)
 
     def _join_replicas(self, mesh: DeviceMesh) -> None:
         """Called by `data_parallel`, which gives every replica the first one's parameters."""
@@ -159,9 +161,15 @@ class KeyedEmbedding(KeyedTable):
         self._replicas.copy_first(self.row_keys)
         if not self.weight.is_floating_point():
             self._replicas.copy_first(local(self.weight))
-        self._rebuild_index()
+        _key_index.rebuild(*self._index())
 
     def extra_repr(self) -> str:
-        options = {"padding_idx": self.padding_idx, "missing": self.missing, "sparse": self.sparse or None}
+        dtype = None if self.weight.is_floating_point() else self.weight.dtype
+        options = {
+            "padding_idx": self.padding_idx,
+            "missing": self.missing,
+            "sparse": self.sparse or None,
+            "dtype": dtype,
+        }
         described = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
         return f"{self.capacity}, {self.embedding_dim}{described}{self._layout.describe()}"

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import reduce
+from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
-from tpembed.nn._tables import copy_rows, sparing_integers, zero_table
+from tpembed.nn._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
 from tpembed.ops._embedding import check_padding, check_table
 from tpembed.ops._packing import as_packed_bytes, encode, packed_width, unpacked_width
 from tpembed.ops._quantized import dequantize, output_dtype
+from tpembed.ops._shard_size import shard_start
 
 
 class QuantizedEmbedding(Layer):
@@ -76,6 +79,7 @@ class QuantizedEmbedding(Layer):
         rows, width = weight.shape
         device = device_for_copy(weight, Layout.of(mesh), device)
         module = cls(rows, width, layout=layout, padding_idx=padding_idx, mesh=mesh, device=device, dtype=dtype)
+        check_sources_agree("the quantized embedding", module._layout, weight, device)
         copy_rows(module.table, weight, module._layout, lambda block, first_row: encode(block, layout, first_row))
         return module
 
@@ -95,6 +99,7 @@ class QuantizedEmbedding(Layer):
         rows, width = len(table), unpacked_width(table.shape[1], layout)
         device = device_for_copy(table, Layout.of(mesh), device)
         module = cls(rows, width, layout=layout, padding_idx=padding_idx, mesh=mesh, device=device, dtype=dtype)
+        check_sources_agree("the quantized embedding", module._layout, table, device)
         copy_rows(module.table, table, module._layout)
         return module
 
@@ -103,11 +108,19 @@ class QuantizedEmbedding(Layer):
         """The packed rows, as uint8."""
         return getattr(self, f"{self.layout}_table")
 
+    def reset_parameters(self) -> None:
+        """Make every row zeros, as the constructor does."""
+        local(self.table).zero_()
+
     def forward(self, input: Tensor) -> Tensor:
-        start, _ = self._layout.span(self.num_embeddings)
         shard = local(self.table)
+        start = shard_start("the table", shard, self.num_embeddings, self._layout)
         rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, self._dtype)
         return reduce(rows, self._layout)
+
+    def _join_replicas(self, mesh: DeviceMesh) -> None:
+        """Called by `data_parallel`, which gives every replica the first one's parameters, but not its buffers."""
+        Replicas.of(mesh).copy_first(local(self.table))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedEmbedding":
         self._dtype = output_dtype(fn(torch.empty(0, device=self.table.device, dtype=self._dtype)).dtype)

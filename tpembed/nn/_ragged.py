@@ -1,5 +1,6 @@
 """Token and position embeddings for a flat batch of many sequences."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import nn
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
-from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
-from tpembed.nn._base import Device, Layer, check_sizes, check_unmodified, device_for_copy
+from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
+from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._embedding import check_embedding
+from tpembed.nn._tables import check_sources_agree
 from tpembed.ops._ragged import check_options, check_position_table, ragged
 from tpembed.ops._ragged_batch import RaggedBatch
 
@@ -41,6 +43,8 @@ class RaggedEmbedding(Layer):
     ) -> None:
         super().__init__()
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        if max_positions is not None:
+            check_sizes(max_positions=max_positions)
         check_options(position_offset, on_invalid)
         self.num_embeddings, self.embedding_dim, self.max_positions = num_embeddings, embedding_dim, max_positions
         self.position_offset, self.on_invalid = position_offset, on_invalid
@@ -55,13 +59,13 @@ class RaggedEmbedding(Layer):
             on_invalid=on_invalid,
             dtype=dtype,
         )
-        self._frozen_rows = (-1, -1)
+        # The row of each table that gets no gradient, or -1.
+        self._padding_rows = (-1, -1)
         self._start, _ = self._layout.span(num_embeddings)
         device = self._layout.device(device)
         self.weight = empty_parameter((num_embeddings, embedding_dim), 0, self._layout, device, dtype)
         self.register_parameter("position_weight", None)
         if max_positions is not None:
-            check_sizes(max_positions=max_positions)
             self.position_weight = empty_parameter((max_positions, embedding_dim), None, self._layout, device, dtype)
         self.reset_parameters()
 
@@ -86,7 +90,7 @@ class RaggedEmbedding(Layer):
             _check_positions(positions, position_offset)
             check_position_table(positions.weight, tokens.weight)
         rows, width = tokens.weight.shape
-        copy = cls(
+        module = cls(
             rows,
             width,
             max_positions=None if positions is None else len(positions.weight),
@@ -94,27 +98,28 @@ class RaggedEmbedding(Layer):
             on_invalid=on_invalid,
             mesh=mesh,
             device="meta",
+            dtype=dtype or tokens.weight.dtype,
         )
-        device = device_for_copy(tokens.weight, copy._layout, device)
-        copy.weight = copy_parameter(tokens.weight, 0, copy._layout, device, dtype)
+        layout, padding_rows = module._layout, (_padding_row(tokens), _padding_row(positions))
+        device = device_for_copy(tokens.weight, layout, device)
+        trains_positions = positions is not None and positions.weight.requires_grad
+        settings = {"padding_idx": padding_rows, "requires_grad of the positions": trains_positions}
+        check_sources_agree("the ragged embedding", layout, tokens.weight, device, **settings)
+        module.weight = copy_parameter(tokens.weight, 0, layout, device, dtype)
         if positions is not None:
-            copy.position_weight = copy_parameter(positions.weight, None, copy._layout, device, dtype)
-        token_padding, position_padding = tokens.padding_idx, getattr(positions, "padding_idx", None)
-        copy._frozen_rows = (
-            -1 if token_padding is None else token_padding,
-            -1 if position_padding is None else position_padding,
-        )
-        return copy.train(tokens.training)
+            module.position_weight = copy_parameter(positions.weight, None, layout, device, dtype)
+        module._padding_rows = padding_rows
+        return module.train(tokens.training)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for table in self.parameters(recurse=False):
-            initialize(table, lambda block, generator: block.normal_(generator=generator))
-        if (
-            self.position_weight is not None
-            and (positions := local(self.position_weight)).numel()
-            and not positions.is_meta
-        ):
+        for table, padding_row in zip((self.weight, self.position_weight), self._padding_rows, strict=True):
+            if table is not None:
+                initialize(table, lambda block, generator: block.normal_(generator=generator))
+                if padding_row >= 0:
+                    zero_row(table, padding_row)
+        positions = None if self.position_weight is None else local(self.position_weight)
+        if positions is not None and positions.numel() and not positions.is_meta:
             # Ranks may have been seeded differently.
             positions.copy_(from_first_rank(positions, self._layout))
 
@@ -135,20 +140,30 @@ class RaggedEmbedding(Layer):
             self.position_offset,
             self.on_invalid == "error",
             self._layout,
-            self._frozen_rows,
+            self._padding_rows,
         )
 
     def extra_repr(self) -> str:
         positions = f", max_positions={self.max_positions}, position_offset={self.position_offset}"
         options = f"{positions if self.max_positions else ''}, on_invalid={self.on_invalid!r}"
+        for name, row in zip(("padding_idx", "position_padding_idx"), self._padding_rows, strict=True):
+            options += f", {name}={row}" if row >= 0 else ""
         return f"{self.num_embeddings}, {self.embedding_dim}{options}{self._layout.describe()}"
 
 
+def _padding_row(table: nn.Embedding | None) -> int:
+    return -1 if table is None or table.padding_idx is None else table.padding_idx % len(table.weight)
+
+
 def _check_positions(positions: nn.Embedding, position_offset: int) -> None:
-    # The learned positions of OPT and BART have a forward of their own, which only adds this attribute.
-    own_offset = getattr(positions, "offset", None)
-    if own_offset is None:
-        check_embedding(positions, "the position table")
-    elif own_offset != position_offset:
-        raise ValueError(f"the position table has an offset of its own, so pass position_offset={own_offset}")
-    check_unmodified(positions, "the position table")
+    kind, offset = type(positions), getattr(positions, "offset", None)
+    # The forward of these classes, such as OPT's and BART's, only adds their `offset`. Another's might do anything.
+    learned = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith(
+        "LearnedPositionalEmbedding"
+    )
+    if learned and offset is not None:
+        if offset != position_offset:
+            raise ValueError(f"the position table has an offset of its own, so pass position_offset={offset}")
+        positions = copy.copy(positions)
+        positions.__class__ = nn.Embedding
+    check_embedding(positions, "the position table")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, local
 
@@ -13,6 +14,18 @@ _BLOCK_ELEMENTS = 1 << 22
 
 def zero_table(rows: int, width: int, layout: Layout, device: torch.device, dtype: torch.dtype) -> Tensor:
     return layout.wrap(torch.zeros(layout.span(rows)[1], width, device=device, dtype=dtype), (rows, width), 0)
+
+
+def check_sources_agree(subject: str, layout: Layout, source: Tensor, device: torch.device, **settings: object) -> None:
+    """Call before copying the first TP rank's `source` to `device`: broadcasts that differ would hang or mix bytes."""
+    check_peers_agree(
+        f"the source of {subject}",
+        layout,
+        shape=tuple(source.shape),
+        dtype=source.dtype,
+        device=device.type,
+        **settings,
+    )
 
 
 @torch.no_grad()

@@ -3,6 +3,9 @@
 `row_keys` holds each row's key, and -1 for the free rows at its end. `slots` is an open-addressed table of row numbers,
 at most half full, which is searched onwards from a key's home slot. The kernels use the same hash, so an index can
 move between devices. It is never saved: `row_keys` is enough to rebuild it.
+
+`slots` carries a note of the keys that it was built for, so that every search, compiled or not, notices other keys or
+a write in place, such as `torch.distributed.checkpoint.load` makes.
 """
 
 import torch
@@ -33,6 +36,7 @@ def find(
     keys: Tensor, row_keys: Tensor, slots: Tensor, padding_key: int, refuse_negative: bool, refuse_unknown: bool
 ) -> Tensor:
     """Each key's row. The padding key gives -1, and so does a negative or unknown key that is not refused."""
+    refresh(row_keys, slots)
     if _dispatch.uses_kernels(slots):
         from tpembed_kernels.key_index import find_rows
 
@@ -62,7 +66,51 @@ def _probe(keys: Tensor, row_keys: Tensor, slots: Tensor, padding_key: int) -> T
     return found
 
 
-def place(row_keys: Tensor, slots: Tensor, first: int, last: int) -> None:
+def refresh(row_keys: Tensor, slots: Tensor) -> int:
+    """Rebuild the index if it is out of date. Returns the rows in use."""
+    indexed, version, count = getattr(slots, "_built_for", (None, None, 0))
+    if indexed is row_keys and version is not None and version == _version(row_keys):
+        return count
+    return rebuild(row_keys, slots)
+
+
+def rebuild(row_keys: Tensor, slots: Tensor) -> int:
+    if row_keys.is_meta:
+        return 0
+    count = count_keys(row_keys)
+    # In place, since a captured CUDA graph holds the address.
+    _place(row_keys, slots.fill_(FREE), 0, count)
+    _note_keys(row_keys, slots, count)
+    return count
+
+
+def clear(row_keys: Tensor, slots: Tensor) -> None:
+    _note_keys(row_keys.fill_(-1), slots.fill_(FREE), 0)
+
+
+def append(row_keys: Tensor, slots: Tensor, new_keys: Tensor) -> None:
+    """Give distinct, unknown keys the next free rows."""
+    first = refresh(row_keys, slots)
+    last = first + len(new_keys)
+    if last > len(row_keys):
+        raise RuntimeError(
+            f"the table is full: its capacity is {len(row_keys)}, it holds {first} keys, and {len(new_keys)} more "
+            "are new; none was inserted"
+        )
+    row_keys[first:last] = new_keys
+    _place(row_keys, slots, first, last)
+    _note_keys(row_keys, slots, last)
+
+
+def _note_keys(row_keys: Tensor, slots: Tensor, count: int) -> None:
+    slots._built_for = row_keys, _version(row_keys), count  # type: ignore[attr-defined]
+
+
+def _version(row_keys: Tensor) -> tuple[int, int] | None:
+    return None if row_keys.is_inference() else (row_keys.data_ptr(), row_keys._version)
+
+
+def _place(row_keys: Tensor, slots: Tensor, first: int, last: int) -> None:
     """Enter rows `[first, last)`, whose keys are distinct and not yet in the index."""
     if _dispatch.uses_kernels(slots):
         from tpembed_kernels.key_index import place_rows

@@ -30,6 +30,8 @@ def dequantize(
 ) -> Tensor:
     """One rank's step: zeros for the ids of other shards."""
     check_ids("ids", ids)
+    if shard.dtype != torch.uint8:
+        raise TypeError(f"the table must be uint8, not {shard.dtype}")
     check_same_device("ids", ids, "the table", shard)
     return _decode_rows(ids, shard, layout, dtype, start, vocab_size, -1 if padding_idx is None else padding_idx)
 

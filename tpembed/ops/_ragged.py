@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout
@@ -12,6 +13,7 @@ from tpembed.ops._embedding import ONE_DEVICE, check_table
 from tpembed.ops._ragged_batch import RaggedBatch
 from tpembed.ops._ragged_repeat import remember, repeat
 from tpembed.ops._ragged_rows import RaggedRows, ragged_rows, ragged_rows_into
+from tpembed.ops._shard_size import shard_start
 
 
 def ragged_embedding(
@@ -58,22 +60,25 @@ def ragged(
     offset: int,
     strict: bool,
     layout: Layout,
-    frozen_rows: tuple[int, int] = (-1, -1),
+    padding_rows: tuple[int, int] = (-1, -1),
 ) -> Tensor:
     """The lookup summed over the layout's ranks. Unless `strict`, an invalid token gives zeros.
 
-    `frozen_rows` is a row of each table that gets no gradient, or -1.
+    `padding_rows` is a row of each table that gets no gradient, or -1.
     """
     settings = (start, vocab_size, offset, strict)
     recording = torch.is_grad_enabled() and (shard.requires_grad or getattr(positions, "requires_grad", False))
+    # The kernel would drop a forward-mode tangent, which the autograd function refuses.
+    recording = recording or forward_ad._current_level >= 0
     plain_eager = not (recording or torch.compiler.is_compiling())
     if plain_eager and (rows := repeat(ids, batch, shard, positions, out, settings)) is not None:
         return rows if layout.size == 1 else reduce(rows, layout)
 
     _check(ids, batch, shard, positions, out)
+    shard_start("the weight", shard, vocab_size, layout)
     arguments = (ids, shard, positions, *batch._buffers, *settings)
     if recording:
-        rows = RaggedRows.apply(*arguments, layout, frozen_rows)
+        rows = RaggedRows.apply(*arguments, layout, padding_rows)
         if out is not None:
             # Kept out of the graph: a buffer that is used again would chain every step's history.
             out.copy_(rows.detach())

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tpembed.ops._checks import check_ids, check_same_device
+from tpembed.ops._ragged_updates import note_update
 
 Counts = Sequence[int] | torch.Tensor
 _INT32_LIMIT = 2**31
@@ -72,8 +73,10 @@ class RaggedBatch:
         lengths = _as_counts("lengths", lengths)
         if pad_to is None:
             lengths = lengths.cpu()
-        buffers = _describe(lengths, seen_tokens, pad_to, max(len(lengths), pad_to or 0))
-        return cls(*(_moved(buffer, device) for buffer in buffers))
+        # An inference tensor could not be updated outside inference mode.
+        with torch.inference_mode(False):
+            buffers = _describe(lengths, seen_tokens, pad_to, max(len(lengths), pad_to or 0))
+            return cls(*(_moved(buffer, device) for buffer in buffers))
 
     @classmethod
     def from_cu_seqlens(
@@ -102,6 +105,8 @@ class RaggedBatch:
         contents = _describe(lengths, seen_tokens, len(self.tokens_to_seq), room)
         for buffer, content in zip(self._buffers, contents, strict=True):
             buffer.copy_(_moved(content, buffer.device))
+        if not torch.compiler.is_compiling():
+            note_update(self.batch_metadata)
         return self
 
     def __repr__(self) -> str:

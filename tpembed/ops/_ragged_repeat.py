@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tpembed.ops._ragged_batch import RaggedBatch
+from tpembed.ops._ragged_updates import running_node
 
 # The first row of the shard, the size of the vocabulary, the position offset, and whether ids are checked.
 Settings = tuple[int, int, int, bool]
@@ -42,7 +43,7 @@ def repeat(
     """This rank's rows, if the short way is open."""
     if type(ids) is not Tensor or type(batch) is not RaggedBatch or type(shard) not in _PLAIN:
         return None
-    if positions is not None and type(positions) not in _PLAIN:
+    if (positions is not None and type(positions) not in _PLAIN) or running_node() is not None:
         return None
     counts, sequences, token_sequence = batch._buffers
     known = _repeaters.get(_signature(ids, counts, shard, positions, settings))

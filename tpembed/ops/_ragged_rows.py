@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpembed.distributed._collectives import reduce, refuse_second_derivative
+from tpembed.distributed._collectives import from_first_rank, reduce, refuse_second_derivative
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import as_rows, operator
 from tpembed.ops._embedding import gather_kernel, scatter, take_rows
+from tpembed.ops._ragged_updates import refuse_stale_recomputation
 
 
 def _locate(
@@ -31,16 +32,17 @@ def _locate(
 
 def _lookup(out: Tensor | None, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
     counts, sequences, token_sequence, start, vocab_size, offset, strict = rest
+    buffers = (counts, sequences, token_sequence)
+    refuse_stale_recomputation(counts)
     if strict and not ids.is_cuda:
-        _check_tokens(ids, positions, (counts, sequences, token_sequence), vocab_size)
+        _check_tokens(ids, positions, buffers, vocab_size)
     if _dispatch.uses_kernels(shard):
-        batch = (counts, sequences, token_sequence, positions, offset)
+        batch = (*buffers, positions, offset)
         return gather_kernel().gather_rows(ids, shard, out, start, vocab_size if strict else None, None, batch)
-    rows, position = _locate(ids, positions, (counts, sequences, token_sequence), vocab_size, offset)
+    rows, position = (flat.view(ids.shape) for flat in _locate(ids, positions, buffers, vocab_size, offset))
     result = take_rows(shard, rows - start)
     if positions is not None:
         result += take_rows(positions, position.where((rows >= start) & (rows < start + len(shard)), -1))
-    result = result.view(*ids.shape, shard.shape[1])
     return result if out is None else out.copy_(result)
 
 
@@ -93,20 +95,23 @@ def ragged_rows_into(
 class RaggedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
-        *buffers, start, vocab_size, offset, _, layout, ctx.frozen_rows = rest
+        *buffers, start, vocab_size, offset, _, ctx.layout, ctx.padding_rows = rest
         # Located now, since the ids and the batch may be updated in place before the backward pass.
         ctx.save_for_backward(*_locate(ids, positions, tuple(buffers), vocab_size, offset))
         ctx.sizes = (start, shard.shape[0], 0 if positions is None else positions.shape[0])
-        return reduce(ragged_rows(ids, shard, positions, *rest[:-2]), layout)
+        return reduce(ragged_rows(ids, shard, positions, *rest[:-2]), ctx.layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the ragged embedding")
         rows, position = ctx.saved_tensors
         start, owned_rows, position_rows = ctx.sizes
-        grad, (frozen_row, frozen_place) = as_rows(grad), ctx.frozen_rows
+        grad, (padding_row, padding_position) = as_rows(grad), ctx.padding_rows
         _, needs_shard, needs_positions, *_ = ctx.needs_input_grad
-        grad_shard = scatter(grad, rows, start, owned_rows, frozen_row - start, None) if needs_shard else None
-        # Every rank has the whole upstream gradient, so each computes the replicated table's to the same bits.
-        grad_positions = scatter(grad, position, 0, position_rows, frozen_place, None) if needs_positions else None
+        grad_shard = scatter(grad, rows, start, owned_rows, padding_row - start, None) if needs_shard else None
+        grad_positions = None
+        if needs_positions:
+            # Nondeterministic kernels further on can give each rank other bits, and the table's copies would drift.
+            grad_positions = scatter(grad, position, 0, position_rows, padding_position, None)
+            grad_positions = from_first_rank(grad_positions, ctx.layout)
         return None, grad_shard, grad_positions, *[None] * 9
