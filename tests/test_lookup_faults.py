@@ -78,6 +78,7 @@ def sources_that_differ_across_ranks_are_refused(mesh, device):
     dtype, place = torch.float16 if last else torch.float32, "meta" if last else device
     keys, values = torch.arange(4 + last), torch.ones(4, 4)
     calls = [
+        lambda: RaggedEmbedding(4, 4, max_positions=4, device=place, mesh=mesh),
         lambda: RaggedEmbedding.from_modules(nn.Embedding(4, 4, dtype=dtype), mesh=mesh),
         lambda: RaggedEmbedding.from_modules(nn.Embedding(4, 4), dtype=dtype, mesh=mesh),
         lambda: RaggedEmbedding.from_modules(nn.Embedding(4, 4, device=place), mesh=mesh),
@@ -112,8 +113,8 @@ def test_on_uneven_shards(check):
     run_ranks(on_mesh, 3, args=[check])
 
 
-def bad_ids_raise(mesh):
-    batch = RaggedBatch.from_lengths([1])
+def bad_ids_raise():
+    mesh, batch = tpembed.init_mesh(device_type="cpu"), RaggedBatch.from_lengths([1])
     for bad in (torch.tensor([5]), torch.tensor([-1])):
         with pytest.raises(IndexError, match="outside"):
             RaggedEmbedding(5, 4, max_positions=2, mesh=mesh)(bad, batch)
@@ -123,12 +124,8 @@ def bad_ids_raise(mesh):
             KeyedEmbedding(5, 4, mesh=mesh)(bad)
 
 
-def bad_ids_raise_on_the_cpu():
-    bad_ids_raise(tpembed.init_mesh(device_type="cpu"))
-
-
 def test_a_rank_with_an_empty_shard_refuses_bad_ids_too():
-    run_ranks(bad_ids_raise_on_the_cpu, 4, device_type="cpu")
+    run_ranks(bad_ids_raise, 4, device_type="cpu")
 
 
 class Caller(nn.Module):

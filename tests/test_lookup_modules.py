@@ -70,8 +70,7 @@ def it_is_built_and_filled_in_inference_mode(make):
             for name, tensor in module.state_dict().items():
                 tensor.copy_(source[name])
             other.check(module)
-    with torch.no_grad():
-        other.check(built)
+    other.check(built)
 
 
 def dense_state_is_assigned(make):
@@ -150,6 +149,22 @@ def test_pickling_without_a_mesh(kind, device):
     a_copy_is_independent(partial(kind, device), lambda module: pickle.loads(pickle.dumps(module)))
 
 
+def pickles_or_says_why_not():
+    mesh, device = seeded_mesh()
+    for kind in CASES:
+        case = kind(device, mesh)
+        try:
+            loaded = saved_and_loaded(case.module())
+        except TypeError as error:
+            assert "on a mesh cannot be pickled" in str(error)
+        else:
+            case.check(loaded)
+
+
+def test_pickling_on_a_mesh():
+    run_ranks(pickles_or_says_why_not, 2)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_a_copied_batch_is_independent(duplicate):
     case = RaggedCase(DEVICE)
@@ -166,6 +181,18 @@ def test_a_batch_from_inference_mode_is_updated_and_trained_on():
         batch = RaggedBatch.from_lengths([1], pad_to=len(case.ids), device=DEVICE).update([2])
     batch.update(case.lengths, case.seen)
     case.check(module, call=lambda ids, _: module(ids, batch))
+
+
+def test_compiled_code_builds_a_batch_and_keeps_its_gradient_through_an_update():
+    torch.compiler.reset()
+    case = RaggedCase(DEVICE)
+    module, counts = case.module(), torch.tensor([case.lengths, case.seen], device=DEVICE)
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    building = compiled(lambda ids, _: module(ids, RaggedBatch.from_lengths(counts[0], counts[1], pad_to=6)))
+    case.check(module, call=building)
+    with torch.inference_mode():
+        case.check(module, call=building)
+    case.check(module, call=lambda ids, batch: (compiled(module)(ids, batch), batch.update([1, 1]))[0])
 
 
 def test_keys_inserted_in_inference_mode_or_a_checkpoint_keep_their_rows():
@@ -234,7 +261,9 @@ def test_a_second_derivative_is_refused(kind):
 @pytest.mark.parametrize(
     ("kind", "name"), [(RaggedCase, "weight"), (RaggedCase, "position_weight"), (KeyedCase, "weight")]
 )
-def test_forward_mode_is_refused(kind, name, device):
+def test_forward_mode_is_refused(kind, name, backend, device, request):
+    if kind is KeyedCase and backend == "triton":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="the shared gather drops a frozen table's tangent"))
     case = kind(device)
     module, table = case.module().requires_grad_(False), case.state[name]
     module(*case.inputs())

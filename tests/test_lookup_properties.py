@@ -137,7 +137,8 @@ def keyed(draw, device, dtype, mesh):
 
 def draw_cases(lookup, device, dtype, mesh, count):
     for case in range(count):
-        seed = f"{lookup.__name__}, {dtype}, {mesh and mesh.size()} ranks, case {case}"
+        # The same at every TP size, so that on a GPU the sizes share their compiled kernels.
+        seed = f"{lookup.__name__}, {dtype}, case {case}"
         try:
             lookup(random.Random(seed), device, dtype, mesh)
         except Exception as error:

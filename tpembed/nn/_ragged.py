@@ -49,6 +49,7 @@ class RaggedEmbedding(Layer):
         self.num_embeddings, self.embedding_dim, self.max_positions = num_embeddings, embedding_dim, max_positions
         self.position_offset, self.on_invalid = position_offset, on_invalid
         self._layout = Layout.of(mesh)
+        device = self._layout.device(device)
         check_peers_agree(
             "the ragged embedding",
             self._layout,
@@ -58,11 +59,11 @@ class RaggedEmbedding(Layer):
             position_offset=position_offset,
             on_invalid=on_invalid,
             dtype=dtype,
+            device=device.type,
         )
         # The row of each table that gets no gradient, or -1.
         self._padding_rows = (-1, -1)
         self._start, _ = self._layout.span(num_embeddings)
-        device = self._layout.device(device)
         self.weight = empty_parameter((num_embeddings, embedding_dim), 0, self._layout, device, dtype)
         self.register_parameter("position_weight", None)
         if max_positions is not None:
