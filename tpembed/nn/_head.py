@@ -122,7 +122,7 @@ class VocabParallelLMHead(LinearShard):
             options = LossOptions(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
             return sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
 
-        check_hidden_states(x, shard)
+        check_hidden_states(x, shard, bias)
         x = x.to(product_dtype(x, shard, bias))
         check_sequence_parts(x, self._layout)
         sharded = self._layout.size > 1

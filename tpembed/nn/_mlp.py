@@ -13,9 +13,9 @@ from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._replicas import ShardedModule
 from tpembed.nn._base import Device, check_sizes, check_unmodified
 from tpembed.nn._linear import LinearShard
-from tpembed.nn._mlp_source import ACTIVATIONS, PROJECTIONS, mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
 from tpembed.ops._mlp import swiglu_mlp
-from tpembed.ops._swiglu import check_activation
+from tpembed.ops._swiglu import ACTIVATIONS, check_activation
 
 
 class SwiGLUMLP(ShardedModule):

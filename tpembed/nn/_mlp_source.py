@@ -4,13 +4,12 @@ import copy
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from tpembed.nn._base import check_plain, check_unmodified
+from tpembed.ops._swiglu import ACTIVATIONS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"), "gelu": F.gelu}
 
 
 def mlp_activation(

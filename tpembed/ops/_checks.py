@@ -21,9 +21,13 @@ def check_same_device(name: str, tensor: torch.Tensor, other_name: str, other: t
         raise ValueError(f"{name} and {other_name} must be on one device, not {tensor.device} and {other.device}")
 
 
-def check_hidden_states(x: torch.Tensor, weight: torch.Tensor) -> None:
+def check_hidden_states(x: torch.Tensor, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
+    """`weight` multiplies `x`, and `others` are the layer's other parameters."""
     check_float("the input", x)
-    check_same_device("the input", x, "the weight", weight)
+    for parameter in (weight, *others):
+        # One that is still on the meta device would send the operator to its fake, whose result is uninitialised.
+        if parameter is not None:
+            check_same_device("the input", x, "the weights", parameter)
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")
 

@@ -51,7 +51,6 @@ def linear_cross_entropy(
         raise ValueError(f"the weight must be a matrix with a row a class, but its shape is {tuple(weight.shape)}")
     if bias is not None:
         check_float("the bias", bias)
-        check_same_device("the bias", bias, "the weight", weight)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
     check_logit_transform(logit_scale, softcap)
@@ -76,7 +75,7 @@ def sharded_cross_entropy(
     options: LossOptions,
     layout: Layout,
 ) -> Tensor:
-    check_hidden_states(x, shard)
+    check_hidden_states(x, shard, bias)
     check_ids("labels", labels)
     check_same_device("labels", labels, "the input", x)
     if reduction not in ("mean", "sum", "none"):

@@ -1,4 +1,4 @@
-"""The SwiGLU MLP as one autograd operation."""
+"""The SwiGLU MLP as one autograd operation: its collectives, around one rank's steps in fp8 or in the input's dtype."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ from tpembed.distributed._collectives import (
     start_reduce,
 )
 from tpembed.distributed._layout import Layout
+from tpembed.ops import _fp8_steps, _mlp_steps
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, product_dtype
-from tpembed.ops._fp8_mlp import fp8_mlp
-from tpembed.ops._mlp_steps import backward_through_down, backward_to_input, forward, recompute_kept, weight_gradient
+from tpembed.ops._swiglu import check_activation
 
 Tensor = torch.Tensor
 
@@ -31,70 +31,48 @@ def swiglu_mlp(
     layout: Layout,
 ) -> Tensor:
     """`down(activation(gate(x)) * up(x))`, given this rank's shards in the order gate, up, down."""
-    check_hidden_states(x, weights[0])
+    check_activation(activation)
+    check_hidden_states(x, *weights, *biases)
     dtype = product_dtype(x, *weights, *biases)
+    if fp8 and dtype == torch.float64:
+        raise TypeError("fp8=True takes float16, bfloat16 or float32, not float64")
     check_sequence_parts(x, layout)
     keep = not recompute and needs_grad(x, *weights, *biases)
-    if fp8 and x.numel():
-        return fp8_mlp(x.to(dtype), weights, biases, activation, keep, layout)
-    return _MLP.apply(x.to(dtype), *weights, *biases, activation, keep, layout)
+    if not (fp8 and x.numel()):
+        return _MLP.apply(False, activation, keep, layout, x.to(dtype), *weights, *biases)
+    out = _MLP.apply(True, activation, keep, layout, *_fp8_steps.padded(x.to(dtype), weights, biases))
+    return out if out.shape[-1] == x.shape[-1] else out[..., : x.shape[-1]].contiguous()
 
 
 class _MLP(torch.autograd.Function):
+    """`parameters` are the shards that the steps take, which start with gate and up, and then the down bias."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        gate: Tensor,
-        up: Tensor,
-        down: Tensor,
-        gate_bias: Tensor | None,
-        up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        activation: str,
-        keep: bool,
-        layout: Layout,
+        ctx: Any, fp8: bool, activation: str, keep: bool, layout: Layout, x: Tensor, *parameters: Any
     ) -> Tensor:
-        out, kept = forward(collect(x, layout), gate, up, down, gate_bias, up_bias, activation, keep)
-        ctx.save_for_backward(x, kept if keep else None, gate, up, down, gate_bias, up_bias)
-        ctx.activation, ctx.layout = activation, layout
+        *shards, down_bias = parameters
+        steps = _fp8_steps if fp8 else _mlp_steps
+        out, kept, *scales = steps.forward(collect(x, layout), *shards, activation, keep)
+        ctx.save_for_backward(x, kept if keep else None, *shards, *scales)
+        ctx.fp8, ctx.activation, ctx.layout = fp8, activation, layout
         out = reduce(out, layout)
         return out if down_bias is None else out + down_bias.to(out.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("SwiGLUMLP")
-        x, kept, gate, up, down, gate_bias, up_bias = ctx.saved_tensors
-        wants_x, wants_gate, wants_up, wants_down, wants_gate_bias, wants_up_bias, wants_down_bias = (
-            ctx.needs_input_grad[:7]
-        )
-        layout = ctx.layout
+        x, kept, *saved = ctx.saved_tensors
+        wants_x, *wanted, wants_down_bias = ctx.needs_input_grad[4:]
+        steps, layout = _fp8_steps if ctx.fp8 else _mlp_steps, ctx.layout
         whole_grad = collect(grad, layout)
         grad = as_rows(whole_grad).contiguous()
-        if wants_gate or wants_up or kept is None:
+        if any(wanted[:2]) or kept is None:
             x = as_rows(collect(x, layout))
-        if kept is None:
-            kept = recompute_kept(x, gate, up, gate_bias, up_bias, ctx.activation)
-        biased = gate_bias is not None or up_bias is not None
-        grad_both, grad_down = backward_through_down(grad, down, kept, ctx.activation, biased, wants_down)
-        del kept
+        input_gradient, shard_gradients = steps.backward(grad, x, kept, saved, ctx.activation, wanted)
         if wants_x:
-            wait_for_grad_x = start_reduce(backward_to_input(grad_both, gate, up).view(whole_grad.shape), layout)
+            wait_for_grad_x = start_reduce(input_gradient().view(whole_grad.shape), layout)
 
         # The ranks exchange the input's gradient during the products below.
-        grad_gate, grad_up = grad_both[:, : gate.shape[0]], grad_both[:, gate.shape[0] :]
-        grad_down_weight = grad_down if wants_down else None
-        grad_gate_weight: Tensor | None
-        grad_up_weight: Tensor | None
-        if wants_gate and wants_up:
-            grad_gate_weight, grad_up_weight = weight_gradient(grad_both, x, gate.dtype).tensor_split(2)
-        else:
-            grad_gate_weight = weight_gradient(grad_gate, x, gate.dtype) if wants_gate else None
-            grad_up_weight = weight_gradient(grad_up, x, up.dtype) if wants_up else None
-        grad_biases = (
-            grad_gate.sum(0) if wants_gate_bias else None,
-            grad_up.sum(0) if wants_up_bias else None,
-            from_first_rank(grad.sum(0), layout) if wants_down_bias else None,
-        )
-        grad_x = wait_for_grad_x() if wants_x else None
-        return grad_x, grad_gate_weight, grad_up_weight, grad_down_weight, *grad_biases, None, None, None
+        gradients = *shard_gradients(), from_first_rank(grad.sum(0), layout) if wants_down_bias else None
+        return None, None, None, None, wait_for_grad_x() if wants_x else None, *gradients

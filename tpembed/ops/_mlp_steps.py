@@ -4,6 +4,7 @@ For `h = activation(a) * b`, the backward pass is left one matrix: `[a | h]` whe
 products' epilogues, and `[a | b]` elsewhere. The choice follows from shapes alone, so both passes make the same one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from tpembed.ops._products import gradient_dtype, linear_into, product_into
 from tpembed.ops._swiglu import activate, input_gradient
 
 Tensor = torch.Tensor
+# The rest of a backward pass: what gives the input's gradient, and what gives the shards'.
+LastSteps = tuple[Callable[[], Tensor], Callable[[], tuple[Tensor | None, ...]]]
 
 # Tokens times intermediate size. With less, the epilogue kernels' large tiles leave much of the GPU idle.
 SMALLEST_FOR_EPILOGUE = 1 << 22
@@ -68,8 +71,39 @@ def forward(
     return out, kept
 
 
+def backward(
+    grad: Tensor, x: Tensor, kept: Tensor | None, saved: list[Any], activation: str, wanted: list[bool]
+) -> LastSteps:
+    """Go back through the down-projection. `saved` holds the shards that `forward` took."""
+    gate, up, down, gate_bias, up_bias = saved
+    wants_gate, wants_up, wants_down, wants_gate_bias, wants_up_bias = wanted
+    if kept is None:
+        kept = _recompute(x, gate, up, gate_bias, up_bias, activation)
+    biased = gate_bias is not None or up_bias is not None
+    grad_both, grad_down = _backward_through_down(grad, down, kept, activation, biased, wants_down)
+
+    def shard_gradients() -> tuple[Tensor | None, ...]:
+        grad_gate, grad_up = grad_both[:, : gate.shape[0]], grad_both[:, gate.shape[0] :]
+        grad_weights: tuple[Tensor | None, ...]
+        if wants_gate and wants_up:
+            grad_weights = _weight_gradient(grad_both, x, gate.dtype).tensor_split(2)
+        else:
+            grad_weights = (
+                _weight_gradient(grad_gate, x, gate.dtype) if wants_gate else None,
+                _weight_gradient(grad_up, x, up.dtype) if wants_up else None,
+            )
+        return (
+            *grad_weights,
+            grad_down if wants_down else None,
+            grad_gate.sum(0) if wants_gate_bias else None,
+            grad_up.sum(0) if wants_up_bias else None,
+        )
+
+    return lambda: _backward_to_input(grad_both, gate, up), shard_gradients
+
+
 @operator("mlp_recompute", fake=lambda x, gate, *_: x.new_empty((x.shape[0], 2 * gate.shape[0])))
-def recompute_kept(
+def _recompute(
     x: Tensor, gate: Tensor, up: Tensor, gate_bias: Tensor | None, up_bias: Tensor | None, activation: str
 ) -> Tensor:
     return _project_up(x, gate, up, gate_bias, up_bias, activation, True)[0]
@@ -83,7 +117,7 @@ def _empty_down_gradient(grad: Tensor, down: Tensor, wanted: bool) -> Tensor:
     "mlp_down_backward",
     fake=lambda grad, down, kept, *rest: (kept.new_empty(kept.shape), _empty_down_gradient(grad, down, rest[-1])),
 )
-def backward_through_down(
+def _backward_through_down(
     grad: Tensor, down: Tensor, kept: Tensor, activation: str, biased: bool, wants_down: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `[a | b]` and, if wanted, that of the down weight."""
@@ -101,7 +135,7 @@ def backward_through_down(
 
 
 @operator("mlp_up_backward", fake=lambda grad, gate, up: grad.new_empty((grad.shape[0], gate.shape[1])))
-def backward_to_input(grad_both: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+def _backward_to_input(grad_both: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     tokens, (width, depth) = grad_both.shape[0], gate.shape
     out = grad_both.new_empty((tokens, depth))
     gate, up = gate.to(out.dtype), up.to(out.dtype)
@@ -117,5 +151,5 @@ def _empty_weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tenso
 
 
 @operator("weight_gradient", fake=_empty_weight_gradient)
-def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return product_into(_empty_weight_gradient(grad, x, dtype), grad.T, x)

@@ -1,5 +1,6 @@
 """The gated activation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from tpembed.ops import _dispatch
 from tpembed.ops._checks import FLOAT_DTYPES, check_float, check_fp8_device, check_same_device
 from tpembed.ops._dispatch import math_dtype, needs_grad, operator
 
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
+    "gelu": F.gelu,
+}
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
@@ -56,7 +62,7 @@ def swiglu_backward(grad: torch.Tensor, x: torch.Tensor, *, activation: str = "s
 
 
 def check_activation(activation: str) -> None:
-    if activation != "silu" and activation not in _GELU_APPROXIMATIONS:
+    if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be 'silu', 'gelu_tanh' or 'gelu', not {activation!r}")
 
 
@@ -134,7 +140,7 @@ def _forward(
             check_fp8_device(x.device)
         return swiglu_forward(x, activation, out_dtype, scale, amax)
     a, b = _halves(x)
-    y = _activation(a, activation) * b
+    y = ACTIVATIONS[activation](a) * b
     if out_dtype in _FP8_DTYPES:
         if amax is not None and y.numel():
             amax.copy_(torch.maximum(amax, y.abs().max()))
@@ -156,7 +162,7 @@ def input_gradient(grad: torch.Tensor, x: torch.Tensor, activation: str, output_
 
         return swiglu_backward(grad, x, activation, output_over_grad)
     a, b = _halves(x)
-    activated = _activation(a, activation)
+    activated = ACTIVATIONS[activation](a)
     if activation == "silu":
         grad_a = torch.ops.aten.silu_backward(grad.to(b.dtype) * b, a)
     else:
@@ -169,7 +175,3 @@ def input_gradient(grad: torch.Tensor, x: torch.Tensor, activation: str, output_
 
 def _halves(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return x.to(math_dtype(x.dtype)).tensor_split(2, dim=-1)
-
-
-def _activation(a: torch.Tensor, activation: str) -> torch.Tensor:
-    return F.silu(a) if activation == "silu" else F.gelu(a, approximate=_GELU_APPROXIMATIONS[activation])
