@@ -80,6 +80,11 @@ def test_output_may_be_changed_in_place(device):
     assert module.weight.grad[:, 0].tolist() == [0, 2, 0]
 
 
+def with_masked_gradient(module):
+    module.weight.register_hook(torch.tril)
+    return module
+
+
 class Doubling(nn.Embedding):
     def forward(self, ids):
         return 2 * super().forward(ids)
@@ -91,6 +96,8 @@ class Doubling(nn.Embedding):
         (lambda: VocabParallelEmbedding(7, 2)(torch.tensor([7])), IndexError, r"id 7 is outside \[0, 7\)"),
         (lambda: VocabParallelEmbedding(7, 2)(torch.ones(1)), TypeError, "int32 or int64"),
         (lambda: VocabParallelEmbedding(7, 2, 7), ValueError, "padding_idx 7"),
+        (lambda: VocabParallelEmbedding(7, 2, 1.5), TypeError, "integer"),
+        (lambda: VocabParallelEmbedding(7, 2, scale=nn.Parameter(torch.ones(()))), TypeError, "scale must be a number"),
         (lambda: VocabParallelEmbedding(0, 2), ValueError, "num_embeddings"),
         (lambda: VocabParallelEmbedding(7, 2, mesh=2), TypeError, "DeviceMesh"),
         (lambda: sharded_embedding(torch.tensor([0]), torch.ones(3)), ValueError, "matrix"),
@@ -110,6 +117,7 @@ def test_bad_input(call, error, message):
         (nn.Embedding(3, 2, sparse=True), "sparse"),
         (nn.Embedding(3, 2, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (Doubling(3, 2), "Doubling"),
+        (with_masked_gradient(nn.Embedding(3, 2)), "gradient hooks"),
         (nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2)), "parametrizations"),
     ],
 )

@@ -41,6 +41,16 @@ def test_autograd_grad_returns_the_gradient_and_leaves_the_old_one():
     assert torch.equal(ours.double(), theirs) and torch.equal(module.weight.grad.double(), dense.weight.grad)
 
 
+def test_a_weight_that_is_left_out_of_the_backward_pass_keeps_its_gradient():
+    module, dense, ids = pair()
+    other = torch.ones((), requires_grad=True)
+    (module(ids).sum() * other).backward(inputs=[other])
+    out = module(ids).sum()
+    module.requires_grad_(False)
+    out.backward()
+    assert torch.equal(module.weight.grad.double(), dense.weight.grad)
+
+
 @pytest.mark.parametrize(
     "register",
     [

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -127,6 +128,20 @@ def test_nothing_to_count(device, epilogue, reduction):
     assert all(result.count_nonzero() == 0 for result in results)
 
 
+@pytest.mark.xfail(strict=True, reason="an ignored token's weight of 0 is multiplied by the upstream gradient")
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_ignored_tokens_ignore_an_upstream_gradient_that_is_not_finite(reduction):
+    """Dividing by a count of 0 gives such a one, as for a sequence or a batch with no counted label."""
+    x, weight, labels = problem(6, 8, 9, "cpu")
+    labels[: 3 if reduction == "none" else 6] = -100
+    upstream = 1 / (labels != -100) if reduction == "none" else torch.tensor(torch.inf)
+    ours = results_of(
+        lambda x, w: linear_cross_entropy(x, w, labels, reduction=reduction), x, weight, upstream=upstream
+    )
+    dense = results_of(lambda x, w: F.cross_entropy(x @ w.T, labels, reduction=reduction), x, weight, upstream=upstream)
+    torch.testing.assert_close(ours, dense)
+
+
 @pytest.mark.parametrize(("low", "loss_scale"), [(torch.bfloat16, 1), (torch.float16, 65536)])
 def test_precision_over_64_chunks(low, loss_scale, monkeypatch):
     on_gpu = torch.cuda.is_available()
@@ -166,7 +181,7 @@ def test_head_logits_are_those_of_its_loss(device):
     head = VocabParallelLMHead(8, 11, bias=True, logit_scale=3, softcap=2.0, device=device)
     x, _, labels = problem(5, 8, 11, device)
     torch.testing.assert_close(head(x), dense_logits(x, head.weight, head.bias, 3, 2.0))
-    torch.testing.assert_close(head(x, labels), torch.nn.functional.cross_entropy(head(x), labels))
+    torch.testing.assert_close(head(x, labels), F.cross_entropy(head(x), labels))
 
 
 @pytest.mark.parametrize(
@@ -182,6 +197,11 @@ def test_head_logits_are_those_of_its_loss(device):
         ({"label_smoothing": 2}, ValueError, "label_smoothing"),
         ({"z_loss": -1}, ValueError, "z_loss"),
         ({"softcap": 0}, ValueError, "softcap"),
+        ({"ignore_index": 0.5}, TypeError, "ignore_index"),
+        *(
+            ({name: torch.ones((), requires_grad=True)}, TypeError, f"{name} must be a number")
+            for name in ("logit_scale", "softcap", "label_smoothing", "z_loss")
+        ),
     ],
 )
 def test_bad_input(change, error, message):

@@ -123,6 +123,17 @@ def test_bad_input():
         SwiGLUMLP(4, 6)(torch.ones(4).half())
     with pytest.raises(ValueError, match="'relu'"):
         SwiGLUMLP(4, 6, activation="relu")
+    module = SwiGLUMLP(4, 6)
+    module.activation = "relu"
+    with pytest.raises(ValueError, match="'relu'"):
+        module(torch.ones(4))
+
+
+def test_refuses_to_untie_projections():
+    dense = DenseMLP(4, 6)
+    dense.up_proj.weight = dense.gate_proj.weight
+    with pytest.raises(NotImplementedError, match="share a parameter"):
+        SwiGLUMLP.from_module(dense)
 
 
 @pytest.mark.parametrize(("bias", "recompute"), [(False, False), (False, True), (True, False)])

@@ -290,6 +290,23 @@ def test_ranks_with_different_seeds_get_one_model():
     run_ranks(first_ranks_weights_win, 2)
 
 
+def sources_that_differ():
+    mesh, device = seeded_mesh()
+    second = dist.get_rank() == 1
+    for kind, source, difference in [
+        (VocabParallelEmbedding, nn.Embedding(4, 2).to(torch.bfloat16 if second else torch.float16), "bfloat16"),
+        (VocabParallelEmbedding, nn.Embedding(4, 2, device="meta" if second else device), "meta"),
+        (VocabParallelLMHead, nn.Linear(2, 4, bias=second), "bias"),
+        (SwiGLUMLP, DenseMLP(2, 4).requires_grad_(second), "frozen"),
+    ]:
+        with pytest.raises(ValueError, match=f"(?s)the ranks disagree.*{difference}"):
+            kind.from_module(source, mesh=mesh)
+
+
+def test_sources_that_differ_are_refused_on_every_rank():
+    run_ranks(sources_that_differ, 2)
+
+
 def bad_input_raises():
     mesh = tpembed.init_mesh(device_type="cpu")
     for bad in (7, -1):
@@ -297,6 +314,12 @@ def bad_input_raises():
             VocabParallelEmbedding(7, 2, mesh=mesh)(torch.tensor([0, bad]))
         with pytest.raises(IndexError, match=rf"label {bad} is outside \[0, 7\)"):
             VocabParallelLMHead(2, 7, mesh=mesh)(torch.ones(1, 2), torch.tensor([bad]))
+        options = {"mesh": mesh, "dedupe": True, "fuse_grad_accumulation": True, "sequence_parallel": True}
+        with pytest.raises(IndexError, match=f"id {bad} is outside"):
+            VocabParallelEmbedding(7, 2, **options)(torch.tensor([0] * 11 + [bad]))
+        head = VocabParallelLMHead(2, 7, mesh=mesh, sequence_parallel=True)
+        with pytest.raises(IndexError, match=f"label {bad} is outside"), torch.no_grad():
+            head(own_part(torch.ones(12, 2)), torch.tensor([-100] * 11 + [bad]), reduction="none")
     if mesh.size() == 1:
         return
     options = {"mesh": mesh, "sequence_parallel": True}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from tpembed.distributed._layout import Layout
 
@@ -148,10 +149,14 @@ class JoinColumns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        refuse_second_derivative("a sharded layer")
         return grad.narrow(-1, *ctx.span), None, None
 
 
 def refuse_second_derivative(operation: str) -> None:
     """Call first in a backward pass. `once_differentiable` would let a gradient penalty silently count as constant."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        raise NotImplementedError(f"{operation} has no second derivative, so create_graph=True cannot pass through it")
+    if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or forward_ad._current_level >= 0):
+        raise NotImplementedError(
+            f"{operation} has no second derivative, so its backward pass cannot run with create_graph=True or under "
+            "forward-mode AD"
+        )

@@ -1,6 +1,7 @@
 """The embedding, sharded by vocabulary."""
 
 import math
+import operator
 
 import torch
 from torch import nn
@@ -8,8 +9,9 @@ from torch import nn
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
-from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
+from tpembed.nn._base import Device, Layer, check_plain, check_sizes, check_sources_agree, device_for_copy
 from tpembed.ops._accumulating_embedding import AccumulatingEmbedding, can_accumulate
+from tpembed.ops._checks import check_numbers, checked_shard
 from tpembed.ops._embedding import embedding
 
 
@@ -41,12 +43,13 @@ class VocabParallelEmbedding(Layer):
     ) -> None:
         super().__init__()
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        check_numbers(scale=scale)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is not a row of a table with {num_embeddings} rows")
         if scale is not None and not math.isfinite(scale):
             raise ValueError(f"scale must be finite, not {scale}")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.padding_idx = None if padding_idx is None else operator.index(padding_idx) % num_embeddings
         self.scale = None if scale is None else float(scale)
         self.dedupe, self.fuse_grad_accumulation = dedupe, fuse_grad_accumulation
         self._layout = Layout.of(mesh, sequence_parallel)
@@ -89,6 +92,7 @@ class VocabParallelEmbedding(Layer):
             mesh=mesh,
             device="meta",
         )  # type: ignore[misc]
+        check_sources_agree("the embedding", module, copy._layout, dtype)
         device = device_for_copy(module.weight, copy._layout, device)
         copy.weight = copy_parameter(module.weight, 0, copy._layout, device, dtype)
         return copy.train(module.training)
@@ -99,11 +103,12 @@ class VocabParallelEmbedding(Layer):
             zero_row(self.weight, self.padding_idx)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, settings = self.weight, (self.padding_idx, self.scale, self._layout, self.dedupe)
+        weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
+        settings = self.padding_idx, self.scale, layout, self.dedupe
         if self.fuse_grad_accumulation and can_accumulate(weight):
-            return AccumulatingEmbedding.apply(input, weight, *settings)
-        start, _ = self._layout.span(self.num_embeddings)
-        return embedding(input, self._layout.unwrap(weight), start, self.num_embeddings, *settings)
+            return AccumulatingEmbedding.apply(input, weight, shape, *settings)
+        shard = checked_shard("the weight", weight, shape, 0, layout)
+        return embedding(input, shard, layout.span(shape[0])[0], shape[0], *settings)
 
     def extra_repr(self) -> str:
         options = {"padding_idx": self.padding_idx, "scale": self.scale}

@@ -7,12 +7,12 @@ from torch import nn
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.nn._base import Device, check_plain, check_sizes
+from tpembed.nn._base import Device, check_plain, check_sizes, check_sources_agree, watch_parameters
 from tpembed.nn._linear import LinearShard
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import math_dtype, product_dtype
 from tpembed.ops._logit_chunks import transform_logits
-from tpembed.ops._loss import LossOptions, check_logit_transform, sharded_cross_entropy
+from tpembed.ops._loss import LossOptions, logit_transform, sharded_cross_entropy
 
 
 class VocabParallelLMHead(LinearShard):
@@ -41,7 +41,7 @@ class VocabParallelLMHead(LinearShard):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_sizes(hidden_size=hidden_size, vocab_size=vocab_size)
-        check_logit_transform(logit_scale, softcap)
+        logit_scale, softcap = logit_transform(logit_scale, softcap)
         layout = Layout.of(mesh, sequence_parallel)
         check_peers_agree(
             "the head",
@@ -54,8 +54,15 @@ class VocabParallelLMHead(LinearShard):
             dtype=dtype,
         )
         super().__init__(hidden_size, vocab_size, bias, 0, layout, device, dtype)
-        self.hidden_size, self.vocab_size = hidden_size, vocab_size
-        self.logit_scale, self.softcap = float(logit_scale), softcap
+        self.logit_scale, self.softcap = logit_scale, softcap
+
+    @property
+    def hidden_size(self) -> int:
+        return self.in_features
+
+    @property
+    def vocab_size(self) -> int:
+        return self.out_features
 
     @classmethod
     def from_module(
@@ -81,6 +88,7 @@ class VocabParallelLMHead(LinearShard):
             mesh=mesh,
             device="meta",
         )
+        check_sources_agree("the head", module, copy._layout, dtype)
         copy._copy_from(module, device, dtype)
         return copy.train(module.training)
 
@@ -106,27 +114,20 @@ class VocabParallelLMHead(LinearShard):
             z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each counted token.
             logit_scale, softcap: For this call, in place of the head's own.
         """
-        if logit_scale is None and softcap is None:
-            logit_scale, softcap = self.logit_scale, self.softcap
-        else:
-            logit_scale = self.logit_scale if logit_scale is None else float(logit_scale)
-            softcap = self.softcap if softcap is None else softcap
-            check_logit_transform(logit_scale, softcap)
+        logit_scale, softcap = logit_transform(
+            self.logit_scale if logit_scale is None else logit_scale, self.softcap if softcap is None else softcap
+        )
         shard, bias = self._shards()
-        if self.weight.shape[0] != self.vocab_size or shard.shape[0] != self._layout.span(self.vocab_size)[1]:
-            raise ValueError(
-                f"the head has {self.vocab_size} classes on {self._layout.size} rank(s), but its weight has "
-                f"{self.weight.shape[0]} rows, {shard.shape[0]} of them here; tie it to an embedding with the same mesh"
-            )
         if labels is not None:
             options = LossOptions(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-            return sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
+            loss = sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
+            return watch_parameters(loss, [self])
 
         check_hidden_states(x, shard, bias)
         x = x.to(product_dtype(x, shard, bias))
         check_sequence_parts(x, self._layout)
         sharded = self._layout.size > 1
-        logits = F.linear(EnterShards.apply(x, self._layout) if sharded else x, shard, bias)
+        logits = watch_parameters(F.linear(EnterShards.apply(x, self._layout) if sharded else x, shard, bias), [self])
         if logit_scale != 1 or softcap is not None:
             wide = logits.to(math_dtype(logits.dtype))
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)

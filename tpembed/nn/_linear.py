@@ -10,6 +10,7 @@ from tpembed.distributed._collectives import LeaveShards, from_first_rank
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
 from tpembed.nn._base import Device, Layer, device_for_copy
+from tpembed.ops._checks import checked_shard
 
 
 class LinearShard(Layer):
@@ -64,7 +65,9 @@ class LinearShard(Layer):
         return LeaveShards.apply(F.linear(x, weight), bias, self._layout)
 
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self._layout.unwrap(self.weight), None if self.bias is None else self._layout.unwrap(self.bias)
+        shape, layout = (self.out_features, self.in_features), self._layout
+        weight, bias = checked_shard("the weight", self.weight, shape, self._dim, layout), self.bias
+        return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_dim, layout)
 
     def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> None:
         device = device_for_copy(linear.weight, self._layout, device)

@@ -28,6 +28,8 @@ def mlp_activation(
             raise NotImplementedError(f"{name} has dropout, which SwiGLUMLP would drop")
     if extra := [key for key in module.state_dict() if key.split(".")[0] not in projections]:
         raise NotImplementedError(f"{name} has {', '.join(extra)}, which SwiGLUMLP would drop")
+    if len(list(module.parameters())) < len(list(module.named_parameters(remove_duplicate=False))):
+        raise NotImplementedError(f"the projections of {name} share a parameter, a tie that SwiGLUMLP would drop")
     gate, up, down = (getattr(module, projection).weight.shape for projection in projections)
     if not gate == up == down[::-1]:
         raise ValueError(f"the projections of {name} do not fit together: {tuple(gate)}, {tuple(up)}, {tuple(down)}")

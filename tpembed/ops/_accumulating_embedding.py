@@ -6,6 +6,7 @@ import torch
 
 from tpembed.distributed._collectives import collect, refuse_second_derivative
 from tpembed.distributed._layout import Layout, local
+from tpembed.ops._checks import checked_shard
 from tpembed.ops._dispatch import as_rows
 from tpembed.ops._embedding import check_lookup, look_up, scatter, scatter_into, scatter_settings
 
@@ -22,12 +23,13 @@ class AccumulatingEmbedding(torch.autograd.Function):
         ctx: Any,
         ids: torch.Tensor,
         weight: torch.Tensor,
+        shape: tuple[int, int],
         padding_idx: int | None,
         scale: float | None,
         layout: Layout,
         dedupe: bool,
     ) -> torch.Tensor:
-        shard, vocab_size = layout.unwrap(weight), weight.shape[0]
+        shard, vocab_size = checked_shard("the weight", weight, shape, 0, layout), shape[0]
         start, _ = layout.span(vocab_size)
         check_lookup(ids, shard, layout)
         ctx.save_for_backward(ids)
@@ -43,13 +45,15 @@ class AccumulatingEmbedding(torch.autograd.Function):
         if _would_only_be_added(weight, ctx.next_functions[1][0]) and type(grad) is torch.Tensor:
             scatter_into(local(weight.grad), grad, ids, *ctx.settings)
             torch.autograd.graph.increment_version(weight.grad)
-            return (None,) * 6
-        return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), None, None, None, None
+            return (None,) * 7
+        return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), *[None] * 5
 
 
 def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:
     """Whether autograd would add a returned gradient to `weight.grad`, and show it to no one."""
-    if weight.grad is None or weight.grad.is_sparse or not local(weight.grad).is_contiguous():
+    if not weight.requires_grad or weight.grad is None or weight.grad.is_sparse:
+        return False
+    if not local(weight.grad).is_contiguous():
         return False
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return False

@@ -3,6 +3,7 @@
 import torch
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -14,6 +15,12 @@ def check_float(name: str, tensor: torch.Tensor) -> None:
 
 def check_ids(name: str, tensor: torch.Tensor) -> None:
     _check_dtype(name, tensor, (torch.int32, torch.int64), "int32 or int64")
+
+
+def check_numbers(**settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a number, not a tensor, which would get no gradient")
 
 
 def check_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
@@ -30,6 +37,21 @@ def check_hidden_states(x: torch.Tensor, weight: torch.Tensor, *others: torch.Te
             check_same_device("the input", x, "the weights", parameter)
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")
+
+
+def checked_shard(
+    name: str, parameter: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
+) -> torch.Tensor:
+    """This rank's part of `parameter`, which a tie, an assignment or a parametrization may have replaced."""
+    shard = layout.unwrap(parameter)
+    dim = dim if layout.size > 1 else None
+    if parameter.shape == shape and (dim is None or shard.shape[dim] == layout.span(shape[dim])[1]):
+        return shard
+    split = "" if dim is None else f", split over {layout.size} ranks along dimension {dim}"
+    raise ValueError(
+        f"{name} must have the shape {shape}{split}, but it has {tuple(parameter.shape)}, with {tuple(shard.shape)} "
+        "here; tie it only to a layer with the same mesh, and set its values with load_state_dict"
+    )
 
 
 def check_fp8_device(device: torch.device) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -32,8 +34,14 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            if torch.compiler.is_compiling() or any(map(_has_no_data, args)):
+            if is_traced():
                 return registered(*args)
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(name, args)
+            for argument in args:
+                # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
+                if isinstance(argument, torch.Tensor) and (type(argument) not in _PLAIN_TYPES or argument.is_meta):
+                    return registered(*args)
             return function(*args)
 
         return cast(_Function, call)
@@ -41,9 +49,15 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
     return register
 
 
-def _has_no_data(argument: object) -> bool:
-    """Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher can unwrap."""
-    return isinstance(argument, torch.Tensor) and (type(argument) not in _PLAIN_TYPES or argument.is_meta)
+def is_traced() -> bool:
+    """Whether `torch.compile` or `make_fx` is recording a graph, which would miss a kernel launched directly."""
+    return torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None)
+
+
+def _refuse_tangents(name: str, args: tuple[object, ...]) -> None:
+    """A kernel would drop them, which reads as a derivative of zero."""
+    if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in args):
+        raise NotImplementedError(f"tpembed's {name} has no forward-mode derivative")
 
 
 def math_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,6 +1,7 @@
 """The head's product and the cross-entropy loss as one autograd operation."""
 
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from tpembed.distributed._collectives import (
 )
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
-from tpembed.ops._checks import check_float, check_hidden_states, check_ids, check_same_device
+from tpembed.ops._checks import check_float, check_hidden_states, check_ids, check_numbers, check_same_device
 from tpembed.ops._dispatch import as_rows, math_dtype, needs_grad, product_dtype
 from tpembed.ops._loss_sweep import sweep
 
@@ -53,16 +54,18 @@ def linear_cross_entropy(
         check_float("the bias", bias)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
-    check_logit_transform(logit_scale, softcap)
-    options = LossOptions(ignore_index, float(logit_scale), softcap, label_smoothing, z_loss)
+    options = LossOptions(ignore_index, *logit_transform(logit_scale, softcap), label_smoothing, z_loss)
     return sharded_cross_entropy(x, weight, bias, labels, weight.shape[0], reduction, options, Layout())
 
 
-def check_logit_transform(logit_scale: float, softcap: float | None) -> None:
+def logit_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
+    """Both, checked and as floats."""
+    check_numbers(logit_scale=logit_scale, softcap=softcap)
     if not -math.inf < logit_scale < math.inf:
         raise ValueError(f"logit_scale must be finite, not {logit_scale}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
+    return float(logit_scale), None if softcap is None else float(softcap)
 
 
 def sharded_cross_entropy(
@@ -80,6 +83,9 @@ def sharded_cross_entropy(
     check_same_device("labels", labels, "the input", x)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    check_numbers(label_smoothing=options.label_smoothing, z_loss=options.z_loss)
+    if not isinstance(options.ignore_index, Integral):
+        raise TypeError(f"ignore_index must be an integer, not {options.ignore_index!r}")
     if not 0 <= options.label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {options.label_smoothing}")
     if not 0 <= options.z_loss < math.inf:
@@ -127,7 +133,7 @@ class _Loss(torch.autograd.Function):
         ctx.gradients = gradients if early else None
         if reduction == "none":
             return losses.view(labels.shape).clone()
-        return (losses * weights.view(-1)).sum()
+        return (losses * weights.reshape(-1)).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,7 +182,7 @@ def _sweep(
 
 
 def _rescale(matrix: Tensor, factor: Tensor, row_factors: Tensor | None) -> Tensor:
-    if _dispatch.uses_kernels(matrix) and not torch.compiler.is_compiling():
+    if _dispatch.uses_kernels(matrix) and not _dispatch.is_traced():
         from tpembed_kernels.rescale import rescale_
 
         return rescale_(matrix, factor, row_factors)
