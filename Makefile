@@ -11,7 +11,7 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 # Fine-tune SmolLM2-135M. Options go in ARGS, as in: make demo ARGS='--text book.txt'
 demo: $(VENV)/runnable
-	PYTHON=$(BIN)/python launch/single_node.sh $(ARGS)
+	PYTHON=$(BIN)/python launch/single_node.sh $(value ARGS)
 
 test: install
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/mypy
 
 check-wheel: install
-	PYTHON=$(abspath $(BIN))/python .ci/check_wheel
+	PYTHON="$(abspath $(BIN))/python" .ci/check_wheel
 
 install: $(VENV)/installed
 

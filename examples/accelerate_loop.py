@@ -15,7 +15,7 @@ import tpembed
 from tpembed.integrations.accelerate import Accelerator  # in place of accelerate.Accelerator
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=20, help="it stops after one pass over the text at the latest")
 parser.add_argument("--save", help="a folder for the state at the end")
 options = parser.parse_args()
 

@@ -6,29 +6,40 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpembed
 
 
-class ByteTokenizer:
-    def encode(self, text: str, verbose: bool = False) -> list[int]:
-        return list(text.encode())
-
-    def decode(self, ids: list[int]) -> str:
-        return bytes(token for token in ids if token < 256).decode(errors="replace")
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 and binary files do")
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return text
 
 
 def read_tokens(path: Path | None, tokenizer: Any, seq_len: int) -> torch.Tensor:
-    try:
-        text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-    if not text.strip():
-        raise ValueError(f"{path} is empty")
-    tokens = torch.tensor(tokenizer.encode(text, verbose=False))
+    """Call it on every rank. All get the first one's text or error, since other nodes may have another file."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = "\n\n".join(topics.values()) if path is None else read_text(path)
+        except ValueError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], ValueError):
+        raise outcome[0]
+    tokens = torch.tensor(tokenizer.encode(outcome[0], verbose=False))
     if len(tokens) < seq_len:
-        raise ValueError(f"{path or 'the text'} is too short: {len(tokens)} tokens, and --seq-len is {seq_len}")
+        raise ValueError(f"{path or 'the text'} is too short: {len(tokens)} tokens, and a sequence takes {seq_len}")
     return tokens
 
 

@@ -4,7 +4,6 @@ torchrun --standalone --nproc-per-node 2 examples/train.py [--text book.txt] [--
 """
 
 import argparse
-import json
 import math
 import os
 import resource
@@ -16,11 +15,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from text_data import ByteTokenizer, batches, read_tokens
+from byte_model import ByteTokenizer, new_byte_model
+from text_data import batches, read_tokens
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from train_options import parse_arguments
+from user_errors import exit_on_bad_input
 
 import tpembed
 
@@ -28,13 +29,7 @@ import tpembed
 def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
     if args.config is None:
         return tpembed.from_pretrained(args.model, mesh, dtype=torch.float32)
-    try:
-        config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text(encoding="utf-8-sig")))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{args.config} is not a model's config.json: {error}") from error
-    if config.vocab_size < 256:
-        raise ValueError(f"training on bytes needs a vocab_size of at least 256, not {config.vocab_size}")
-    return tpembed.parallelize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), mesh)
+    return tpembed.parallelize(new_byte_model(args.config), mesh)
 
 
 def say(message: str) -> None:
@@ -99,7 +94,9 @@ def check_replicated_weights(model: torch.nn.Module, mesh: DeviceMesh) -> None:
     say(f"{len(replicated)} replicated weights are bit-equal on all {len(copies)} TP ranks")
 
 
-def run(args: argparse.Namespace) -> None:
+@exit_on_bad_input()
+def main() -> None:
+    args = parse_arguments(__doc__)
     transformers.logging.disable_progress_bar()
     torch.manual_seed(args.seed)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -108,6 +105,9 @@ def run(args: argparse.Namespace) -> None:
     tokenizer: Any = ByteTokenizer() if args.config else transformers.AutoTokenizer.from_pretrained(args.model)
     tokens = read_tokens(args.text, tokenizer, args.seq_len)
     model: Any = load_model(args, mesh)
+    # Now, so that a bad path does not cost the training.
+    for folder in filter(None, [args.save, args.export]):
+        folder.mkdir(parents=True, exist_ok=True)
     on_gpus = mesh.device_type == "cuda"
     dtype = args.dtype or ("bfloat16" if on_gpus else "float32")
     model = tpembed.data_parallel(model, mesh, param_dtype=torch.bfloat16 if dtype == "bfloat16" else None)
@@ -142,13 +142,6 @@ def run(args: argparse.Namespace) -> None:
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=48, do_sample=False, pad_token_id=0
     )
     say(f"sample: {tokenizer.decode(sample[0].tolist())}")
-
-
-def main() -> None:
-    try:
-        run(parse_arguments(__doc__))
-    except (OSError, ValueError, NotImplementedError) as error:
-        sys.exit(f"error: {error}".replace("share_gpu=True", "--share-gpu").replace("device_type=", "--device "))
 
 
 if __name__ == "__main__":
