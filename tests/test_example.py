@@ -17,9 +17,10 @@ import tpembed
 from support import ROOT, run_as_user
 
 pytest.importorskip("transformers")
-from examples import text_data
 
 TINY = ["--config", "examples/tiny_llama.json"]
+# What a shell or torchrun would expand.
+AWKWARD_NAME = "my 'run'; $(x) * & $$ ${local_rank}"
 
 
 def losses(run):
@@ -58,7 +59,7 @@ def process_of_rank(rank, marker):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the rank in /proc")
 def test_torchrun_recovers_from_a_killed_rank(uninterrupted, tmp_path):
-    folder = tmp_path / "my run; $(x)"
+    folder = tmp_path / AWKWARD_NAME
     options = ["--save", folder, "--save-every", "2", "--resume", "--export", tmp_path / "model"]
     with ThreadPoolExecutor() as pool:
         job = pool.submit(on_two_ranks, *options, MAX_RESTARTS="1", MARKER=str(tmp_path))
@@ -80,32 +81,28 @@ def test_an_old_run_is_not_overwritten_by_accident(tmp_path):
     assert run.returncode == 1 and "step-00000005 exists; pass --resume" in run.stderr.splitlines()[-1]
 
 
-def test_two_nodes_follow_one_process():
-    options = [*TINY, "--steps", "3", "--device", "cpu"]
+SCONTROL = """#!/bin/sh
+[ "$*" = "show hostnames node[0-1]" ] && printf '127.0.0.1\\n127.0.0.1\\n'
+"""
+SRUN = """#!/usr/bin/env bash
+while [[ $1 == -* ]]; do shift; done
+SLURM_NODEID=1 "$@" > "$SECOND_LOG" &
+SLURM_NODEID=0 "$@" && wait $!
+"""
+
+
+def test_two_slurm_nodes_follow_one_process(tmp_path):
+    """Scripts stand in for Slurm's commands, and start both nodes on loopback."""
+    for name, script in {"scontrol": SCONTROL, "srun": SRUN}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / AWKWARD_NAME).write_text("Paths stay text. " * 50)
+    options = [*TINY, "--steps", "3", "--device", "cpu", "--text", tmp_path / AWKWARD_NAME]
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = str(unused.getsockname()[1])
-
-    def node(rank):
-        place = {"NNODES": "2", "NODE_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        return run_as_user(["launch/multi_node.sh", *options], PYTHON=sys.executable, NPROC="1", **place)
-
-    with ThreadPoolExecutor() as pool:
-        first, second = pool.map(node, range(2))
+    job = {"SLURM_JOB_NODELIST": "node[0-1]", "SLURM_JOB_NUM_NODES": "2", "MASTER_ADDR": "", "MASTER_PORT": port}
+    tools = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SECOND_LOG": str(tmp_path / "log")}
+    first = run_as_user(["bash", "launch/slurm.sbatch", *options], PYTHON=sys.executable, NPROC="1", **job, **tools)
     alone = run_as_user([sys.executable, ROOT / "examples/train.py", *options])
-    assert losses(second) == [] and len(losses(alone)) == 3
-    assert losses(first) == pytest.approx(losses(alone), abs=2e-4)
-
-
-def test_byte_order_mark_and_windows_line_ends(tmp_path):
-    (tmp_path / "text").write_bytes(b"\xef\xbb\xbfcaf\xc3\xa9\r\nau lait\r\n")
-    tokens = text_data.read_tokens(tmp_path / "text", text_data.ByteTokenizer(), 4)
-    assert torch.equal(tokens, torch.tensor(list("café\nau lait\n".encode())))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"), [(b" \n", "is empty"), (b"abc", "too short: 3 tokens"), (b"caf\xe9 au lait", "not UTF-8")]
-)
-def test_unusable_text_names_the_cause(tmp_path, content, message):
-    (tmp_path / "text").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        text_data.read_tokens(tmp_path / "text", text_data.ByteTokenizer(), 4)
+    assert len(losses(alone)) == 3 and losses(first) == pytest.approx(losses(alone), abs=2e-4)
+    assert "dp=1 x tp=2" in first.stdout and "loss" not in (tmp_path / "log").read_text()

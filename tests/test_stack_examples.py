@@ -1,4 +1,4 @@
-"""The Accelerate and Trainer examples under `accelerate launch`, with the configs in launch/."""
+"""The Accelerate, Trainer and DeepSpeed plugin examples under `accelerate launch`, with the configs in launch/."""
 
 import re
 
@@ -9,16 +9,39 @@ from support import run_python
 from tiny_models import transformers
 
 pytest.importorskip("accelerate")
+# One worker, so that the launch that both tests read runs once.
+pytestmark = pytest.mark.xdist_group("stack examples")
 
 
-def test_both_examples_learn_and_save(tmp_path):
-    launcher = ["-m", "accelerate.commands.launch", "--config_file", "launch/accelerate.yaml"]
-    run = run_python(*launcher, "tests/run_stack_examples.py", tmp_path)
+def launched(config, *script):
+    return run_python("-m", "accelerate.commands.launch", "--config_file", f"launch/{config}.yaml", *script)
+
+
+def step_losses(run):
+    return [float(loss) for loss in re.findall(r"step \d+  loss (\S+)", run.stdout)]
+
+
+@pytest.fixture(scope="module")
+def both_examples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacks")
+    return launched("accelerate", "tests/run_stack_examples.py", folder), folder
+
+
+def test_the_deepspeed_plugin_follows_the_plain_loop(both_examples):
+    pytest.importorskip("deepspeed")
+    run = launched("accelerate_deepspeed", "examples/accelerate_deepspeed.py", "--steps", "4", "--share-gpu")
+    assert run.returncode == 0, run.stderr
+    # The plugin computes in bf16.
+    assert len(step_losses(run)) == 4 and step_losses(run) == pytest.approx(step_losses(both_examples[0]), rel=0.01)
+
+
+def test_both_examples_learn_and_save(both_examples):
+    run, folder = both_examples
     assert run.returncode == 0, run.stderr
     assert re.search(f"tp=2.*{'cuda' if torch.cuda.is_available() else 'cpu'}", run.stdout)
     for pattern in (r"'(?:eval_)?loss': '?([0-9.]+)", r"step \d+  loss (\S+)"):
         first, *_, last = map(float, re.findall(pattern, run.stdout))
         assert last < 0.9 * first
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trainer").config.vocab_size == 256
-    for folder in ("trainer/checkpoint-4", "accelerate/tpembed_0"):
-        assert (tmp_path / folder / "tpembed-checkpoint.json").is_file()
+    assert transformers.AutoModelForCausalLM.from_pretrained(folder / "trainer").config.vocab_size == 256
+    for name in ("trainer/checkpoint-4", "accelerate/tpembed_0"):
+        assert (folder / name / "tpembed-checkpoint.json").is_file()
