@@ -4,6 +4,7 @@ import inspect
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -153,6 +154,12 @@ def the_export_loads(model, reloaded):
 @after("docs/checkpoints.md", "Format, version 1")
 def the_recipe_reads_the_run(model, read_weights):
     torch.testing.assert_close(read_weights(tpembed.checkpoint.latest("run")), tpembed.full_state_dict(model))
+
+
+@after("docs/troubleshooting.md", "The debug switch")
+def different_batches_are_reported(model, mesh, ids):
+    with tpembed.check_ranks(model, mesh), pytest.raises(ValueError, match="disagree on the inputs of the model"):
+        model(ids + dist.get_rank())
 
 
 def ragged_rows(embedding, ids):

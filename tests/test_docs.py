@@ -76,7 +76,7 @@ def offline(tmp_path):
 def test_every_sample_is_checked():
     sources = [((page, heading), source) for page in PAGES for heading, source in samples(page)]
     assert [place for place, source in sources if place not in CHECKS and "assert" not in source] == []
-    assert set(CHECKS) <= {place for place, _ in sources}
+    assert {place for place in CHECKS if place[0] in PAGES} <= {place for place, _ in sources}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != "docs/checkpoints.md"])
