@@ -10,7 +10,7 @@ import torch
 
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_fp8_device
-from tpembed.ops._products import product_into
+from tpembed.ops._products import product_into, tail_at_risk
 from tpembed.ops._swiglu import activate, input_gradient
 
 Tensor = torch.Tensor
@@ -139,9 +139,12 @@ def backward_to_weight(grad: Gradient, x_transposed: Tensor, dtype: torch.dtype)
 
 
 def _backward_product(a: Tensor, b: Tensor, scale: Tensor, one: Tensor, dtype: torch.dtype) -> Tensor:
-    if a.is_cuda:
-        return torch._scaled_mm(a, b.T, scale, one, out_dtype=dtype)
-    return (_wide_product(a, b) * scale).to(dtype)
+    if not a.is_cuda:
+        return (_wide_product(a, b) * scale).to(dtype)
+    if tail := tail_at_risk(a, b.T):
+        body = _backward_product(a[:, :-tail], b[:, :-tail], scale, one, torch.float32)
+        return body.add_(_backward_product(a[:, -tail:], b[:, -tail:], scale, one, torch.float32)).to(dtype)
+    return torch._scaled_mm(a, b.T, scale, one, out_dtype=dtype)
 
 
 def _stacked(upper: Tensor, lower: Tensor | None) -> Tensor:
