@@ -128,7 +128,6 @@ def test_nothing_to_count(device, epilogue, reduction):
     assert all(result.count_nonzero() == 0 for result in results)
 
 
-@pytest.mark.xfail(strict=True, reason="an ignored token's weight of 0 is multiplied by the upstream gradient")
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_ignored_tokens_ignore_an_upstream_gradient_that_is_not_finite(reduction):
     """Dividing by a count of 0 gives such a one, as for a sequence or a batch with no counted label."""

@@ -139,6 +139,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the fused loss")
         x, shard, bias, labels, weights = ctx.saved_tensors
+        # Dividing by a count of 0 gives ignored tokens a gradient that is not finite.
+        grad = grad.where(weights != 0 if grad.ndim else weights.any(), 0)
         gradients, layout = ctx.gradients, ctx.settings[2]
         if gradients is None:
             _, *gradients = _sweep(x, shard, bias, labels, weights * grad, ctx.wanted, *ctx.settings)
