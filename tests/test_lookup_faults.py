@@ -62,7 +62,7 @@ def a_tied_head_shares_the_gradient_and_the_norm_counts_positions_once(mesh, dev
 def a_whole_table_in_place_of_a_shard_is_refused(mesh, device):
     for kind in CASES:
         case = kind(device, mesh)
-        with pytest.raises(ValueError, match="has 7 rows on this rank"):
+        with pytest.raises(ValueError, match=r"split over 3 ranks.* with \(7, \d+\) here"):
             functional_call(case.module(), case.state, case.inputs())
 
 

@@ -261,9 +261,7 @@ def test_a_second_derivative_is_refused(kind):
 @pytest.mark.parametrize(
     ("kind", "name"), [(RaggedCase, "weight"), (RaggedCase, "position_weight"), (KeyedCase, "weight")]
 )
-def test_forward_mode_is_refused(kind, name, backend, device, request):
-    if kind is KeyedCase and backend == "triton":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the shared gather drops a frozen table's tangent"))
+def test_forward_mode_is_refused(kind, name, device):
     case = kind(device)
     module, table = case.module().requires_grad_(False), case.state[name]
     module(*case.inputs())

@@ -13,10 +13,9 @@ from tpembed.nn._base import Device, check_sizes, device_for_copy
 from tpembed.nn._keyed_table import KeyedTable
 from tpembed.nn._tables import check_sources_agree, copy_rows, zero_table
 from tpembed.ops import _key_index
-from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_same_device
+from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_same_device, checked_shard
 from tpembed.ops._embedding import check_padding
 from tpembed.ops._keyed import keyed_rows
-from tpembed.ops._shard_size import shard_start
 
 _INTEGER_DTYPES = (torch.int8, torch.int16)
 _NO_SHARDED_SPARSE = "KeyedEmbedding with sparse=True cannot be put on a mesh, since DTensor has no sparse gradients"
@@ -144,8 +143,8 @@ class KeyedEmbedding(KeyedTable):
         check_ids("keys", input)
         row_keys, slots = self._index()
         check_same_device("keys", input, "the table", row_keys)
-        shard = self._layout.unwrap(self.weight)
-        start = shard_start("the weight", shard, self.capacity, self._layout)
+        shard = checked_shard("the weight", self.weight, (self.capacity, self.embedding_dim), 0, self._layout)
+        start, _ = self._layout.span(self.capacity)
         padding_key = -1 if self.padding_idx is None else self.padding_idx
         if self.missing == "insert" and self.training:
             self._insert(input, padding_key)

@@ -13,10 +13,10 @@ from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
+from tpembed.ops._checks import checked_shard
 from tpembed.ops._embedding import check_padding, check_table
 from tpembed.ops._packing import as_packed_bytes, encode, packed_width, unpacked_width
 from tpembed.ops._quantized import dequantize, output_dtype
-from tpembed.ops._shard_size import shard_start
 
 
 class QuantizedEmbedding(Layer):
@@ -58,7 +58,8 @@ class QuantizedEmbedding(Layer):
             dtype=dtype,
         )
         device = self._layout.device(device)
-        table = zero_table(num_embeddings, packed_width(embedding_dim, layout), self._layout, device, torch.uint8)
+        self._table_shape = (num_embeddings, packed_width(embedding_dim, layout))
+        table = zero_table(*self._table_shape, self._layout, device, torch.uint8)
         # Named after the layout, so that a checkpoint in another one, which may have the same shape, cannot load.
         self.register_buffer(f"{layout}_table", table)
         self._dtype = output_dtype(dtype)
@@ -113,8 +114,8 @@ class QuantizedEmbedding(Layer):
         local(self.table).zero_()
 
     def forward(self, input: Tensor) -> Tensor:
-        shard = local(self.table)
-        start = shard_start("the table", shard, self.num_embeddings, self._layout)
+        shard = checked_shard("the table", self.table, self._table_shape, 0, self._layout)
+        start, _ = self._layout.span(self.num_embeddings)
         rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, self._dtype)
         return reduce(rows, self._layout)
 

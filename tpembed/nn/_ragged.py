@@ -133,7 +133,7 @@ class RaggedEmbedding(Layer):
         return ragged(
             input_ids,
             batch,
-            self._layout.unwrap(tables["weight"]),
+            tables["weight"],
             tables["position_weight"],
             out,
             self._start,

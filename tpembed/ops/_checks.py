@@ -44,9 +44,16 @@ def checked_shard(
 ) -> torch.Tensor:
     """This rank's part of `parameter`, which a tie, an assignment or a parametrization may have replaced."""
     shard = layout.unwrap(parameter)
+    check_shard(name, parameter, shard, shape, dim, layout)
+    return shard
+
+
+def check_shard(
+    name: str, parameter: torch.Tensor, shard: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
+) -> None:
     dim = dim if layout.size > 1 else None
     if parameter.shape == shape and (dim is None or shard.shape[dim] == layout.span(shape[dim])[1]):
-        return shard
+        return
     split = "" if dim is None else f", split over {layout.size} ranks along dimension {dim}"
     raise ValueError(
         f"{name} must have the shape {shape}{split}, but it has {tuple(parameter.shape)}, with {tuple(shard.shape)} "

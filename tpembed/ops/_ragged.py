@@ -7,13 +7,12 @@ from torch.autograd import forward_ad
 from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
-from tpembed.ops._checks import check_float, check_ids, check_same_device
+from tpembed.ops._checks import check_float, check_ids, check_same_device, check_shard
 from tpembed.ops._dispatch import needs_grad
 from tpembed.ops._embedding import ONE_DEVICE, check_table
 from tpembed.ops._ragged_batch import RaggedBatch
 from tpembed.ops._ragged_repeat import remember, repeat
 from tpembed.ops._ragged_rows import RaggedRows, ragged_rows, ragged_rows_into
-from tpembed.ops._shard_size import shard_start
 
 
 def ragged_embedding(
@@ -52,7 +51,7 @@ def check_position_table(positions: Tensor, weight: Tensor) -> None:
 def ragged(
     ids: Tensor,
     batch: RaggedBatch,
-    shard: Tensor,
+    weight: Tensor,
     positions: Tensor | None,
     out: Tensor | None,
     start: int,
@@ -66,16 +65,16 @@ def ragged(
 
     `padding_rows` is a row of each table that gets no gradient, or -1.
     """
-    settings = (start, vocab_size, offset, strict)
+    shard, settings = layout.unwrap(weight), (start, vocab_size, offset, strict)
     recording = torch.is_grad_enabled() and (shard.requires_grad or getattr(positions, "requires_grad", False))
     # The kernel would drop a forward-mode tangent, which the autograd function refuses.
     recording = recording or forward_ad._current_level >= 0
-    plain_eager = not (recording or torch.compiler.is_compiling())
+    plain_eager = not (recording or _dispatch.is_traced())
     if plain_eager and (rows := repeat(ids, batch, shard, positions, out, settings)) is not None:
         return rows if layout.size == 1 else reduce(rows, layout)
 
     _check(ids, batch, shard, positions, out)
-    shard_start("the weight", shard, vocab_size, layout)
+    check_shard("the weight", weight, shard, (vocab_size, shard.shape[1]), 0, layout)
     arguments = (ids, shard, positions, *batch._buffers, *settings)
     if recording:
         rows = RaggedRows.apply(*arguments, layout, padding_rows)
