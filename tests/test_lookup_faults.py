@@ -163,7 +163,7 @@ def test_under_fsdp_replicas_start_alike_and_average_their_gradients():
 def test_a_resized_table_is_refused(kind):
     case = kind("cpu")
     name, table = next(iter(case.state.items()))
-    with pytest.raises(ValueError, match="has 4 rows"):
+    with pytest.raises(ValueError, match=r"but it has \(4, "):
         functional_call(case.module(), {name: table[:4]}, case.inputs())
 
 
