@@ -40,6 +40,24 @@ def test_a_world_that_does_not_fit_is_an_error_on_every_rank():
     run_ranks(sizes_that_do_not_fit, 3)
 
 
+def meshes_that_differ():
+    tpembed.init_mesh(), tpembed.init_mesh(1)
+    for ours, message in [
+        ({"tp": 1}, "init_mesh: tp is 4 on ranks 0, 1 and 3, but 1 on rank 2"),
+        ({"dp_shard": 2}, "dp_shard is 1 on ranks 0, 1 and 3, but 2 on rank 2"),
+        ({"timeout": 500}, "timeout is 600.0 on ranks 0, 1 and 3, but 500.0 on rank 2"),
+        ({"tp": 3}, "not a multiple of tp=3"),
+        ({"device_type": "cpu" if torch.cuda.is_available() else "cuda"}, "device_type"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tpembed.init_mesh(**(ours if dist.get_rank() == 2 else {}))
+    assert tpembed.init_mesh(4 if dist.get_rank() == 2 else None) is tpembed.init_mesh()
+
+
+def test_ranks_that_ask_for_different_meshes_all_raise():
+    run_ranks(meshes_that_differ, 4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -57,7 +75,7 @@ def test_bad_arguments_open_nothing(options, message):
 
 def test_more_ranks_than_gpus(monkeypatch):
     gpus = torch.cuda.device_count()
-    for name, value in (("WORLD_SIZE", gpus + 1), ("LOCAL_WORLD_SIZE", gpus + 1), ("RANK", 0), ("LOCAL_RANK", 0)):
+    for name, value in (("LOCAL_WORLD_SIZE", gpus + 1), ("LOCAL_RANK", 0)):
         monkeypatch.setenv(name, str(value))
     with pytest.raises(ValueError, match=rf"{gpus + 1} rank.* {gpus} GPU"):
         tpembed.init_mesh(device_type="cuda")

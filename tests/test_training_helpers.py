@@ -1,4 +1,6 @@
+import io
 import math
+import pickle
 
 import pytest
 import torch
@@ -69,6 +71,40 @@ def gathered_state(options):
 @pytest.mark.parametrize("options", [{"tp": 4}, {"tp": 2}, {"tp": 2, "dp_shard": 2}], ids=str)
 def test_replicas_start_equal_and_gather_whole(options):
     assert run_ranks(gathered_state, 4, args=[options]) == [6, 0, 0, 0]
+
+
+def tables_of_replicas():
+    mesh, device = seeded_mesh(tp=2)
+    torch.manual_seed(dist.get_rank())
+    rows = torch.randint(-30000, 30000, (4, 2), dtype=torch.int16)
+    model = nn.Sequential(
+        tpembed.QuantizedEmbedding.from_float(torch.randn(4, 4), mesh=mesh),
+        tpembed.KeyedEmbedding.from_rows(torch.randperm(99)[:4], rows, mesh=mesh),
+        nn.BatchNorm1d(2, device=device),
+    )
+    with pytest.raises(ValueError, match="a ModuleList has none"):
+        tpembed.data_parallel(nn.ModuleList(model), mesh)
+    assert type(model[2]) is nn.BatchNorm1d
+    model[2].running_mean.fill_(tpembed.data_rank(mesh)[0])
+    before = tpembed.full_state_dict(model)
+    return before, tpembed.full_state_dict(tpembed.data_parallel(model, mesh))
+
+
+def test_replicas_start_from_the_first_ones_buffers_too():
+    states = run_ranks(tables_of_replicas, 4)
+    for _, after in states:
+        torch.testing.assert_close(after, states[0][0], rtol=0, atol=0)
+
+
+def pickling():
+    mesh, _ = seeded_mesh()
+    with pytest.raises(TypeError, match=r"on a mesh cannot be pickled.*checkpoint\.save.*full_state_dict"):
+        torch.save(tpembed.SwiGLUMLP(2, 3, mesh=mesh), io.BytesIO())
+    assert "sequence_parallel=True" in repr(pickle.loads(pickle.dumps(tpembed.SwiGLUMLP(2, 3, sequence_parallel=True))))
+
+
+def test_pickling_a_module_on_a_mesh_says_what_to_do_instead():
+    run_ranks(pickling, 2)
 
 
 def divisors():

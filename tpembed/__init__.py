@@ -2,6 +2,7 @@
 
 from tpembed import checkpoint, functional, testing
 from tpembed.distributed._data_parallel import data_parallel, no_sync, token_divisor
+from tpembed.distributed._debug import check_ranks
 from tpembed.distributed._gradients import clip_grad_norm_, param_groups
 from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.distributed._replicas import sum_gradients_over_tp
@@ -29,6 +30,7 @@ __all__ = [
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",
+    "check_ranks",
     "checkpoint",
     "clip_grad_norm_",
     "data_parallel",

@@ -1,24 +1,62 @@
 """Checking, while a model is set up, that the ranks were given the same shapes and settings."""
 
-from typing import Any
+import re
+import zlib
 
-import torch.distributed as dist
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
 
 
 def check_peers_agree(subject: str, layout: Layout, /, **settings: object) -> None:
-    """Raise on every TP peer if any of them has other `settings`, which would hang or mix their results."""
+    """Raise on every TP peer if any of them has other `settings`, which would hang or mix their results.
+
+    A `dtype` of `None` counts as this rank's default dtype.
+    """
     if layout.size == 1:
         return
-    own = {"kind": subject, "sequence_parallel": layout.sequence_parallel, **settings}
-    peers: list[Any] = [None] * layout.size
-    dist.all_gather_object(peers, {name: repr(value) for name, value in own.items()}, group=layout.group)
-    ranks = dist.get_process_group_ranks(layout.group)
-    for name in peers[0]:
-        for rank, theirs in zip(ranks, peers, strict=True):
-            if theirs.get(name) != peers[0][name]:
-                raise ValueError(
-                    f"the ranks disagree on {subject}: {name} is {peers[0][name]} on rank {ranks[0]}, "
-                    f"but {theirs.get(name)} on rank {rank}"
-                )
+    if "dtype" in settings:
+        settings["dtype"] = settings["dtype"] or torch.get_default_dtype()
+    with ranks_agree(subject, Ranks.tp_peers(layout).exchange) as compared:
+        compared.update(sequence_parallel=layout.sequence_parallel, **settings)
+
+
+def check_models_agree(subject: str, model: nn.Module, ranks: Ranks) -> None:
+    with ranks_agree(subject, ranks.exchange) as settings:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{subject} takes an nn.Module, not {type(model).__name__}")
+        settings.update(model_settings(model))
+
+
+def model_settings(model: nn.Module) -> dict[str, object]:
+    """All that ranks must have in common of a model, other than its values."""
+    settings: dict[str, object] = {}
+    first_names: dict[int, str] = {}
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        first_name = first_names.setdefault(id(tensor), name)
+        settings[name] = _describe_tensor(tensor) if name == first_name else f"tied to {first_name}"
+    for path, module in model.named_modules():
+        settings[f"the module {path}" if path else "the model"] = _describe_module(module)
+    # Broadcasts go in this order.
+    settings["a checksum of the order of the names"] = zlib.crc32(" ".join(settings).encode())
+    return settings
+
+
+def _describe_tensor(tensor: torch.Tensor) -> str:
+    """As in `frozen torch.float32 [3, 4] on the meta device`."""
+    frozen = "frozen " if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
+    placements = f" as {', '.join(map(repr, tensor.placements))}" if isinstance(tensor, DTensor) else ""
+    place = " on the meta device" if tensor.is_meta else ""
+    return f"{frozen}{tensor.dtype} {list(tensor.shape)}{placements}{place}"
+
+
+def _describe_module(module: nn.Module) -> str:
+    # Other classes may print what rightly differs, such as their device.
+    known = type(module).extra_repr.__module__.startswith(("torch.nn.", "tpembed."))
+    known &= not isinstance(module, nn.ParameterList | nn.ParameterDict)
+    options = re.sub(r", tp_rank=\d+", "", module.extra_repr()) if known else ""
+    return f"{type(module).__name__}({options})"

@@ -14,9 +14,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_map_only
 
+from tpembed.distributed._agreement import model_settings
+from tpembed.distributed._comparison import ranks_agree
+from tpembed.distributed._debug import check_ranks, debug_requested
 from tpembed.distributed._layout import Layout, local
-from tpembed.distributed._mesh import data_dims, data_rank, mesh_device
+from tpembed.distributed._mesh import data_dims, data_rank
 from tpembed.distributed._parameters import take_own_parts
+from tpembed.distributed._ranks import Ranks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -31,36 +35,27 @@ def data_parallel(
     """Average gradients over the mesh's data-parallel ranks, and shard the weights over `dp_shard`. In place.
 
     Every replica starts from the first one's weights. Parameters are replaced, so build the optimizer afterwards.
+    Call it on every rank.
 
     Args:
         param_dtype: The dtype to compute in. The weights and the optimizer keep their own.
         reduce_dtype: The dtype in which gradients are averaged.
     """
-    dims = data_dims(mesh)
-    if "dp_shard" not in dims:
+    if "dp_shard" not in data_dims(mesh):
         raise ValueError("data_parallel needs a mesh with a dimension named 'dp_shard', such as init_mesh returns")
-    if isinstance(model, FSDPModule):
-        raise ValueError("the model is already data-parallel")
-    if data_rank(mesh)[1] == 1 and param_dtype is None:
-        return model
-    _check_no_empty_shards(model)
-    for module in model.modules():
-        # For state that FSDP does not see, such as a keyed table's keys.
-        if join_replicas := getattr(module, "_join_replicas", None):
-            join_replicas(mesh)
-    _copy_first_replica(model, mesh)
-    # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
-    options: dict[str, Any] = {"mesh": mesh[dims], "reshard_after_forward": True}
-    for block in _blocks(model):
-        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
-    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
-    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
-        # A PEFT model's `generate` goes around its `forward`, where FSDP gathers the embedding and the head.
-        register_fsdp_forward_method(model, "generate")
-    if param_dtype is not None:
-        model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
-    for module in model.modules():
-        module.register_load_state_dict_pre_hook(take_own_parts)
+    needs_fsdp = data_rank(mesh)[1] > 1 or param_dtype is not None
+    with ranks_agree("data_parallel", Ranks.peers_and_replicas(mesh).exchange) as settings:
+        if isinstance(model, FSDPModule):
+            raise ValueError("the model is already data-parallel")
+        if needs_fsdp:
+            _check_fsdp_can_take(model)
+        settings.update(param_dtype=param_dtype, reduce_dtype=reduce_dtype, TPEMBED_DEBUG=debug_requested())
+        settings.update(model_settings(model))
+    if needs_fsdp:
+        _copy_first_replica(model, mesh)
+        _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
+    if debug_requested():
+        check_ranks(model, mesh)
     return model
 
 
@@ -98,25 +93,43 @@ def token_divisor(
     if not batches:
         raise ValueError("token_divisor needs the labels of at least one micro-batch")
     count = torch.stack([((batch[..., 1:] if shift else batch) != ignore_index).sum() for batch in batches]).sum()
-    for dim in data_dims(mesh):
-        assert mesh is not None
-        count = count.to(mesh_device(mesh))
-        if mesh[dim].size() > 1:
-            dist.all_reduce(count, group=mesh.get_group(dim))
+    if data_dims(mesh):
+        replicas = Ranks.replicas(mesh)
+        count = count.to(replicas.device)
+        for group in replicas.groups:
+            dist.all_reduce(count, group=group)
     # With nothing to count, the loss is 0 / 1.
     return count.clamp(min=1) / data_rank(mesh)[1]
 
 
 @torch.no_grad()
 def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
-    groups = [mesh.get_group(dim) for dim in data_dims(mesh) if mesh[dim].size() > 1]
-    for parameter in model.parameters():
-        shard = local(parameter)
-        if groups and shard.numel() and not shard.is_meta:
-            values = shard.to(mesh_device(mesh)).contiguous()
-            for group in groups:
-                dist.broadcast(values, group=group, group_src=0)
-            shard.copy_(values)
+    for module in model.modules():
+        # For a layer that keeps exchanging state with its replicas, as a keyed table does its keys.
+        if join_replicas := getattr(module, "_join_replicas", None):
+            join_replicas(mesh)
+    replicas = Ranks.replicas(mesh)
+    # With the buffers that a checkpoint would hold, such as a quantized table.
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    for tensor in (*model.parameters(), *(buffer for buffer in model.buffers() if id(buffer) in saved)):
+        replicas.copy_first(local(tensor).data)
+
+
+def _apply_fsdp(
+    model: nn.Module, mesh: DeviceMesh, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
+) -> None:
+    # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
+    options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
+    for block in _blocks(model):
+        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
+    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
+        # A PEFT model's `generate` goes around its `forward`, where FSDP gathers the embedding and the head.
+        register_fsdp_forward_method(model, "generate")
+    if param_dtype is not None:
+        model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
+    for module in model.modules():
+        module.register_load_state_dict_pre_hook(take_own_parts)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
@@ -145,8 +158,10 @@ def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -
     return tree_map_only(torch.Tensor, cast, (args, kwargs))
 
 
-def _check_no_empty_shards(model: nn.Module) -> None:
-    """FSDP fails on the rank that holds one, and the others would wait for it."""
+def _check_fsdp_can_take(model: nn.Module) -> None:
+    """FSDP itself would fail halfway through the model, and for an empty shard only on the rank that holds it."""
+    if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
+        raise ValueError(f"data_parallel needs a model with a forward, and a {type(model).__name__} has none")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor) and isinstance(placement := parameter.placements[-1], Shard):
             size, ranks = parameter.shape[placement.dim], parameter.device_mesh.size(-1)

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._collectives import stack_ranks
-from tpembed.distributed._layout import local
-from tpembed.distributed._mesh import DATA_DIMS
+from tpembed.distributed._layout import local, sharded_over
+from tpembed.distributed._mesh import tp_dim
 
 
 def param_groups(
@@ -26,15 +26,17 @@ def param_groups(
         **options: Set on every group, such as `lr`.
     """
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    dims = [set(p.device_mesh.mesh_dim_names or [""]) if isinstance(p, DTensor) else set() for _, p in named]
-    all_dims = set().union(*dims)
-    tp_dims = {"tp"} if "tp" in all_dims else all_dims - set(DATA_DIMS)
+    meshes = {parameter.device_mesh for _, parameter in named if isinstance(parameter, DTensor)}
+    # Beside a dimension named tp, one of another name is FSDP's.
+    tp_meshes = {mesh for mesh in meshes if "tp" in (mesh.mesh_dim_names or ())}
+    tp_meshes = tp_meshes or {mesh for mesh in meshes if tp_dim(mesh) is not None}
     groups = [{**options, "params": []} for _ in range(2)]
     if no_decay is not None:
         groups += [{**options, "weight_decay": 0.0, "params": []} for _ in range(2)]
-    for (name, parameter), parameter_dims in zip(named, dims, strict=True):
+    for name, parameter in named:
         exempt = no_decay is not None and bool(no_decay(name, parameter))
-        groups[2 * exempt + bool(parameter_dims & tp_dims)]["params"].append(parameter)
+        sharded = isinstance(parameter, DTensor) and parameter.device_mesh in tp_meshes
+        groups[2 * exempt + sharded]["params"].append(parameter)
     return groups
 
 
@@ -62,7 +64,7 @@ def clip_grad_norm_(
             # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
             parameter.grad = grad.coalesce()
             grad = parameter.grad.values()
-        by_layout[_sharded_over(grad), grad.device, grad.dtype].append(local(grad))
+        by_layout[sharded_over(grad), grad.device, grad.dtype].append(local(grad))
     if not by_layout:
         return torch.tensor(0.0)
 
@@ -74,14 +76,6 @@ def clip_grad_norm_(
     for shards in by_layout.values():
         torch._foreach_mul_(shards, factor.to(shards[0].device))
     return total
-
-
-def _sharded_over(grad: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
-    if not isinstance(grad, DTensor):
-        return ()
-    mesh = grad.device_mesh
-    dims = [dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate()]
-    return tuple(mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1)
 
 
 def _norm(shards: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], norm_type: float) -> torch.Tensor:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from tpembed.distributed._collectives import stack_ranks
 from tpembed.distributed._layout import MeshLike
-from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+from tpembed.distributed._ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,9 @@ class Replicas:
 
     def concatenate(self, keys: torch.Tensor) -> torch.Tensor:
         """Every replica's keys, in the order of `data_rank`."""
-        groups = self._groups()
+        groups = Ranks.replicas(self.mesh).groups
         if not groups and (wrapper := DistributedDataParallel._get_active_ddp_module()) is not None:
-            groups = [wrapper.process_group]
+            groups = (wrapper.process_group,)
         for group in groups:
             counts = stack_ranks(keys.new_full((), len(keys)), group, group.size()).tolist()
             if any(counts):
@@ -41,15 +40,4 @@ class Replicas:
 
     def copy_first(self, tensor: torch.Tensor) -> None:
         """Overwrite `tensor` with the first replica's."""
-        if self.mesh is None or tensor.is_meta or tensor.numel() == 0:
-            return
-        values = tensor.to(mesh_device(self.mesh)).contiguous()
-        for group in self._groups():
-            dist.broadcast(values.view(torch.uint8), group=group, group_src=0)
-        tensor.copy_(values)
-
-    def _groups(self) -> list[dist.ProcessGroup]:
-        if self.mesh is None:
-            return []
-        groups = [self.mesh.get_group(dim) for dim in reversed(DATA_DIMS) if dim in (self.mesh.mesh_dim_names or ())]
-        return [group for group in groups if group.size() > 1]
+        Ranks.replicas(self.mesh).copy_first(tensor)

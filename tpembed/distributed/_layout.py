@@ -1,13 +1,14 @@
 """Which part of a tensor a rank holds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device, tp_dim
 
 MeshLike = DeviceMesh | dist.ProcessGroup | None
 
@@ -30,6 +31,15 @@ class Layout:
 
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Whichever rank loaded it would take itself for this one.
+        if self.mesh is not None:
+            raise TypeError(
+                "a module on a mesh cannot be pickled, since it holds one rank's shards and process groups; on every "
+                "rank, call tpembed.checkpoint.save(path, model), or tpembed.full_state_dict(model) for plain tensors"
+            )
+        return Layout, (None, self.rank, self.size, self.sequence_parallel)
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -87,6 +97,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def sharded_over(tensor: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
+    """The groups whose ranks each hold another part of the tensor."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    mesh = tensor.device_mesh
+    dims = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    return tuple(mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1)
+
+
 def _tp_mesh(mesh: DeviceMesh | dist.ProcessGroup) -> DeviceMesh:
     if isinstance(mesh, dist.ProcessGroup):
         on_gpus = "nccl" in dist.get_backend_config(mesh) and torch.cuda.is_available()
@@ -94,7 +113,7 @@ def _tp_mesh(mesh: DeviceMesh | dist.ProcessGroup) -> DeviceMesh:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, a ProcessGroup or None, not {type(mesh).__name__}")
     names = mesh.mesh_dim_names or ()
-    if mesh.ndim == 1 and not set(names) & set(DATA_DIMS):
+    if mesh.ndim == 1 and tp_dim(mesh) is not None:
         return mesh
     if "tp" not in names:
         raise ValueError(f"the mesh needs a dimension named 'tp', but its names are {names or None}")

@@ -11,7 +11,7 @@ class Meeting:
     """Returns once all ranks have come. They then share a `token` that no earlier meeting had."""
 
     def __init__(self, operation: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._operation, self._rank, self._timeout = operation, rank, timeout
+        self._operation, self._rank, self._size, self._timeout = operation, rank, size, timeout
         self._last_sign = time.monotonic()
         self.store = dist.PrefixStore("tpembed", store)
         self.token = secrets.token_hex(8)
@@ -19,6 +19,19 @@ class Meeting:
             self._welcome(dict.fromkeys(range(1, size), ""))
         else:
             self._greet()
+
+    def exchange(self, text: str) -> dict[int, str]:
+        """Every rank's `text`. Once for each meeting."""
+        keys = [f"{self.token}/text/{rank}" for rank in range(self._size)]
+        self.store.set(keys[self._rank], text)
+        self._wait_for(keys)
+        texts = [value.decode() for value in self.store.multi_get(keys)]
+        # The first rank may host the store, so it must not exit before the others have read.
+        receipts = [f"{self.token}/read/{rank}" for rank in range(self._size)]
+        self.store.set(receipts[self._rank], "yes")
+        if self._rank == 0:
+            self._wait_for(receipts)
+        return dict(enumerate(texts))
 
     def peek(self, key: str) -> str:
         # A blocking `get` would hold the store's connection, which other threads share.
@@ -44,6 +57,12 @@ class Meeting:
         if time.monotonic() - self._last_sign > min(self._timeout / 4, 5):
             self.store.add("signs-of-life", 1)
             self._last_sign = time.monotonic()
+
+    def _wait_for(self, keys: list[str]) -> None:
+        """`keys` has one for each rank."""
+        for _ in self.patiently(lambda: [rank for rank, key in enumerate(keys) if not self.store.check([key])]):
+            if self.store.check(keys):
+                return
 
     def _greet(self) -> None:
         """An answer counts only if it repeats this rank's new greeting."""

@@ -3,16 +3,19 @@
 import atexit
 import os
 import socket
+import sys
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._meeting import Meeting
 
 DATA_DIMS = ("dp_replicate", "dp_shard")
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
+DEFAULT_TIMEOUT = timedelta(minutes=10)
 _SHARED_GPU_HOST = "tpembed-shared-gpu"
 
 # Each new group costs a rendezvous and, under NCCL, device memory.
@@ -33,28 +36,34 @@ def init_mesh(
         tp: Ranks that share each layer. By default, all that `dp_shard` leaves.
         dp_shard: Data-parallel ranks over which `data_parallel` shards the weights. Any ranks left are replicas.
         device_type: `"cuda"` (NCCL) or `"cpu"` (gloo). By default CUDA if there is a GPU.
-        timeout: How long a collective may wait, in seconds. Ten minutes by default.
+        timeout: How long a collective may wait, in seconds. By default as long as in the process group that is open
+            already, or else ten minutes. The first mesh's timeout becomes the default process group's too.
         share_gpu: Let several ranks use one GPU, over sockets. For tests: it is slower than one rank.
     """
-    world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    shape = _mesh_shape(world_size, tp, dp_shard)
     timeout = _as_timeout(timeout)
-    device_type = _choose_device_type(device_type)
-    if device_type == "cuda":
-        bind_gpu(world_size, share_gpu)
-    backend = "nccl" if device_type == "cuda" else "gloo"
-    if not dist.is_initialized():
-        _open_world(backend, timeout)
+    store, rank, world_size = _find_job(timeout)
+    # Through the store, since ranks that chose different backends have no collective in common.
+    meeting = Meeting("init_mesh", dist.PrefixStore("init_mesh", store), rank, world_size, timeout.total_seconds())
+    with ranks_agree("init_mesh", meeting.exchange) as settings:
+        shape = _mesh_shape(world_size, tp, dp_shard)
+        device_type = device_type or _default_device_type()
+        backend = backend_for(device_type)
+        if device_type == "cuda":
+            bind_gpu(world_size, share_gpu)
+        settings.update(dp_shard=dp_shard, tp=shape[-1], device_type=device_type, timeout=timeout.total_seconds())
 
-    key = (dist.group.WORLD, shape, device_type, timeout)
+    if not dist.is_initialized():
+        # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
+        # is no remedy, since it differs between nodes.
+        store = dist.PrefixStore(meeting.token, store)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
+        atexit.register(_close_world, dist.group.WORLD)
+    world: Any = dist.group.WORLD
+    if not any(key[0] is world for key in _meshes):
+        world.set_timeout(timeout)
+    key = (world, shape, device_type, timeout)
     if key not in _meshes:
-        ranks = torch.arange(world_size, device="cpu").view(shape)
-        # init_device_mesh would give the groups PyTorch's default timeout.
-        groups = [
-            dist.new_subgroups_by_enumeration(ranks.movedim(dim, -1).reshape(-1, size).tolist(), timeout, backend)[0]
-            for dim, size in enumerate(shape)
-        ]
-        _meshes[key] = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=(*DATA_DIMS, "tp"))
+        _meshes[key] = _new_mesh(shape, device_type, timeout)
     return _meshes[key]
 
 
@@ -76,6 +85,26 @@ def data_dims(mesh: DeviceMesh | None) -> tuple[str, ...]:
     if mesh.ndim > 1 and (not names or not set(names) <= {*DATA_DIMS, "tp"}):
         raise ValueError(f"the mesh's dimensions must be named dp_replicate, dp_shard or tp, not {names or None}")
     return tuple(name for name in DATA_DIMS if name in names)
+
+
+def tp_dim(mesh: DeviceMesh) -> int | None:
+    """The index of the mesh's TP dimension: the one named `tp`, or else the only one that is not data-parallel."""
+    names = mesh.mesh_dim_names or ("",) * mesh.ndim
+    if "tp" in names:
+        return names.index("tp")
+    others = [dim for dim, name in enumerate(names) if name not in DATA_DIMS]
+    return others[0] if len(others) == 1 else None
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(group._device_types[0])
+    return backend.options._timeout
+
+
+def backend_for(device_type: str) -> str:
+    if device_type not in ("cpu", "cuda"):
+        raise ValueError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
+    return "nccl" if device_type == "cuda" else "gloo"
 
 
 def mesh_device(mesh: DeviceMesh) -> torch.device:
@@ -100,20 +129,16 @@ def _mesh_shape(world_size: int, tp: int | None, dp_shard: int) -> tuple[int, in
 
 def _as_timeout(timeout: float | timedelta | None) -> timedelta:
     if timeout is None:
-        return _DEFAULT_TIMEOUT
+        return timeout_of(dist.distributed_c10d._get_default_group()) if dist.is_initialized() else DEFAULT_TIMEOUT
     duration = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
     if duration <= timedelta(0):
         raise ValueError(f"timeout must be positive, not {timeout}")
     return duration
 
 
-def _choose_device_type(device_type: str | None) -> str:
-    if device_type is None:
-        gloo_only = dist.is_initialized() and dist.get_backend() == "gloo"
-        return "cuda" if torch.cuda.is_available() and not gloo_only else "cpu"
-    if device_type not in ("cpu", "cuda"):
-        raise ValueError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
-    return device_type
+def _default_device_type() -> str:
+    gloo_only = dist.is_initialized() and dist.get_backend() == "gloo"
+    return "cuda" if torch.cuda.is_available() and not gloo_only else "cpu"
 
 
 def bind_gpu(world_size: int, share_gpu: bool) -> None:
@@ -140,19 +165,35 @@ def bind_gpu(world_size: int, share_gpu: bool) -> None:
     torch.cuda.set_device(local_rank % gpus)
 
 
-def _open_world(backend: str, timeout: timedelta) -> None:
+def _find_job(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The store that the job's ranks share, this one's number, and how many there are."""
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if "WORLD_SIZE" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
-        # is no remedy, since it differs between nodes.
-        store = dist.PrefixStore(Meeting("init_mesh", store, rank, size, timeout.total_seconds()).token, store)
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_close_world, dist.group.WORLD)
+        return next(dist.rendezvous("env://", timeout=timeout))
+    return dist.HashStore(), 0, 1
+
+
+def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta) -> DeviceMesh:
+    ranks, backend = torch.arange(dist.get_world_size(), device="cpu").view(shape), backend_for(device_type)
+    # init_device_mesh would give the groups PyTorch's default timeout.
+    groups = [
+        dist.new_subgroups_by_enumeration(ranks.movedim(dim, -1).reshape(-1, size).tolist(), timeout, backend)[0]
+        for dim, size in enumerate(shape)
+    ]
+    mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=(*DATA_DIMS, "tp"))
+    # NCCL connects in a group's first collective, where no timeout holds. Now, all the ranks are known to be here.
+    for group in (dist.group.WORLD, *groups):
+        if backend == "nccl" and group.size() > 1:
+            dist.all_reduce(torch.zeros(1, device=mesh_device(mesh)), group=group)
+            torch.cuda.synchronize()
+    return mesh
 
 
 def _close_world(opened: dist.ProcessGroup | None) -> None:
     _meshes.clear()
-    if dist.is_initialized() and dist.group.WORLD is opened:
+    if not dist.is_initialized() or dist.group.WORLD is not opened:
+        return
+    # NCCL would wait for peers that are waiting for this rank, and the launcher would not learn that it has raised.
+    if not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()

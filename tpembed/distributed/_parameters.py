@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._ranks import Ranks
 
 # Part of what a seed means: changing it changes every layer's initial weights.
 _BLOCK_ELEMENTS = 1 << 18
@@ -19,6 +19,9 @@ def empty_parameter(
     shape: tuple[int, ...], dim: int | None, layout: Layout, device: torch.device, dtype: torch.dtype | None
 ) -> nn.Parameter:
     """A parameter that is sharded along `dim`, or replicated and plain if that is `None`."""
+    if dim is None:
+        # Its first values are broadcast, in which a rank on the meta device would take no part.
+        check_peers_agree("a replicated parameter", layout, device=device.type)
     local_shape = [layout.span(size)[1] if index == dim else size for index, size in enumerate(shape)]
     data = torch.empty(local_shape, device=device, dtype=dtype)
     return nn.Parameter(data if dim is None else layout.wrap(data, shape, dim))
@@ -29,14 +32,23 @@ def copy_parameter(
     source: torch.Tensor, dim: int | None, layout: Layout, device: torch.device, dtype: torch.dtype | None
 ) -> nn.Parameter:
     """As `empty_parameter`, with the values that `source` has on the first TP rank."""
+    check_peers_agree(
+        "a parameter to copy",
+        layout,
+        shape=source.shape,
+        dtype=dtype or source.dtype,
+        requires_grad=source.requires_grad,
+        device=device.type,
+    )
+    peers = Ranks.tp_peers(layout)
     if dim is None:
-        data = source.to(device, dtype, copy=True)
-        return nn.Parameter(data if data.is_meta else from_first_rank(data, layout), source.requires_grad)
+        data = source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        peers.copy_first(data)
+        return nn.Parameter(data, source.requires_grad)
     for rank in range(layout.size):
         part = source.narrow(dim, *layout.span(source.shape[dim], rank))
         part = part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        if layout.size > 1 and part.numel() and not part.is_meta:
-            dist.broadcast(part, group=layout.group, group_src=0)
+        peers.copy_first(part)
         if rank == layout.rank:
             shard = part
     return nn.Parameter(layout.wrap(shard, tuple(source.shape), dim), source.requires_grad)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpembed.distributed._mesh import bind_gpu
+from tpembed.distributed._mesh import DEFAULT_TIMEOUT, backend_for, bind_gpu
 
 # A failure makes its peers fail too, so the first report to arrive may not be the cause.
 _SECONDS_FOR_OTHER_FAILURES = 1.0
@@ -24,8 +24,7 @@ _SECONDS_FOR_OTHER_FAILURES = 1.0
 
 class RankPool:
     def __init__(self, world_size: int, device_type: str) -> None:
-        if device_type not in ("cpu", "cuda"):
-            raise ValueError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
+        backend = backend_for(device_type)
         context = multiprocessing.get_context("spawn")
         self._folder = tempfile.TemporaryDirectory(prefix="tpembed-ranks-")
         store = os.path.join(self._folder.name, "store")
@@ -33,7 +32,7 @@ class RankPool:
         self._processes = []
         for rank in range(world_size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, world_size, device_type, store))
+            process = context.Process(target=_serve, args=(theirs, rank, world_size, backend, store))
             process.start()
             theirs.close()
             self._connections.append(ours)
@@ -94,7 +93,7 @@ class RankPool:
             return False, f"died with exit code {self._processes[rank].exitcode}"
 
 
-def _serve(connection: Connection, rank: int, world_size: int, device_type: str, store: str) -> None:
+def _serve(connection: Connection, rank: int, world_size: int, backend: str, store: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
@@ -106,13 +105,14 @@ def _serve(connection: Connection, rank: int, world_size: int, device_type: str,
         sys.path[:], task = connection.recv()
         try:
             if not dist.is_initialized():
-                if device_type == "cuda":
+                if backend == "nccl":
                     bind_gpu(world_size, share_gpu=True)
-                backend = "nccl" if device_type == "cuda" else "gloo"
                 dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=world_size)
+            # An earlier function's `init_mesh` may have shortened it.
+            dist.distributed_c10d._get_default_group().set_timeout(DEFAULT_TIMEOUT)
             fn, args, kwargs = pickle.loads(task)
             result = fn(*args, **kwargs)
-            if device_type == "cuda":
+            if backend == "nccl":
                 torch.cuda.synchronize()
             reply: tuple[bool, Any] = (True, pickle.dumps(result))
         except BaseException:

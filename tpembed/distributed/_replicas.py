@@ -5,8 +5,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._agreement import check_models_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._ranks import Ranks
 
 
 class ShardedModule(nn.Module):
@@ -17,9 +19,12 @@ def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
     """Sum, over the TP ranks, the gradients of the replicated parameters of `module` and its submodules.
 
     For parameters that see only this rank's part of the work, such as a norm's under sequence parallelism. Sharded
-    parameters and tpembed's own layers are left alone, and marking twice sums once. Returns `module`.
+    parameters and tpembed's own layers are left alone, and marking twice sums once. Call it on every rank.
+    Returns `module`.
     """
-    _install(module, Layout.of(mesh), summing=True)
+    layout = Layout.of(mesh)
+    check_models_agree("sum_gradients_over_tp", module, Ranks.tp_peers(layout))
+    _install(module, layout, summing=True)
     return module
 
 
@@ -33,14 +38,13 @@ def replicate_the_rest(model: nn.Module, layout: Layout) -> None:
     """Move what is not sharded to the mesh's device, and make it the first TP rank's, now and after every step."""
     if layout.mesh is None:
         return
-    device = layout.device(None)
+    device, peers = layout.device(None), Ranks.tp_peers(layout)
+    check_models_agree("the replicated part of the model", model, peers)
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.is_meta:
-            values = tensor.data.to(device)
-            if layout.size > 1 and values.numel():
-                # As bytes, since the backends lack some dtypes.
-                raw = from_first_rank(values.contiguous().view(-1).view(torch.uint8), layout)
-                values = raw.view(values.dtype).view(values.shape)
+            # A copy to overwrite, since the old memory may be a mapped file's, or another model's too.
+            values = tensor.data.to(device, copy=layout.size > 1)
+            peers.copy_first(values)
             tensor.data = values
     keep_gradients_equal(model, layout)
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._ranks import sendable
+
 GATE, UP, GATE_UP = "gate_proj.weight", "up_proj.weight", "gate_up_proj.weight"
 
 
@@ -51,9 +53,6 @@ def pair_gate_up(state: dict[str, Any]) -> dict[str, list[Any]]:
 def _whole(tensor: DTensor) -> torch.Tensor:
     if tensor.dtype != torch.int16:
         return tensor.full_tensor()
-    # Neither NCCL nor gloo has int16, and gathering only moves bits.
-    bits = tensor.to_local().view(torch.float16)
-    as_floats = DTensor.from_local(
-        bits, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
-    )
-    return as_floats.full_tensor().view(torch.int16)
+    bits = sendable(tensor.to_local())
+    parts = DTensor.from_local(bits, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    return parts.full_tensor().view(tensor.dtype)

@@ -1,4 +1,7 @@
-"""Catching TP peers that read different batches, which would mix their results without an error."""
+"""Catching TP peers that read different batches, which would mix their results without an error.
+
+This is the part of `check_ranks` that is cheap enough to be always on where a framework supplies the batches.
+"""
 
 from typing import Any
 
@@ -7,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from tpembed.distributed._checksum import checksum
 from tpembed.distributed._collectives import stack_ranks
 from tpembed.distributed._layout import Layout
 
@@ -24,13 +28,11 @@ def _compare_with_peers(model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     if not model.training and kwargs.get("labels") is None:
         return
     layout = vars(model)["_tpembed_batch_layout"]
-    checksum = torch.zeros((), dtype=torch.int64, device=layout.device(None))
+    total = torch.zeros((), dtype=torch.int64, device=layout.device(None))
     for value in tree_leaves((args, [kwargs[name] for name in sorted(kwargs)])):
         if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):
-            places = torch.arange(1, value.numel() + 1, device=value.device)
-            weights = places * places * 2654435761 % 2147483647
-            checksum = checksum * 1000003 + ((value.flatten().long() + 1) * weights).sum().to(checksum.device)
-    if (stack_ranks(checksum, layout.group, layout.size) != checksum).any():
+            total = total * 1000003 + checksum(value.long()).to(total.device)
+    if (stack_ranks(total, layout.group, layout.size) != total).any():
         raise ValueError(
             f"ranks {dist.get_process_group_ranks(layout.group)} share the model's layers but got different batches; "
             "read from the loader that accelerator.prepare returns, or split and seed the data by "

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from tpembed.checkpoint._files import read_header
 from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._stored import Stored, empty_like
 from tpembed.checkpoint._team import Team
+from tpembed.distributed._checksum import checksum
+from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._ranks import Ranks
 from tpembed.integrations._parallelize import parallelize
 from tpembed.integrations._phi3 import split_stored
 
@@ -41,22 +45,26 @@ def from_pretrained(
         config: A transformers config to use instead of the stored one.
         **options: For `parallelize`.
     """
-    layout = Layout.of(mesh)
+    layout, ranks = Layout.of(mesh), Ranks.peers_and_replicas(mesh)
     team = Team("from_pretrained", None if layout.mesh is None else layout.group)
-    model: Any = None
-    stored: dict[str, Stored] = {}
-
-    def build() -> None:
-        nonlocal model
+    with ranks_agree("from_pretrained", ranks.exchange) as settings:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         folder = _local_folder(name_or_path, revision)
-        stored.update(_stored_tensors(folder))
-        model = _without_weights(folder, config, dtype or _main_dtype(stored))
-
-    team.agree(build)
+        stored = _stored_tensors(folder)
+        settings["dtype"] = dtype = dtype or _main_dtype(stored)
+        # Hosts may keep one model at different paths, or different models at one.
+        if ranks.groups:
+            settings.update({f"the stored {key}": _sample(tensor) for key, tensor in stored.items()})
+        signature(parallelize).bind(None, mesh, **options)
+        model = _without_weights(folder, config, dtype)
     parallelize(model, mesh, **options)
-    team.agree(lambda: _fill(model, stored, layout.device(None), str(name_or_path), team))
+    # TP peers wait through the team, which is patient with a slow disk. Other replicas learn how it went.
+    with ranks_agree("reading the weights", Ranks.replicas(mesh).exchange):
+        team.agree(lambda: _fill(model, stored, layout.device(None), str(name_or_path), team))
+    if mesh is None:
+        # `parallelize` moves the buffers only to a mesh's device.
+        model.to(layout.device(None))
     model.name_or_path = model.config.name_or_path = str(name_or_path)
     return model.eval()
 
@@ -91,6 +99,17 @@ def _stored_tensors(folder: Path) -> dict[str, Stored]:
     if absent := [key for key, file in file_of.items() if key not in headers[file]]:
         raise ValueError(f"{folder / file_of[absent[0]]} lacks {absent[0]}")
     return {key: Stored.in_one_piece(key, headers[file][key]) for key, file in file_of.items()}
+
+
+def _sample(tensor: Stored) -> str:
+    """Enough to tell two checkpoints of one architecture apart: a matrix's middle row, or all of a vector."""
+    (entry,) = tensor.pieces.values()
+    shape, offset = list(tensor.shape), [0] * len(tensor.shape)
+    if len(shape) > 1:
+        shape[0], offset[0] = min(shape[0], 1), shape[0] // 2
+    values = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+    entry.copy_to(values, offset)
+    return f"{tensor.dtype} {list(tensor.shape)} with checksum {int(checksum(values)) % 2**64:x}"
 
 
 def _main_dtype(stored: dict[str, Stored]) -> torch.dtype:
@@ -151,5 +170,3 @@ def _fill(model: Any, stored: dict[str, Stored], device: torch.device, source: s
             owner, _, name = tied.rpartition(".")
             setattr(model.get_submodule(owner), name, filled)
         team.still_working()
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)

@@ -2,15 +2,21 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from tpembed.distributed._agreement import model_settings
+from tpembed.distributed._comparison import ranks_agree
+from tpembed.distributed._debug import check_ranks, debug_requested
 from tpembed.distributed._layout import Layout, MeshLike
+from tpembed.distributed._ranks import Ranks
 from tpembed.distributed._replicas import ShardedModule, replicate_the_rest
 from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
 from tpembed.integrations._accelerate_guard import refuse_stock_accelerator
+from tpembed.integrations._configs import config_settings
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._late_adapters import check_late_adapters
 from tpembed.integrations._parts import Parts, named_parts
@@ -43,7 +49,8 @@ def parallelize(
 
     The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties stay as they are.
     Parameters are replaced, so build the optimizer afterwards. A model that cannot be reproduced exactly is refused,
-    and left untouched. It may have PEFT's LoRA adapters.
+    and left untouched, as is one whose shapes or settings differ between the mesh's ranks. It may have PEFT's LoRA
+    adapters.
 
     Args:
         attention: Whether to shard attention, where the ranks divide its query and key-value heads.
@@ -55,26 +62,24 @@ def parallelize(
             these are replaced, and the model's `forward` stays its own.
         projections: What those MLPs call their gate, up and down projections.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if logits not in ("auto", "always", "never"):
-        raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
-    if sequence_parallel:
-        raise NotImplementedError(
-            "sequence_parallel=True is not supported on a whole model, whose positions, masks and attention need the "
-            "whole sequence; build the model from tpembed's layers, which take that option"
-        )
-    if any(isinstance(module, ShardedModule) for module in model.modules()):
-        raise ValueError("the model is already parallelized")
-    layout, base = Layout.of(mesh), _lora.base_model(model)
-    if embedding is None and head is None and not mlps:
-        parts = _families.known_parts(base)
-    else:
-        parts = named_parts(base, embedding, mlps, head, projections)
-    adapters = _lora.Adapters(base, parts, fp8)
-    with _model_methods.input_gradient_hooks_lifted(base), adapters.lifted():
-        activations = _check(base, parts)
-        _choose_attention(base, parts, layout, attention)
+    layout = Layout.of(mesh)
+    with ExitStack() as lifted:
+        with ranks_agree("parallelize", Ranks.peers_and_replicas(mesh).exchange) as settings:
+            _check_arguments(model, logits, sequence_parallel)
+            base = _lora.base_model(model)
+            if embedding is None and head is None and not mlps:
+                parts = _families.known_parts(base)
+            else:
+                parts = named_parts(base, embedding, mlps, head, projections)
+            adapters = _lora.Adapters(base, parts, fp8)
+            settings.update(attention=attention, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
+            settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
+            settings.update(config_settings(base) | model_settings(model))
+            lifted.enter_context(_model_methods.input_gradient_hooks_lifted(base))
+            lifted.enter_context(adapters.lifted())
+            activations = _check(base, parts)
+            _choose_attention(base, parts, layout, attention)
+            settings.update(_plan(parts, activations))
 
         # Nothing below may refuse.
         _replace_vocabulary(base, parts, layout, {"dedupe": dedupe, "fuse_grad_accumulation": fuse_grad_accumulation})
@@ -93,7 +98,35 @@ def parallelize(
     base.register_forward_pre_hook(check_late_adapters)
     refuse_stock_accelerator(base, layout)
     vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout)
+    if debug_requested():
+        check_ranks(model, mesh)
     return model
+
+
+def _check_arguments(model: object, logits: str, sequence_parallel: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if logits not in ("auto", "always", "never"):
+        raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
+    if sequence_parallel:
+        raise NotImplementedError(
+            "sequence_parallel=True is not supported on a whole model, whose positions, masks and attention need the "
+            "whole sequence; build the model from tpembed's layers, which take that option"
+        )
+    if any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise ValueError("the model is already parallelized")
+
+
+def _plan(parts: Parts, activations: list[str]) -> dict[str, object]:
+    """What is about to be done, for the ranks to compare."""
+    return {
+        "embedding": parts.embedding,
+        "head": parts.head,
+        "projections": parts.projections,
+        **{f"the fused activation of {path}": name for path, name in zip(parts.mlps, activations, strict=True)},
+        "the order of the MLPs": parts.mlps,
+        "the number of attention modules to shard": len(parts.attentions),
+    }
 
 
 def _check(model: Any, parts: Parts) -> list[str]:

@@ -1,0 +1,36 @@
+"""A rank that dies or is stuck ends a real torchrun job with a message."""
+
+import sys
+
+import pytest
+import torch
+
+from support import run_as_user
+
+TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 6000ms"
+
+
+def assert_job_ends(failure, awaited_in, message):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    # Any timeout but the mesh's is ten minutes or more. NCCL's watchdog would pause for a minute before it aborts.
+    run = run_as_user(
+        [*torchrun, *rendezvous, "tests/failing_job.py", failure, awaited_in],
+        timeout=240,
+        TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="250",
+    )
+    assert run.returncode == 1 and f"the last rank {failure}" in run.stdout, run.stderr
+    assert run.stdout.count("step 0 is done") == 2 and "step 1" not in run.stdout
+    assert message in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"), [("is killed", "SIGKILL"), ("raises", "KeyError: 'the planted fault'")]
+)
+def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
+    assert_job_ends(failure, "TP", message)
+
+
+@pytest.mark.parametrize("awaited_in", ["TP", "FSDP", "the default group"])
+def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
+    assert_job_ends("is stuck", awaited_in, TIMED_OUT)
