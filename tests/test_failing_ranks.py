@@ -31,6 +31,6 @@ def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
     assert_job_ends(failure, "TP", message)
 
 
-@pytest.mark.parametrize("awaited_in", ["TP", "FSDP", "the default group"])
+@pytest.mark.parametrize("awaited_in", ["TP", pytest.param("FSDP", marks=pytest.mark.slow), "the default group"])
 def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
     assert_job_ends("is stuck", awaited_in, TIMED_OUT)
