@@ -38,6 +38,8 @@ def run_ranks(
     if not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"world_size must be a positive integer, not {world_size!r}")
     key = (world_size, device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if key not in _pools or not _pools[key].is_alive():
+    if key in _pools and not _pools[key].is_alive():
+        _pools.pop(key).close()
+    if key not in _pools:
         _pools[key] = _rank_pool.RankPool(*key)
     return _pools[key].call(fn, tuple(args), dict(kwargs or {}), timeout)

@@ -169,7 +169,8 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for path, module in model.named_modules():
         names = [name for name, _ in module.named_parameters(recurse=False)]
         if isinstance(module, ShardedModule):
-            names += [name for name, _ in module.named_buffers(recurse=False) if not name.startswith("_")]
+            buffers = module.named_buffers(recurse=False)
+            names += [name for name, _ in buffers if name not in module._non_persistent_buffers_set]
         # Under DeepSpeed only the attribute is a DTensor, which says how it is sharded.
         yield from ((f"{path}.{name}" if path else name, getattr(module, name)) for name in names)
 

@@ -1,25 +1,21 @@
-"""Process groups and the device mesh."""
+"""The device mesh, and what its dimensions mean."""
 
 import atexit
-import os
-import socket
-import sys
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpembed.distributed import _world
 from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._meeting import Meeting
 
 DATA_DIMS = ("dp_replicate", "dp_shard")
-DEFAULT_TIMEOUT = timedelta(minutes=10)
-_SHARED_GPU_HOST = "tpembed-shared-gpu"
 
 # Each new group costs a rendezvous and, under NCCL, device memory.
 _meshes: dict[tuple[object, ...], DeviceMesh] = {}
+atexit.register(_meshes.clear)
 
 
 def init_mesh(
@@ -40,28 +36,25 @@ def init_mesh(
             already, or else ten minutes. The first mesh's timeout becomes the default process group's too.
         share_gpu: Let several ranks use one GPU, over sockets. For tests: it is slower than one rank.
     """
-    timeout = _as_timeout(timeout)
-    store, rank, world_size = _find_job(timeout)
+    timeout = _world.choose_timeout(timeout)
+    store, rank, world_size = _world.find_job(timeout)
     # Through the store, since ranks that chose different backends have no collective in common.
     meeting = Meeting("init_mesh", dist.PrefixStore("init_mesh", store), rank, world_size, timeout.total_seconds())
     with ranks_agree("init_mesh", meeting.exchange) as settings:
         shape = _mesh_shape(world_size, tp, dp_shard)
-        device_type = device_type or _default_device_type()
-        backend = backend_for(device_type)
+        device_type = device_type or _world.default_device_type()
+        backend = _world.backend_for(device_type)
         if device_type == "cuda":
-            bind_gpu(world_size, share_gpu)
+            _world.bind_gpu(world_size, share_gpu)
         settings.update(dp_shard=dp_shard, tp=shape[-1], device_type=device_type, timeout=timeout.total_seconds())
 
     if not dist.is_initialized():
         # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
         # is no remedy, since it differs between nodes.
-        store = dist.PrefixStore(meeting.token, store)
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world_size)
-        atexit.register(_close_world, dist.group.WORLD)
-    world: Any = dist.group.WORLD
-    if not any(key[0] is world for key in _meshes):
-        world.set_timeout(timeout)
-    key = (world, shape, device_type, timeout)
+        _world.open_world(backend, timeout, dist.PrefixStore(meeting.token, store), rank, world_size)
+    if not any(world is dist.group.WORLD for world, *_ in _meshes):
+        _world.set_world_timeout(timeout)
+    key = (dist.group.WORLD, shape, device_type, timeout)
     if key not in _meshes:
         _meshes[key] = _new_mesh(shape, device_type, timeout)
     return _meshes[key]
@@ -96,17 +89,6 @@ def tp_dim(mesh: DeviceMesh) -> int | None:
     return others[0] if len(others) == 1 else None
 
 
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    backend: Any = group._get_backend(group._device_types[0])
-    return backend.options._timeout
-
-
-def backend_for(device_type: str) -> str:
-    if device_type not in ("cpu", "cuda"):
-        raise ValueError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
-    return "nccl" if device_type == "cuda" else "gloo"
-
-
 def mesh_device(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
@@ -127,55 +109,8 @@ def _mesh_shape(world_size: int, tp: int | None, dp_shard: int) -> tuple[int, in
     return world_size // (tp * dp_shard), dp_shard, tp
 
 
-def _as_timeout(timeout: float | timedelta | None) -> timedelta:
-    if timeout is None:
-        return timeout_of(dist.distributed_c10d._get_default_group()) if dist.is_initialized() else DEFAULT_TIMEOUT
-    duration = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
-    if duration <= timedelta(0):
-        raise ValueError(f"timeout must be positive, not {timeout}")
-    return duration
-
-
-def _default_device_type() -> str:
-    gloo_only = dist.is_initialized() and dist.get_backend() == "gloo"
-    return "cuda" if torch.cuda.is_available() and not gloo_only else "cpu"
-
-
-def bind_gpu(world_size: int, share_gpu: bool) -> None:
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-    if "LOCAL_RANK" in os.environ:
-        local_rank = int(os.environ["LOCAL_RANK"])
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    else:
-        local_rank, local_ranks = rank, world_size
-    gpus = torch.cuda.device_count()
-    if gpus == 0:
-        raise ValueError(f"device_type='cuda' needs a GPU, but this host has {local_ranks} rank(s) and 0 GPUs")
-    if local_ranks > gpus and not os.environ.get("NCCL_HOSTID", "").startswith(_SHARED_GPU_HOST):
-        if not share_gpu:
-            raise ValueError(
-                f"this host has {local_ranks} ranks but {gpus} GPU(s); start at most {gpus}, "
-                "or pass share_gpu=True to let ranks share a GPU, or device_type='cpu'"
-            )
-        # NCCL allows two ranks on one GPU only if it believes that they are on different hosts.
-        os.environ["NCCL_HOSTID"] = f"{_SHARED_GPU_HOST}-{socket.gethostname()}-{rank}"
-        os.environ["NCCL_IB_DISABLE"] = "1"
-        if local_ranks == world_size:
-            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.cuda.set_device(local_rank % gpus)
-
-
-def _find_job(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The store that the job's ranks share, this one's number, and how many there are."""
-    if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    if "WORLD_SIZE" in os.environ:
-        return next(dist.rendezvous("env://", timeout=timeout))
-    return dist.HashStore(), 0, 1
-
-
 def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta) -> DeviceMesh:
-    ranks, backend = torch.arange(dist.get_world_size(), device="cpu").view(shape), backend_for(device_type)
+    ranks, backend = torch.arange(dist.get_world_size(), device="cpu").view(shape), _world.backend_for(device_type)
     # init_device_mesh would give the groups PyTorch's default timeout.
     groups = [
         dist.new_subgroups_by_enumeration(ranks.movedim(dim, -1).reshape(-1, size).tolist(), timeout, backend)[0]
@@ -188,12 +123,3 @@ def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta)
             dist.all_reduce(torch.zeros(1, device=mesh_device(mesh)), group=group)
             torch.cuda.synchronize()
     return mesh
-
-
-def _close_world(opened: dist.ProcessGroup | None) -> None:
-    _meshes.clear()
-    if not dist.is_initialized() or dist.group.WORLD is not opened:
-        return
-    # NCCL would wait for peers that are waiting for this rank, and the launcher would not learn that it has raised.
-    if not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
-        dist.destroy_process_group()

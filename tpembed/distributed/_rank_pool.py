@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpembed.distributed._mesh import DEFAULT_TIMEOUT, backend_for, bind_gpu
+from tpembed.distributed._world import DEFAULT_TIMEOUT, backend_for, bind_gpu, set_world_timeout
 
 # A failure makes its peers fail too, so the first report to arrive may not be the cause.
 _SECONDS_FOR_OTHER_FAILURES = 1.0
@@ -109,7 +109,7 @@ def _serve(connection: Connection, rank: int, world_size: int, backend: str, sto
                     bind_gpu(world_size, share_gpu=True)
                 dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=world_size)
             # An earlier function's `init_mesh` may have shortened it.
-            dist.distributed_c10d._get_default_group().set_timeout(DEFAULT_TIMEOUT)
+            set_world_timeout(DEFAULT_TIMEOUT)
             fn, args, kwargs = pickle.loads(task)
             result = fn(*args, **kwargs)
             if backend == "nccl":
