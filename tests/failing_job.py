@@ -22,7 +22,7 @@ def fail(*_):
             os.kill(os.getpid(), signal.SIGKILL)
         if failure == "raises":
             raise KeyError("the planted fault")
-        time.sleep(3600)
+        time.sleep(300)
 
 
 if awaited_in == "the default group":
