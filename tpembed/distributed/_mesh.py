@@ -119,7 +119,7 @@ def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta)
     mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=(*DATA_DIMS, "tp"))
     # NCCL connects in a group's first collective, where no timeout holds. Now, all the ranks are known to be here.
     for group in (dist.group.WORLD, *groups):
-        if backend == "nccl" and group.size() > 1:
+        if backend == "nccl" and dist.get_world_size(group) > 1:
             dist.all_reduce(torch.zeros(1, device=mesh_device(mesh)), group=group)
             torch.cuda.synchronize()
     return mesh
