@@ -30,7 +30,7 @@ if awaited_in == "the default group":
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
 layout = {"dp_shard": 2} if awaited_in == "FSDP" else {"tp": 2}
 # Only a stuck rank needs the timeout. It must also cover ranks that are still importing or compiling.
-timeout = 3600 if failure != "is stuck" else 20 if device == "cuda" else 6
+timeout = 3600 if failure != "is stuck" else 20 if device == "cuda" else 10
 mesh = tpembed.init_mesh(**layout, timeout=timeout, share_gpu=True)
 model = nn.Sequential(tpembed.VocabParallelEmbedding(7, 4, mesh=mesh), tpembed.SwiGLUMLP(4, 6, mesh=mesh))
 model = tpembed.data_parallel(model, mesh)

@@ -7,7 +7,7 @@ import torch
 
 from support import run_as_user
 
-TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 6000ms"
+TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 10000ms"
 
 
 def assert_job_ends(failure, awaited_in, message):

@@ -297,7 +297,7 @@ def sources_that_differ():
         (VocabParallelEmbedding, nn.Embedding(4, 2).to(torch.bfloat16 if second else torch.float16), "bfloat16"),
         (VocabParallelEmbedding, nn.Embedding(4, 2, device="meta" if second else device), "meta"),
         (VocabParallelLMHead, nn.Linear(2, 4, bias=second), "bias"),
-        (SwiGLUMLP, DenseMLP(2, 4).requires_grad_(second), "frozen"),
+        (SwiGLUMLP, DenseMLP(2, 4).requires_grad_(second), "requires_grad"),
     ]:
         with pytest.raises(ValueError, match=f"(?s)the ranks disagree.*{difference}"):
             kind.from_module(source, mesh=mesh)

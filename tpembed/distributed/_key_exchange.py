@@ -37,7 +37,3 @@ class Replicas:
                 parts = stack_ranks(F.pad(keys, (0, max(counts) - len(keys))), group, group.size())
                 keys = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
         return keys
-
-    def copy_first(self, tensor: torch.Tensor) -> None:
-        """Overwrite `tensor` with the first replica's."""
-        Ranks.replicas(self.mesh).copy_first(tensor)

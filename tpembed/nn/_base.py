@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._replicas import ShardedModule
@@ -87,15 +86,6 @@ def check_unmodified(module: nn.Module, name: str) -> None:
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     if any(hooks) or "forward" in module.__dict__:
         raise NotImplementedError(f"{name} has hooks or a patched forward, which the fused layer would skip")
-
-
-def check_sources_agree(subject: str, module: nn.Module, layout: Layout, dtype: torch.dtype | None) -> None:
-    """Before `from_module` copies `module`: otherwise its broadcasts, or a backward pass, would hang or mix bytes."""
-    parameters = {
-        name: f"{dtype or each.dtype}{'' if each.requires_grad else ', frozen'}{', meta' if each.is_meta else ''}"
-        for name, each in module.named_parameters()
-    }
-    check_peers_agree(subject, layout, source=parameters)
 
 
 def device_for_copy(source: torch.Tensor, layout: Layout, requested: Device) -> torch.device:

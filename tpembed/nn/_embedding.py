@@ -9,7 +9,7 @@ from torch import nn
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
-from tpembed.nn._base import Device, Layer, check_plain, check_sizes, check_sources_agree, device_for_copy
+from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
 from tpembed.ops._accumulating_embedding import AccumulatingEmbedding, can_accumulate
 from tpembed.ops._checks import check_numbers, checked_shard
 from tpembed.ops._embedding import embedding
@@ -92,7 +92,6 @@ class VocabParallelEmbedding(Layer):
             mesh=mesh,
             device="meta",
         )  # type: ignore[misc]
-        check_sources_agree("the embedding", module, copy._layout, dtype)
         device = device_for_copy(module.weight, copy._layout, device)
         copy.weight = copy_parameter(module.weight, 0, copy._layout, device, dtype)
         return copy.train(module.training)

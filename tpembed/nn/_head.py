@@ -7,7 +7,7 @@ from torch import nn
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.nn._base import Device, check_plain, check_sizes, check_sources_agree, watch_parameters
+from tpembed.nn._base import Device, check_plain, check_sizes, watch_parameters
 from tpembed.nn._linear import LinearShard
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import math_dtype, product_dtype
@@ -88,7 +88,6 @@ class VocabParallelLMHead(LinearShard):
             mesh=mesh,
             device="meta",
         )
-        check_sources_agree("the head", module, copy._layout, dtype)
         copy._copy_from(module, device, dtype)
         return copy.train(module.training)
 

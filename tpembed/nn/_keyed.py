@@ -153,14 +153,10 @@ class KeyedEmbedding(KeyedTable):
         return keyed_rows(rows, shard, start, self.sparse, self._layout)
 
     def _join_replicas(self, mesh: DeviceMesh) -> None:
-        """Called by `data_parallel`, which gives every replica the first one's parameters."""
+        """Called by `data_parallel`, so that the replicas exchange the keys that they insert."""
         if self.sparse:
             raise NotImplementedError(_NO_SHARDED_SPARSE)
         self._replicas = Replicas.of(mesh)
-        self._replicas.copy_first(self.row_keys)
-        if not self.weight.is_floating_point():
-            self._replicas.copy_first(local(self.weight))
-        _key_index.rebuild(*self._index())
 
     def extra_repr(self) -> str:
         dtype = None if self.weight.is_floating_point() else self.weight.dtype

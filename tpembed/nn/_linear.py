@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import LeaveShards, from_first_rank
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
@@ -70,6 +71,7 @@ class LinearShard(Layer):
         return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_dim, layout)
 
     def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> None:
+        check_peers_agree("a projection to copy", self._layout, bias=linear.bias is not None)
         device = device_for_copy(linear.weight, self._layout, device)
         self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)
         if linear.bias is not None:

@@ -11,7 +11,7 @@ from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._replicas import ShardedModule
-from tpembed.nn._base import Device, check_sizes, check_sources_agree, check_unmodified, watch_parameters
+from tpembed.nn._base import Device, check_sizes, check_unmodified, watch_parameters
 from tpembed.nn._linear import LinearShard
 from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
 from tpembed.ops._mlp import swiglu_mlp
@@ -100,7 +100,6 @@ class SwiGLUMLP(ShardedModule):
             mesh=mesh,
             device="meta",
         )
-        check_sources_agree("the MLP", module, copy._layout, dtype)
         shards = {name: copy._modules.pop(ours) for name, ours in zip(projections, PROJECTIONS, strict=True)}
         copy._names = tuple(projections)
         # In the module's own order, which is that of its parameters.

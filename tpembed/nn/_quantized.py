@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import reduce
-from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
@@ -118,10 +116,6 @@ class QuantizedEmbedding(Layer):
         start, _ = self._layout.span(self.num_embeddings)
         rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, self._dtype)
         return reduce(rows, self._layout)
-
-    def _join_replicas(self, mesh: DeviceMesh) -> None:
-        """Called by `data_parallel`, which gives every replica the first one's parameters, but not its buffers."""
-        Replicas.of(mesh).copy_first(local(self.table))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedEmbedding":
         self._dtype = output_dtype(fn(torch.empty(0, device=self.table.device, dtype=self._dtype)).dtype)

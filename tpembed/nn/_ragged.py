@@ -12,7 +12,6 @@ from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._embedding import check_embedding
-from tpembed.nn._tables import check_sources_agree
 from tpembed.ops._ragged import check_options, check_position_table, ragged
 from tpembed.ops._ragged_batch import RaggedBatch
 
@@ -103,9 +102,7 @@ class RaggedEmbedding(Layer):
         )
         layout, padding_rows = module._layout, (_padding_row(tokens), _padding_row(positions))
         device = device_for_copy(tokens.weight, layout, device)
-        trains_positions = positions is not None and positions.weight.requires_grad
-        settings = {"padding_idx": padding_rows, "requires_grad of the positions": trains_positions}
-        check_sources_agree("the ragged embedding", layout, tokens.weight, device, **settings)
+        check_peers_agree("the ragged embedding", layout, padding_idx=padding_rows)
         module.weight = copy_parameter(tokens.weight, 0, layout, device, dtype)
         if positions is not None:
             module.position_weight = copy_parameter(positions.weight, None, layout, device, dtype)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._ranks import Ranks
 
 _BLOCK_ELEMENTS = 1 << 22
 
@@ -16,16 +16,9 @@ def zero_table(rows: int, width: int, layout: Layout, device: torch.device, dtyp
     return layout.wrap(torch.zeros(layout.span(rows)[1], width, device=device, dtype=dtype), (rows, width), 0)
 
 
-def check_sources_agree(subject: str, layout: Layout, source: Tensor, device: torch.device, **settings: object) -> None:
+def check_sources_agree(subject: str, layout: Layout, source: Tensor, device: torch.device) -> None:
     """Call before copying the first TP rank's `source` to `device`: broadcasts that differ would hang or mix bytes."""
-    check_peers_agree(
-        f"the source of {subject}",
-        layout,
-        shape=tuple(source.shape),
-        dtype=source.dtype,
-        device=device.type,
-        **settings,
-    )
+    check_peers_agree(f"the source of {subject}", layout, shape=source.shape, dtype=source.dtype, device=device.type)
 
 
 @torch.no_grad()
@@ -44,9 +37,8 @@ def copy_rows(
     for first in range(0, len(source), block_rows):
         block = source[first : first + block_rows].to(shard.device)
         if layout.size > 1:
-            # As bytes, since neither NCCL nor gloo has int16.
-            as_bytes = block.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            block = from_first_rank(as_bytes, layout).view(block.dtype)
+            block = block.clone(memory_format=torch.contiguous_format)
+            Ranks.tp_peers(layout).copy_first(block)
         block = convert(block, first)
         top, bottom = max(first, start), min(first + len(block), start + length)
         if top < bottom:
