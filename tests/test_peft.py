@@ -1,6 +1,7 @@
 """LoRA under tensor parallelism, against unmodified PEFT in a single process."""
 
 import copy
+import pickle
 import sys
 
 import pytest
@@ -157,6 +158,7 @@ def test_an_adapted_layer_compiles_whole():
 @pytest.mark.parametrize("order", ORDERS)
 def test_without_a_mesh(order):
     model, dense = pair(order, tiny_model(), None, {})
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
     inputs = batch("cpu")
     torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
     close(gradients(model), gradients(dense))
@@ -232,6 +234,23 @@ def test_peft_alone_adapts_only_replicated_layers():
     run_ranks(added_by_peft_alone, 2)
     with pytest.raises(ValueError, match=r"LinearShard.*through tpembed\.integrations\.peft"):
         peft.get_peft_model(tpembed.parallelize(tiny_model()), lora(target_modules=["up_proj"]))
+
+
+def adapted_outside_the_layers():
+    mesh, device = seeded_mesh()
+    model = tpembed.parallelize(tiny_model(tie_word_embeddings=False), mesh, attention=False)
+    before = condition(model)
+    for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
+        with pytest.raises(NotImplementedError, match="not prompt or prefix tuning"):
+            peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert condition(model) == before
+    model = peft.get_peft_model(model, lora(target_modules=["q_proj"], target_parameters=["lm_head.weight"]))
+    with pytest.raises(NotImplementedError, match="lm_head is sharded"):
+        model(**batch(device))
+
+
+def test_peft_alone_adds_no_prompt_and_adapts_no_head():
+    run_ranks(adapted_outside_the_layers, 2)
 
 
 def test_a_wrong_order_of_calls_is_refused():

@@ -12,7 +12,7 @@ import tpembed
 from stack_support import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
 from tiny_models import VOCAB, transformers
 from tpembed.integrations._trainer_private import PrivateOverrides
-from tpembed.integrations.accelerate import mesh_from_config
+from tpembed.integrations.accelerate import Accelerator, mesh_from_config
 from tpembed.integrations.transformers import Trainer
 from tpembed.testing import run_ranks
 
@@ -305,6 +305,38 @@ def use_stock_classes(folder):
 def test_the_stock_classes_refuse_a_sharded_model_and_name_ours(tmp_path):
     pytest.importorskip("peft")
     run_ranks(use_stock_classes, 2, args=[tmp_path])
+
+
+def use_a_hand_built_model():
+    model = Bigrams(tpembed.init_mesh(2))
+    forget_accelerate()
+    try:
+        accelerate.Accelerator().prepare(model)
+    except Exception as error:
+        return repr(error)
+
+
+@pytest.mark.xfail(strict=True, reason="only parallelize sets the guard")
+def test_the_stock_accelerator_refuses_a_model_built_from_the_layers():
+    for error in run_ranks(use_a_hand_built_model, 2):
+        assert "use tpembed.integrations.accelerate.Accelerator" in str(error)
+
+
+def train_unequal_copies(folder):
+    torch.manual_seed(dist.get_rank())
+    model = Bigrams(mesh := tpembed.init_mesh(2))
+    model.embedding = torch.nn.Sequential(model.embedding, torch.nn.Linear(8, 8, device=mesh.device_type))
+    with pytest.raises(ValueError, match=r"embedding\.1\.weight is replicated, but differs"):
+        Trainer(model, arguments(folder), train_dataset=samples(8)).train()
+
+
+def test_a_hand_built_model_from_different_seeds_is_refused(tmp_path):
+    run_ranks(train_unequal_copies, 2, args=[tmp_path])
+
+
+def test_the_subclasses_add_no_public_method():
+    for ours, stock in ((Trainer, transformers.Trainer), (Accelerator, accelerate.Accelerator)):
+        assert not [name for name in set(dir(ours)) - set(dir(stock)) if not name.startswith("_")]
 
 
 def test_private_names_are_where_they_were():

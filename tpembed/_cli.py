@@ -3,13 +3,14 @@
 import argparse
 import math
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tpembed._meter import Meter
+from tpembed._units import in_units
 from tpembed.checkpoint import _folder, _values, latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
 from tpembed.checkpoint._files import DTYPES
@@ -40,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     for command, run in ((inspect, _inspect), (export, _export)):
         command.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its latest one")
         command.set_defaults(run=run)
+        # A later flag could make an abbreviation ambiguous.
+        command.allow_abbrev = False
     inspect.add_argument("--tensors", action="store_true", help="list the model's tensors too")
     inspect.add_argument("--no-verify", action="store_true", help="check only that the files have the right sizes")
     export.add_argument("folder", type=Path, help="where to write")
@@ -58,7 +61,7 @@ def _inspect(args: argparse.Namespace) -> None:
     elements = sum(math.prod(fields["shape"]) for fields in tensors.values())
     dtypes = ", ".join(sorted(set(map(_dtype_name, tensors.values()))))
     replicas = len({rank["replica"] for rank in index["ranks"]})
-    size = _in_units(sum(record["bytes"] for record in reader.files.values()))
+    size = in_units(sum(record["bytes"] for record in reader.files.values()))
     summary = {
         "checkpoint": reader.folder,
         "format": f"version {reader.version}",
@@ -90,7 +93,7 @@ def _export(args: argparse.Namespace) -> None:
     _verify(reader, sorted({piece["file"] for piece in pieces}))
     with Export(Team("export", None), args.folder) as export:
         export.plan(reader, dtype, args.max_file_bytes)
-        with _Meter("writing", export.bytes) as meter:
+        with Meter("writing", export.bytes) as meter:
             export.write(meter.advance)
     print(_printable(f"exported {reader.folder} to {args.folder}"))
 
@@ -100,36 +103,8 @@ def _open(path: Path) -> Reader:
 
 
 def _verify(reader: Reader, names: Iterable[str]) -> None:
-    with _Meter("verifying", sum(reader.files[name]["bytes"] for name in names)) as meter:
+    with Meter("verifying", sum(reader.files[name]["bytes"] for name in names)) as meter:
         reader.verify(names, meter.advance)
-
-
-class _Meter:
-    """Progress on standard error: one line that changes on a terminal, and a line now and then in a log."""
-
-    def __init__(self, verb: str, total: int) -> None:
-        self._verb, self._total, self._done = verb, total, 0
-        self._on_terminal = sys.stderr.isatty()
-        self._shown_at = time.monotonic()
-
-    def __enter__(self) -> "_Meter":
-        return self
-
-    def __exit__(self, failure: object, *details: object) -> None:
-        if failure is None:
-            self._show("\n")
-        elif self._on_terminal:
-            print("\r\x1b[K", end="", file=sys.stderr)
-
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        if time.monotonic() - self._shown_at > (0.1 if self._on_terminal else 5):
-            self._show("" if self._on_terminal else "\n")
-
-    def _show(self, end: str) -> None:
-        line = f"{self._verb} {_in_units(self._total)}: {self._done / max(self._total, 1):4.0%}"
-        print("\r" * self._on_terminal + line, end=end, file=sys.stderr, flush=True)
-        self._shown_at = time.monotonic()
 
 
 class _Outline(str):
@@ -149,11 +124,6 @@ def _outline(reader: Reader, name: str) -> Any:
 
 def _dtype_name(fields: dict[str, Any]) -> str:
     return str(DTYPES[fields["dtype"]]).removeprefix("torch.")
-
-
-def _in_units(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def _shortened(text: str) -> str:

@@ -21,8 +21,9 @@ from tpembed.checkpoint._files import (
     write_json,
     write_tensors,
 )
+from tpembed.checkpoint._folder import absolute
 from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._save import Saving, absolute
+from tpembed.checkpoint._save import Saving
 from tpembed.checkpoint._team import Team
 from tpembed.distributed._state import pair_gate_up
 
@@ -54,7 +55,7 @@ def export_hf(
 
     def check() -> None:
         check_options(dtype, max_file_bytes)
-        if _model.transformers_files(_model.unwrapped(model)) is None:
+        if not _model.is_transformers_model(_model.unwrapped(model)):
             raise TypeError(f"export_hf needs a transformers model, not a {type(model).__name__}")
 
     team.agree(check)

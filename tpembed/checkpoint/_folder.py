@@ -21,6 +21,12 @@ class NewerFormatError(ValueError):
     pass
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise ValueError("path must not be empty")
+    return Path(path).absolute()
+
+
 def data_file_name(token: str, section: str, rank: int) -> str:
     return f"tpembed-{token}-{section}-{rank:05}.safetensors"
 

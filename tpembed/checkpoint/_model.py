@@ -45,8 +45,12 @@ def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> 
 
 
 def team_for(operation: str, model: nn.Module) -> Team:
-    groups = [group for mesh in _meshes(model) for group in mesh.get_all_groups()]
-    return Team(operation, all_ranks(), groups)
+    return Team(operation, all_ranks(), groups_of(model))
+
+
+def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
+    """The process groups over which the model's tensors are sharded or replicated."""
+    return [group for mesh in _meshes(model) for group in mesh.get_all_groups()]
 
 
 def first_tp_peer(model: nn.Module) -> int:
@@ -62,9 +66,14 @@ def gpu_of(model: nn.Module) -> torch.device | None:
     return next((tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda), None)
 
 
+def is_transformers_model(model: object) -> bool:
+    """By name, so that transformers need not be imported."""
+    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+
+
 def transformers_files(model: Any) -> dict[str, Any] | None:
     """The contents of a Hugging Face model's `config.json` and `generation_config.json`."""
-    if not any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
+    if not is_transformers_model(model):
         return None
     config = json.loads(model.config.to_json_string())
     config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
@@ -72,13 +81,6 @@ def transformers_files(model: Any) -> dict[str, Any] | None:
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         generation = json.loads(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
     return {"config": config, "generation_config": generation}
-
-
-def _meshes(model: nn.Module) -> list[DeviceMesh]:
-    if partitions := partitions_of(model):
-        return [partitions.mesh]
-    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
-    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))
 
 
 def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None) -> None:
@@ -90,3 +92,10 @@ def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None
         own, saved = own_files["config"].get(name), saved_files["config"].get(name)
         if None not in (own, saved) and own != saved:
             raise ValueError(f"the checkpoint is of another model: its {name} is {saved}, and the model's is {own}")
+
+
+def _meshes(model: nn.Module) -> list[DeviceMesh]:
+    if partitions := partitions_of(model):
+        return [partitions.mesh]
+    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
+    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))

@@ -46,7 +46,7 @@ def save(
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
         if keep is not None and step is None:
             raise ValueError("keep needs step, which makes path a run folder")
-        return absolute(path) if step is None else _runs.step_folder(absolute(path), step)
+        return _folder.absolute(path) if step is None else _runs.step_folder(_folder.absolute(path), step)
 
     def prune(saved: Path) -> None:
         if step is not None and keep is not None:
@@ -58,12 +58,6 @@ def save(
         _background.start(lambda: saving.write(prune))
     else:
         saving.write(prune)
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path):
-        raise ValueError("path must not be empty")
-    return Path(path).absolute()
 
 
 def _collect_partitions(team: Team, model: nn.Module, optimizer: Optimizer | None) -> Collected | None:

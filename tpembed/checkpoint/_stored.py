@@ -34,7 +34,7 @@ class Stored:
     @torch.no_grad()
     def fill(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite this rank's part of `tensor`, and return `tensor`."""
-        self._copy_to(local(tensor.detach()), shard_offsets(tensor))
+        self.copy_to(local(tensor.detach()), shard_offsets(tensor))
         return tensor
 
     def whole(self) -> torch.Tensor:
@@ -47,10 +47,11 @@ class Stored:
             return
         for first, count in row_blocks(self.shape, self.dtype):
             block = torch.empty((count, *self.shape[1:]), dtype=dtype, device="cpu")
-            self._copy_to(block, [first] + [0] * (block.ndim - 1))
+            self.copy_to(block, [first] + [0] * (block.ndim - 1))
             yield block
 
-    def _copy_to(self, target: torch.Tensor, offset: Sequence[int]) -> None:
+    def copy_to(self, target: torch.Tensor, offset: Sequence[int]) -> None:
+        """Fill `target` with the part that starts at `offset`."""
         if target.numel() == 0:
             return
         chunks = [ChunkStorageMetadata(torch.Size(at), torch.Size(entry.shape)) for at, entry in self.pieces.items()]

@@ -6,7 +6,7 @@ fp32 weights and state for its own partition only. Checkpoints store them by par
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -45,6 +45,11 @@ class Partitions:
     optimizer: Optimizer  # each group has one parameter: this replica's partition
     spans: dict[torch.Tensor, Span]
     engine: EngineState
+
+    def __reduce__(self) -> NoReturn:
+        raise NotImplementedError(
+            "a model that has a DeepSpeed engine cannot be copied or pickled; copy it before initialize or prepare"
+        )
 
     def weights(self, group: int) -> torch.Tensor:
         return self.optimizer.param_groups[group]["params"][0]

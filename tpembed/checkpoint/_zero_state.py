@@ -144,5 +144,5 @@ def _fill(first: int, part: torch.Tensor, stored: Stored, like: torch.Tensor) ->
         start, stop = max(row * width, first), min((row + count) * width, first + len(part))
         if start < stop:
             block = torch.empty((count, *shape[1:]), dtype=stored.dtype, device="cpu")
-            stored._copy_to(block, [top + row, *others])
+            stored.copy_to(block, [top + row, *others])
             part[start - first : stop - first] = block.view(-1)[start - row * width : stop - row * width]

@@ -14,8 +14,9 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._state import full_state_dict
 from tpembed.integrations import _accelerate_settings
-from tpembed.integrations._accelerate_data import SharedBatches, gather_over_replicas, samples_to_keep
-from tpembed.integrations._accelerate_optimizers import ReplicaScheduler
+from tpembed.integrations._accelerate_data import SharedBatches
+from tpembed.integrations._accelerate_metrics import gather_over_replicas, samples_to_keep
+from tpembed.integrations._accelerate_scheduler import ReplicaScheduler
 
 
 class PeerAware(accelerate.Accelerator):

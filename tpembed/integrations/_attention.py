@@ -1,5 +1,7 @@
 """Sharding a Llama-style attention module by heads, with PyTorch's own parallel styles."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,6 +12,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._random import seed_dropout
 from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.integrations._overrides import surround
 from tpembed.nn._base import check_plain
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -40,7 +43,9 @@ def shard(attention: nn.Module, layout: Layout) -> None:
     plan: dict[str, Any] = {name: RowwiseParallel() if name == "o_proj" else ColwiseParallel() for name in PROJECTIONS}
     parallelize_module(attention, layout.mesh, plan)
     for name in PROJECTIONS:
-        attention.get_submodule(name).register_load_state_dict_pre_hook(take_own_parts)
+        projection = attention.get_submodule(name)
+        projection.register_load_state_dict_pre_hook(take_own_parts)
+        surround(projection, "extra_repr", partial(_describe_shard, layout))
     # One DTensor for all three projections, so that their input gradients take one all-reduce and not three.
     replicated = {"hidden_states": Replicate()}
     prepare = PrepareModuleInput(input_kwarg_layouts=replicated, desired_input_kwarg_layouts=replicated)  # type: ignore[arg-type]
@@ -53,6 +58,10 @@ def shard(attention: nn.Module, layout: Layout) -> None:
 
 def has_dropout(attention: nn.Module) -> bool:
     return getattr(attention, "attention_dropout", 0) > 0
+
+
+def _describe_shard(layout: Layout, projection: nn.Module, extra_repr: Callable[[], str]) -> str:
+    return extra_repr() + layout.describe()
 
 
 def _norms_within_heads(attention: nn.Module) -> tuple[str, ...]:

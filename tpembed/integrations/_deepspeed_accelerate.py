@@ -9,9 +9,9 @@ from accelerate.utils import DummyScheduler
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._mesh import data_rank
-from tpembed.integrations._accelerate_optimizers import ReplicaScheduler
 from tpembed.integrations._accelerate_peers import PeerAware
 from tpembed.integrations._accelerate_private import prepared_loaders
+from tpembed.integrations._accelerate_scheduler import ReplicaScheduler
 
 
 def check_accelerator(accelerator: Any) -> None:

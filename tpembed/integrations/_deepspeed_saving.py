@@ -1,14 +1,9 @@
 """The engine's own ways to save, which know nothing of the shards. They are replaced on the instance."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
-
-from torch import nn
-from torch.distributed.tensor import DTensor
 
 from tpembed import checkpoint
 from tpembed.checkpoint._model import team_for
@@ -16,14 +11,10 @@ from tpembed.checkpoint._model import team_for
 _LATEST = "latest"
 
 
-def adapt(engine: Any, model: nn.Module) -> None:
+def adapt(engine: Any) -> None:
     engine.save_checkpoint = MethodType(_save_checkpoint, engine)
     engine.load_checkpoint = MethodType(_load_checkpoint, engine)
     engine.save_16bit_model = _refuse_16bit_model
-    for module in model.modules():
-        # Its guard against writing one rank's shards looks for DTensors among the parameters.
-        if save := vars(module).get("save_pretrained"):
-            vars(module)["save_pretrained"] = partial(_save_only_whole_tensors, save)
 
 
 def _save_checkpoint(
@@ -61,12 +52,3 @@ def _refuse_16bit_model(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
         "save_16bit_model would write one rank's shards; call tpembed.checkpoint.export_hf(path, engine) on every rank"
     )
-
-
-def _save_only_whole_tensors(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    state = kwargs.get("state_dict")
-    if state is None or any(isinstance(value, DTensor) for value in state.values()):
-        raise NotImplementedError(
-            "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
-        )
-    return save(*args, **kwargs)

@@ -47,6 +47,7 @@ class _ViewedParameters(dict[str, Any]):
 def make_plain(model: nn.Module) -> dict[torch.Tensor, nn.Parameter]:
     """Replace the model's DTensor parameters, keeping ties, and return the replacement of each."""
     replacements: dict[torch.Tensor, nn.Parameter] = {}
+    give_views = partial(_give_views, {})
     for module in model.modules():
         own: dict[str, Any] = module._parameters
         sharded = {name: value for name, value in own.items() if isinstance(value, DTensor)}
@@ -61,7 +62,7 @@ def make_plain(model: nn.Module) -> dict[torch.Tensor, nn.Parameter]:
             parameters.shardings[name] = _Sharding(
                 old.device_mesh, old.placements[0], old.shape, old.stride(), old.to_local().shape
             )
-        module.register_state_dict_post_hook(_give_views)
+        module.register_state_dict_post_hook(give_views)
     return replacements
 
 
@@ -90,14 +91,17 @@ def _plain_parameter(sharded: DTensor) -> nn.Parameter:
     return plain
 
 
-def _give_views(module: Any, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
+def _give_views(
+    last_keys: dict[torch.Tensor, str], module: Any, state_dict: dict[str, Any], prefix: str, metadata: object
+) -> None:
     for name, sharding in module._parameters.shardings.items():
-        identity = id(module._parameters.get(name))
+        key, plain = prefix + name, module._parameters.get(name)
         # Checkpoints know a tie by its keys having one object.
-        tied = next((each for each in state_dict.values() if getattr(each, "_tpembed_of", None) == identity), None)
-        view: Any = sharding.view(state_dict[prefix + name].detach()) if tied is None else tied
-        view._tpembed_of = identity
-        state_dict[prefix + name] = view
+        view: Any = state_dict.get(last_keys.get(plain, key))
+        if getattr(view, "_tpembed_of", None) != id(plain):
+            view = sharding.view(state_dict[key].detach())
+            view._tpembed_of = id(plain)
+        state_dict[key], last_keys[plain] = view, key
 
 
 @torch.no_grad()
@@ -124,4 +128,7 @@ def _take_weights(
 
 
 def _layout_of(tensor: torch.Tensor) -> object:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+    if not isinstance(tensor, DTensor):
+        return None
+    # One that was read from a file has the coordinate of the rank that saved it.
+    return tensor.device_mesh, tensor.placements, tensor.device_mesh.get_coordinate()

@@ -4,7 +4,8 @@ Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. 
 projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
 
 All use of the inside of PEFT's layers is here: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
-`get_delta_weight` and `_mixed_batch_forward`, and the `peft_config` that PEFT leaves on the model that it adapts.
+`get_delta_weight` and `_mixed_batch_forward`. So are a `PeftModel`'s `_is_prompt_learning`, and the `peft_config` that
+PEFT leaves on the model that it adapts.
 """
 
 from collections.abc import Iterator
@@ -41,6 +42,18 @@ def base_model(model: Any) -> Any:
 def check_method(config: Any) -> None:
     if config.peft_type != "LORA":
         raise NotImplementedError(f"of PEFT's methods tpembed supports only LoRA, not {type(config).__name__}")
+
+
+def learns_a_prompt(module: nn.Module) -> bool:
+    """It is known from the start of a `PeftModel`'s constructor."""
+    return vars(module).get("_is_prompt_learning", False)
+
+
+def late_adapters(model: Any) -> dict[str, Any]:
+    """The configs of the adapters that tpembed has not seen yet, by name."""
+    known = getattr(model, "_tpembed_adapters", ())
+    configs = getattr(model, "peft_config", {})
+    return {name: config for name, config in configs.items() if not any(config is each for each in known)}
 
 
 def projection_paths(parts: Parts) -> list[str]:

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
+from tpembed._units import in_units
 from tpembed.distributed._layout import local
-from tpembed.distributed._mesh import DATA_DIMS
+from tpembed.integrations._equal_copies import layers_weights, tp_shards
 
 _MOST_NAMES = 16
 
@@ -20,15 +20,15 @@ def summary(model: nn.Module) -> str:
     sizes: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     held = trainable = 0
     ranks = 1
-    for name, parameter in model.named_parameters():
-        shards = _tp_shards(parameter)
+    for (name, weight), parameter in zip(layers_weights(model), model.parameters(), strict=True):
+        shards = tp_shards(weight)
         ranks = max(ranks, shards)
-        sizes[shards > 1][_kind(name)] += parameter.numel() * parameter.element_size()
+        sizes[shards > 1][_kind(name)] += weight.numel() * weight.element_size()
         own = local(parameter.detach()).nbytes
         held += own
         trainable += own * parameter.requires_grad
     lines = [
-        f"{title} ({_amount(kinds.total())}): {_listed(kinds)}"
+        f"{title} ({in_units(kinds.total())}): {_listed(kinds)}"
         for title, kinds in ((f"Sharded over {ranks} TP ranks", sizes[True]), ("Not sharded over TP", sizes[False]))
         if kinds
     ]
@@ -36,15 +36,10 @@ def summary(model: nn.Module) -> str:
         if parts := vars(module).get("_tpembed_parts"):
             lines += [f"  {what} stays replicated, because {why}" for what, why in parts.left_alone.items()]
     whole = sum(kinds.total() for kinds in sizes.values())
-    lines.append(f"Weights on this rank: {_amount(held)} of {_amount(whole)}, {_amount(trainable)} of them trainable")
+    lines.append(
+        f"Weights on this rank: {in_units(held)} of {in_units(whole)}, {in_units(trainable)} of them trainable"
+    )
     return "\n".join(lines)
-
-
-def _tp_shards(parameter: nn.Parameter) -> int:
-    if not isinstance(parameter, DTensor) or parameter.placements[-1].is_replicate():
-        return 1
-    mesh = parameter.device_mesh
-    return 1 if (mesh.mesh_dim_names or ("tp",))[-1] in DATA_DIMS else mesh.size(-1)
 
 
 def _kind(name: str) -> str:
@@ -60,8 +55,3 @@ def _listed(kinds: Counter[str]) -> str:
     names = [name for name in kinds if not (name.endswith(".bias") and name.removesuffix(".bias") in kinds)]
     rest = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def _amount(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 10) // 10, 3)
-    return f"{size / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -11,8 +11,7 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from tpembed import checkpoint
-from tpembed.checkpoint._folder import read_manifest
-from tpembed.checkpoint._save import absolute
+from tpembed.checkpoint._folder import absolute, read_manifest
 from tpembed.distributed._layout import Layout
 from tpembed.integrations._accelerate_data import from_first_peer
 from tpembed.integrations._accelerate_state import keep_random_state

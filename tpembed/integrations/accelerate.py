@@ -14,10 +14,12 @@ import tpembed
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
 from tpembed.integrations._accelerate_guard import has_device_map
-from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config
-from tpembed.integrations._accelerate_optimizers import Replication, StepByMesh
+from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config, mesh_of
+from tpembed.integrations._accelerate_optimizers import StepByMesh
 from tpembed.integrations._accelerate_peers import PeerAware
+from tpembed.integrations._accelerate_replication import Replication
 from tpembed.integrations._batch_check import check_batches_agree
+from tpembed.integrations._equal_copies import compare_copies_at_first_call
 
 __all__ = ["Accelerator", "mesh_from_config"]
 
@@ -90,6 +92,8 @@ class Accelerator(PeerAware):
         if not evaluation_mode:
             self._replication.apply(unwrapped(model))
         check_batches_agree(unwrapped(model), self._layout)
+        if mesh_of(model) is not None:
+            compare_copies_at_first_call(unwrapped(model), self._layout)
         # Evaluation mode leaves out only DistributedDataParallel, and checks meant for transformers' own sharding.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 

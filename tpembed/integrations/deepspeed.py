@@ -18,6 +18,7 @@ from tpembed.integrations import _deepspeed_internals as _internals
 from tpembed.integrations import _deepspeed_saving as _saving
 from tpembed.integrations import _deepspeed_shards as _shards
 from tpembed.integrations._batch_check import check_batches_agree
+from tpembed.integrations._equal_copies import compare_copies_at_first_call
 
 __all__ = ["initialize", "prepare"]
 
@@ -70,8 +71,9 @@ def initialize(
     for each in (engine, model, inner):
         vars(each)[_zero.ATTRIBUTE] = partitions
     _shards.load_into_optimizer_too(model, partitions)
-    _saving.adapt(engine, model)
+    _saving.adapt(engine)
     check_batches_agree(inner, Layout.of(mesh))
+    compare_copies_at_first_call(inner, Layout.of(mesh))
     return engine, *others
 
 
