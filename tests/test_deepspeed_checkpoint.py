@@ -147,6 +147,11 @@ def refusals(folder):
         model.load_state_dict({"model.embed_tokens.weight": torch.zeros(51, 32)}, strict=False)
     with pytest.raises(NotImplementedError, match="assign=True"):
         model.load_state_dict(before, assign=True)
+    with pytest.raises(NotImplementedError, match="copy it before initialize"):
+        copy.deepcopy(model)
+    assert tpembed.summary(model).startswith("Sharded over 2 TP ranks")
+    state = model.state_dict()
+    assert state["lm_head.weight"] is state["model.embed_tokens.weight"]
     with pytest.raises(ValueError, match="only one of ranks 0 and 1 passed an optimizer"):
         checkpoint.save(folder, engine, engine.optimizer if dist.get_rank() else None)
 

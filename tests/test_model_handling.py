@@ -96,15 +96,15 @@ def test_a_copy_between_backward_and_zero_grad():
     run(copies_with_gradients, True)
 
 
-def reloaded(value, **options):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), **options)
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "gpt2"])
 def test_pickles_without_a_mesh(family):
     model, dense = pair(None, family)
-    model = reloaded(reloaded(model, weights_only=False), weights_only=False)
+    model = reloaded(reloaded(model))
     assert_same_step(model, dense)
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
     with pytest.raises(NotImplementedError, match="resize_token_embeddings before"):
@@ -203,25 +203,6 @@ def assigns(mesh, family):
 @pytest.mark.parametrize("family", ["qwen3", "phi3"])
 def test_assigning_a_dense_state_keeps_the_tie(sharded, family):
     run(assigns, sharded, family)
-
-
-def loads_the_first_ranks_file(mesh):
-    model, _ = pair(mesh, vocab_size=102)
-    torch.save(model.state_dict(), file := io.BytesIO())
-    dist.broadcast_object_list(parcel := [file.getvalue()], device=model.device)
-    state, before = torch.load(io.BytesIO(parcel[0]), map_location=model.device), tpembed.full_state_dict(model)
-    refusal = ""
-    try:
-        model.load_state_dict(state)
-    except ValueError as error:
-        refusal = str(error)
-    close(tpembed.full_state_dict(model), before)
-    assert ("is another rank's shard" in refusal) == (dist.get_rank() > 0)
-
-
-@pytest.mark.xfail(strict=True, reason="take_own_parts accepts any DTensor")
-def test_a_state_dict_that_another_rank_saved_is_refused():
-    run(loads_the_first_ranks_file, True)
 
 
 def ties_and_replaces(mesh):

@@ -87,7 +87,7 @@ def _plain_parameter(sharded: DTensor) -> nn.Parameter:
     # Without this, DeepSpeed's gradient norm counts only the first TP rank's shard.
     plain.tensor_model_parallel = True
     # And without this, `_GradientSync` takes it for a replicated weight.
-    plain._tpembed_sync = None
+    plain._tpembed_sync = True
     return plain
 
 
