@@ -46,6 +46,8 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
         if layout.size > 1:
             surround(holder, "generate", partial(_with_shared_random_state, layout))
         if is_transformers_model(holder):
+            # Of the class as it is now. FSDP's subclass would count as custom code, of which `init_weights` skips some.
+            vars(holder)["is_custom_code"] = holder.is_custom_code
             for side in ("input", "output"):
                 surround(holder, f"set_{side}_embeddings", partial(_set_only_sharded_embeddings, side))
     if layout.size > 1:
