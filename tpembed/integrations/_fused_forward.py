@@ -66,10 +66,11 @@ def fused_forward(model_class: type[nn.Module], logits: str, family: str | None)
 
 
 def _is_watched(head: nn.Module) -> bool:
-    """Whether a wrapper or a hook expects the head to give logits. FSDP's hooks take a loss as well."""
+    """Whether a wrapper or a hook expects the head to give logits. FSDP's hooks, and tpembed's, take a loss as well."""
     plain = unwrapped(head)
     if not isinstance(plain, VocabParallelLMHead) or "forward" in plain.__dict__:
         return True
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     hooks = [hook for module in (head, plain) for kind in kinds for hook in getattr(module, kind).values()]
-    return any(not getattr(hook, "__module__", "").startswith("torch.distributed.") for hook in hooks)
+    harmless = ("torch.distributed.", "tpembed.distributed.")
+    return any(not getattr(hook, "__module__", "").startswith(harmless) for hook in hooks)
