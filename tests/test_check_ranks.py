@@ -102,7 +102,6 @@ def calls_of_the_head():
     return len(forward.call_args.args)
 
 
-@pytest.mark.xfail(strict=True, reason="the whole model's forward takes the check for a hook that needs logits")
 def test_the_loss_stays_fused():
     assert run_ranks(calls_of_the_head, 2) == [3, 3]
 

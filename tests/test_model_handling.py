@@ -91,7 +91,6 @@ def copies_with_gradients(mesh):
     assert_same_step(duplicate, dense)
 
 
-@pytest.mark.xfail(strict=True, reason="up_proj's gradient is a DTensor at an offset, which PyTorch cannot copy")
 def test_a_copy_between_backward_and_zero_grad():
     run(copies_with_gradients, True)
 
@@ -142,7 +141,6 @@ def gradients_stay_equal(mesh):
         model.zero_grad()
 
 
-@pytest.mark.xfail(strict=True, reason="o_proj's bias is a replicated DTensor, which keeps its mark but not its hook")
 def test_copies_and_casts_keep_replicated_gradients_equal():
     run(gradients_stay_equal, True)
 
@@ -167,7 +165,6 @@ def infers_then_trains_with_replicas():
     infers_then_trains(seeded_mesh(tp=1, dp_shard=2)[0])
 
 
-@pytest.mark.xfail(strict=True, reason="FSDP makes its buffers in the first call, as inference tensors")
 def test_trains_after_inference_mode_under_fsdp():
     run_ranks(infers_then_trains_with_replicas, 2)
 

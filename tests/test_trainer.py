@@ -316,7 +316,6 @@ def use_a_hand_built_model():
         return repr(error)
 
 
-@pytest.mark.xfail(strict=True, reason="only parallelize sets the guard")
 def test_the_stock_accelerator_refuses_a_model_built_from_the_layers():
     for error in run_ranks(use_a_hand_built_model, 2):
         assert "use tpembed.integrations.accelerate.Accelerator" in str(error)

@@ -130,6 +130,23 @@ def _apply_fsdp(
         model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
     for module in model.modules():
         module.register_load_state_dict_pre_hook(take_own_parts)
+    _allocate_outside_inference_mode(model)
+
+
+def _allocate_outside_inference_mode(model: nn.Module) -> None:
+    """FSDP keeps the buffers of its first call, and could not train with inference tensors."""
+
+    @torch.compiler.disable
+    def before_first_call(model: nn.Module, args: object) -> None:
+        hook.remove()
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                for module in model.modules():
+                    if isinstance(module, FSDPModule):
+                        module.unshard()
+                        module.reshard()
+
+    hook = model.register_forward_pre_hook(before_first_call, prepend=True)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

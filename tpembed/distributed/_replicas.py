@@ -1,5 +1,7 @@
 """Gradients of parameters that every TP rank holds a copy of."""
 
+from collections import OrderedDict
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -9,10 +11,18 @@ from tpembed.distributed._agreement import check_models_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed._stock_guard import Refusal
 
 
 class ShardedModule(nn.Module):
     """A module whose own backward pass gives each of its parameters a complete gradient, equal on all TP ranks."""
+
+    @property
+    def hf_device_map(self) -> Refusal:
+        """Only for the stock `Accelerator` to trip over, where the layer is on a mesh in a job of several ranks."""
+        if vars(self).get("_layout", Layout()).mesh is None or not dist.is_initialized() or dist.get_world_size() == 1:
+            raise AttributeError("hf_device_map")
+        return Refusal()
 
 
 def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
@@ -49,6 +59,13 @@ def replicate_the_rest(model: nn.Module, layout: Layout) -> None:
     keep_gradients_equal(model, layout)
 
 
+class _Hooked:
+    """A parameter's mark. A copy of a DTensor has its attributes, but not its hooks."""
+
+    def __deepcopy__(self, memo: object) -> bool:
+        return False
+
+
 class _GradientSync:
     """A module's forward pre-hook. It hooks the parameters anew when FSDP, `to_empty` or a copy has replaced them."""
 
@@ -58,8 +75,12 @@ class _GradientSync:
 
     def __call__(self, module: nn.Module, args: object = None) -> None:
         for parameter in module.parameters(recurse=False):
-            if parameter.requires_grad and not hasattr(parameter, "_tpembed_sync") and _is_replicated(parameter):
-                parameter._tpembed_sync = self  # type: ignore[attr-defined]
+            if parameter.requires_grad and not getattr(parameter, "_tpembed_sync", False) and _is_replicated(parameter):
+                parameter._tpembed_sync = _Hooked()  # type: ignore[attr-defined]
+                if hooks := parameter._backward_hooks:
+                    # A cast swaps a DTensor's insides, after which its hooks are listed but run only once set again.
+                    others = {key: hook for key, hook in hooks.items() if not _is_sync_hook(hook)}
+                    parameter._backward_hooks = OrderedDict(others)
                 parameter.register_hook(self.combine)
 
     def combine(self, grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -102,6 +123,10 @@ def _hook_descendants(root: nn.Module, args: object) -> None:
     for module in root.modules():
         if sync := module.__dict__.get("_tpembed_sync"):
             sync(module)
+
+
+def _is_sync_hook(hook: object) -> bool:
+    return isinstance(getattr(hook, "__self__", None), _GradientSync)
 
 
 def _is_replicated(tensor: torch.Tensor) -> bool:

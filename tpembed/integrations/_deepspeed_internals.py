@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.checkpoint._zero import Partitions, Span
 from tpembed.distributed._mesh import DATA_DIMS, mesh_device
-from tpembed.integrations._accelerate_guard import has_device_map
+from tpembed.distributed._stock_guard import has_device_map
 
 _logger = logging.getLogger("tpembed")
 _stock_initialize = deepspeed.initialize

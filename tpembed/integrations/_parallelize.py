@@ -15,7 +15,6 @@ from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed._replicas import ShardedModule, replicate_the_rest
 from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
-from tpembed.integrations._accelerate_guard import refuse_stock_accelerator
 from tpembed.integrations._configs import config_settings
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._late_adapters import check_late_adapters
@@ -96,7 +95,6 @@ def parallelize(
     fuses_loss = parts.decoder is not None and parts.head is not None
     _model_methods.adapt(base, layout, logits if fuses_loss else None, bool(parts.attentions))
     base.register_forward_pre_hook(check_late_adapters)
-    refuse_stock_accelerator(base, layout)
     vars(base).update(_tpembed_parts=parts, _tpembed_layout=layout)
     if debug_requested():
         check_ranks(model, mesh)

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tpembed
 from tpembed.checkpoint._model import unwrapped
+from tpembed.distributed._stock_guard import has_device_map
 from tpembed.integrations import _accelerate_private, _accelerate_settings, _accelerate_state
-from tpembed.integrations._accelerate_guard import has_device_map
 from tpembed.integrations._accelerate_mesh import choose_mesh, config_of, mesh_from_config, mesh_of
 from tpembed.integrations._accelerate_optimizers import StepByMesh
 from tpembed.integrations._accelerate_peers import PeerAware

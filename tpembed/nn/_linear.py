@@ -1,6 +1,7 @@
 """The weight and bias of a sharded matrix product."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -76,6 +77,13 @@ class LinearShard(Layer):
         self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)
         if linear.bias is not None:
             self.bias = copy_parameter(linear.bias, self._bias_dim, self._layout, device, dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Gate and up get the halves of one gradient, and PyTorch cannot copy a DTensor that starts within its storage.
+        weight = self._parameters.get("weight")
+        if weight is not None and weight.grad is not None and local(weight.grad).storage_offset():
+            weight.grad = weight.grad.clone()
+        return super().__getstate__()
 
     def __str__(self) -> str:
         # PEFT's error for a layer that it cannot adapt quotes this, and has no other way to give the remedy.
