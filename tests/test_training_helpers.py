@@ -1,3 +1,4 @@
+import copy
 import io
 import math
 import pickle
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tpembed
-from support import DenseMLP, seeded_mesh, whole
+from support import DenseMLP, assert_same_gradients, own_part, seeded_mesh, whole
 from tpembed.testing import run_ranks
 
 
@@ -117,3 +118,27 @@ def divisors():
 
 def test_token_divisor_counts_each_replica_once():
     assert run_ranks(divisors, 4) == [[2, 4, 3, 0.5]] * 4
+
+
+def unsharded_layers_see_part_of_the_tokens():
+    mesh, device = seeded_mesh()
+    dense, x = DenseMLP(4, 6, True, device=device), torch.randn(6, 4, device=device)
+    module = copy.deepcopy(tpembed.sum_gradients_over_tp(tpembed.SwiGLUMLP.from_module(dense), mesh))
+    module(own_part(x)).square().sum().backward()
+    dense(x).square().sum().backward()
+    assert_same_gradients(module, dense)
+
+
+def test_our_layers_without_a_mesh_are_summed_like_any_other():
+    run_ranks(unsharded_layers_see_part_of_the_tokens, 2)
+
+
+def replicas_with_other_keys():
+    mesh, device = seeded_mesh(1)
+    first_keys, rows = torch.tensor([5, 9], device=device), torch.randn(2, 4, device=device)
+    table = tpembed.KeyedEmbedding.from_rows(first_keys + 100 * dist.get_rank(), rows + dist.get_rank())
+    assert torch.equal(tpembed.data_parallel(nn.Sequential(table), mesh)(first_keys), rows)
+
+
+def test_replicas_find_the_first_ones_keys():
+    run_ranks(replicas_with_other_keys, 2)

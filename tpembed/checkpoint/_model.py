@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._team import Team, all_ranks
 from tpembed.checkpoint._zero import partitions_of
-from tpembed.distributed._mesh import DATA_DIMS
+from tpembed.distributed._mesh import tp_dim
 
 # torch.compile and activation checkpointing put these into names.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -56,9 +56,8 @@ def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
 def first_tp_peer(model: nn.Module) -> int:
     """The lowest rank of those that share this rank's layers, and so its data."""
     for mesh in _meshes(model):
-        names = mesh.mesh_dim_names or ()
-        if "tp" in names or (mesh.ndim == 1 and not set(names) & set(DATA_DIMS)):
-            return min(dist.get_process_group_ranks(mesh.get_group("tp" if "tp" in names else 0)))
+        if (dim := tp_dim(mesh)) is not None:
+            return min(dist.get_process_group_ranks(mesh.get_group(dim)))
     return dist.get_rank() if dist.is_initialized() else 0
 
 

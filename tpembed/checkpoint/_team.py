@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tpembed.distributed._meeting import Meeting
+from tpembed.distributed._world import timeout_of
 
 # A TCPStore refuses values over 8 MiB.
 _PART_BYTES = 1 << 22
@@ -29,7 +30,7 @@ class Team:
         if group is None or self.size == 1:
             self.token = secrets.token_hex(8)
             return
-        timeout = min(map(_timeout_of, (group, *others)))
+        timeout = min(map(timeout_of, (group, *others))).total_seconds()
         self._meeting = Meeting(operation, group.get_group_store(), self.rank, self.size, timeout)
         self._store, self.token = self._meeting.store, self._meeting.token
 
@@ -106,11 +107,6 @@ class Team:
 
 def all_ranks() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_initialized() else None
-
-
-def _timeout_of(group: dist.ProcessGroup) -> float:
-    backend: Any = group._get_backend(group._device_types[0])
-    return backend.options._timeout.total_seconds()
 
 
 def _pack(message: dict[str, Any]) -> bytes:

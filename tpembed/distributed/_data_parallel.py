@@ -112,7 +112,7 @@ def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
     # With the buffers that a checkpoint would hold, such as a quantized table.
     saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
     for tensor in (*model.parameters(), *(buffer for buffer in model.buffers() if id(buffer) in saved)):
-        replicas.copy_first(local(tensor).data)
+        replicas.copy_first(local(tensor).detach())
 
 
 def _apply_fsdp(

@@ -117,7 +117,7 @@ def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]
 
 
 def _splits_sequence(module: nn.Module) -> bool:
-    return isinstance(module, ShardedModule) and getattr(vars(module).get("_layout"), "splits_sequence", False)
+    return isinstance(module, ShardedModule) and module._layout.splits_sequence
 
 
 def _capturing(ranks: Ranks) -> bool:

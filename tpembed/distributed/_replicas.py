@@ -15,12 +15,14 @@ from tpembed.distributed._stock_guard import Refusal
 
 
 class ShardedModule(nn.Module):
-    """A module whose own backward pass gives each of its parameters a complete gradient, equal on all TP ranks."""
+    """On a mesh, its own backward pass gives each of its parameters a complete gradient, equal on all TP ranks."""
+
+    _layout = Layout()
 
     @property
     def hf_device_map(self) -> Refusal:
         """Only for the stock `Accelerator` to trip over, where the layer is on a mesh in a job of several ranks."""
-        if vars(self).get("_layout", Layout()).mesh is None or not dist.is_initialized() or dist.get_world_size() == 1:
+        if self._layout.mesh is None or not dist.is_initialized() or dist.get_world_size() == 1:
             raise AttributeError("hf_device_map")
         return Refusal()
 
@@ -29,7 +31,7 @@ def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
     """Sum, over the TP ranks, the gradients of the replicated parameters of `module` and its submodules.
 
     For parameters that see only this rank's part of the work, such as a norm's under sequence parallelism. Sharded
-    parameters and tpembed's own layers are left alone, and marking twice sums once. Call it on every rank.
+    parameters and tpembed's layers on a mesh are left alone, and marking twice sums once. Call it on every rank.
     Returns `module`.
     """
     layout = Layout.of(mesh)
@@ -105,17 +107,23 @@ class _GradientSync:
 def _install(root: nn.Module, layout: Layout, summing: bool) -> None:
     if layout.size == 1:
         return
+    # A parameter may be used by a parent, without a call to the module that holds it.
+    from_root = summing
     for module in root.modules():
-        if isinstance(module, ShardedModule) or next(module.parameters(recurse=False), None) is None:
+        on_a_mesh = isinstance(module, ShardedModule) and module._layout.mesh is not None
+        if on_a_mesh or next(module.parameters(recurse=False), None) is None:
             continue
         sync = module.__dict__.get("_tpembed_sync")
         if sync is None:
             sync = module.__dict__["_tpembed_sync"] = _GradientSync(layout, summing)
-            module.register_forward_pre_hook(sync)
+            if isinstance(module, ShardedModule):
+                # The fused MLP refuses hooks on its projections.
+                from_root = True
+            else:
+                module.register_forward_pre_hook(sync)
         sync.summing |= summing
         sync(module)
-    if summing:
-        # A parameter may be used by a parent, without a call to the module that holds it.
+    if from_root:
         root.register_forward_pre_hook(_hook_descendants)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, local
-from tpembed.distributed._mesh import DATA_DIMS
+from tpembed.distributed._mesh import tp_dim
 from tpembed.distributed._replicas import keep_gradients_equal
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._lora import late_adapters
@@ -49,10 +49,9 @@ def layers_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def tp_shards(weight: torch.Tensor) -> int:
-    if not isinstance(weight, DTensor) or weight.placements[-1].is_replicate():
+    if not isinstance(weight, DTensor) or (dim := tp_dim(weight.device_mesh)) is None:
         return 1
-    mesh = weight.device_mesh
-    return 1 if (mesh.mesh_dim_names or ("tp",))[-1] in DATA_DIMS else mesh.size(-1)
+    return 1 if weight.placements[dim].is_replicate() else weight.device_mesh.size(dim)
 
 
 def _compare_once(model: Any, args: object) -> None:
