@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Container
 
 import torch
 from torch import nn
@@ -32,11 +33,12 @@ def check_models_agree(subject: str, model: nn.Module, ranks: Ranks) -> None:
         settings.update(model_settings(model))
 
 
-def model_settings(model: nn.Module) -> dict[str, object]:
-    """All that ranks must have in common of a model, other than its values."""
+def model_settings(model: nn.Module, buffers: Container[int] | None = None) -> dict[str, object]:
+    """All that ranks must have in common of a model, other than its values. `buffers` picks buffers by their ids."""
     settings: dict[str, object] = {}
     first_names: dict[int, str] = {}
-    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+    counted = [it for it in model.named_buffers(remove_duplicate=False) if buffers is None or id(it[1]) in buffers]
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *counted):
         first_name = first_names.setdefault(id(tensor), name)
         settings[name] = _describe_tensor(tensor) if name == first_name else f"tied to {first_name}"
     for path, module in model.named_modules():

@@ -50,7 +50,7 @@ def data_parallel(
         if needs_fsdp:
             _check_fsdp_can_take(model)
         settings.update(param_dtype=param_dtype, reduce_dtype=reduce_dtype, TPEMBED_DEBUG=debug_requested())
-        settings.update(model_settings(model))
+        settings.update(model_settings(model, set(map(id, _saved_buffers(model)))))
     if needs_fsdp:
         _copy_first_replica(model, mesh)
         _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
@@ -109,10 +109,17 @@ def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
         if join_replicas := getattr(module, "_join_replicas", None):
             join_replicas(mesh)
     replicas = Ranks.replicas(mesh)
-    # With the buffers that a checkpoint would hold, such as a quantized table.
-    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    for tensor in (*model.parameters(), *(buffer for buffer in model.buffers() if id(buffer) in saved)):
+    for tensor in (*model.parameters(), *_saved_buffers(model)):
+        if replicas.groups and 0 in tensor.stride():
+            # An expanded tensor cannot be written to.
+            tensor.data = tensor.contiguous()
         replicas.copy_first(local(tensor).detach())
+
+
+def _saved_buffers(model: nn.Module) -> list[torch.Tensor]:
+    """The dense buffers that a checkpoint would hold, such as a quantized table."""
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return [buffer for buffer in model.buffers() if id(buffer) in saved and buffer.layout == torch.strided]
 
 
 def _apply_fsdp(

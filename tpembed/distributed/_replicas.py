@@ -1,7 +1,5 @@
 """Gradients of parameters that every TP rank holds a copy of."""
 
-from collections import OrderedDict
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -81,8 +79,10 @@ class _GradientSync:
                 parameter._tpembed_sync = _Hooked()  # type: ignore[attr-defined]
                 if hooks := parameter._backward_hooks:
                     # A cast swaps a DTensor's insides, after which its hooks are listed but run only once set again.
-                    others = {key: hook for key, hook in hooks.items() if not _is_sync_hook(hook)}
-                    parameter._backward_hooks = OrderedDict(others)
+                    # The dict stays the same one, since the hooks' handles refer to it.
+                    for key in [key for key, hook in hooks.items() if _is_sync_hook(hook)]:
+                        del hooks[key]
+                    parameter._backward_hooks = hooks
                 parameter.register_hook(self.combine)
 
     def combine(self, grad: torch.Tensor | None) -> torch.Tensor | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 # Where and by what a model was loaded, which may differ between hosts.
 _IGNORED_ENDINGS = ("name_or_path", "_version", "_commit_hash", "_from_model_config", "revision")
+# What `save_pretrained` sets on the rank that calls it. The weights' own dtypes and classes are compared.
+_SET_BY_SAVING = ("config.architectures", "config.dtype")
 
 
 def config_settings(model: Any) -> dict[str, object]:
@@ -26,5 +28,5 @@ def _flattened(name: str, value: object) -> Iterator[tuple[str, object]]:
     elif isinstance(value, list) and name.startswith("peft_config."):
         # PEFT makes its lists from sets, whose order differs between processes.
         yield name, sorted(value, key=str)
-    elif not name.endswith(_IGNORED_ENDINGS):
+    elif not name.endswith(_IGNORED_ENDINGS) and name not in _SET_BY_SAVING:
         yield name, value

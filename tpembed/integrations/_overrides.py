@@ -37,7 +37,11 @@ class _Method:
     """Pickle would store a bound method as its name alone, and find the class's own on loading."""
 
     def __init__(self, method: MethodType) -> None:
-        self._method = method
+        self._method = self.__wrapped__ = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """For `copy.copy`, which takes the state as it is."""
+        return self._method(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> MethodType:
         return copy.deepcopy(self._method, memo)

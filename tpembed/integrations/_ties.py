@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._layout import local, sharded_over
 from tpembed.distributed._parameters import shard_like
 
 
@@ -18,7 +20,15 @@ def keep_ties_on_assignment(model: Any, state_dict: dict[str, Any], prefix: str,
     weight, (value, twin) = model.get_submodule(parts.head).weight, map(state_dict.get, keys)
     if not isinstance(value, torch.Tensor) or not isinstance(twin, torch.Tensor) or value.shape != weight.shape:
         return
-    if value is twin or (value.device == twin.device and (value.is_meta or torch.equal(value, twin))):
+    if value is twin or (value.device == twin.device and (value.is_meta or _equal(value, twin))):
         if isinstance(weight, DTensor) and not isinstance(value, DTensor):
             value = shard_like(value, weight)
         state_dict.update(dict.fromkeys(keys, nn.Parameter(value.detach(), weight.requires_grad)))
+
+
+def _equal(value: torch.Tensor, twin: torch.Tensor) -> bool:
+    """On DTensors, `torch.equal` would wait for every rank of the job."""
+    same = torch.tensor(int(torch.equal(local(value), local(twin))), device=value.device)
+    for group in sharded_over(value):
+        dist.all_reduce(same, dist.ReduceOp.MIN, group=group)
+    return bool(same)
