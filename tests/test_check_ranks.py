@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import re
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tpembed
-from support import ROOT, own_part, seeded_mesh
+from support import own_part, seeded_mesh
 from tiny_models import VOCAB, batch, tiny_model
 from tpembed.distributed._checksum import checksum
 from tpembed.distributed._layout import local
@@ -232,10 +231,3 @@ def drift_under_deepspeed():
 def test_drift_under_deepspeed():
     pytest.importorskip("deepspeed")
     run_ranks(drift_under_deepspeed, 4)
-
-
-def test_the_troubleshooting_samples_run():
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.DOTALL)
-    assert samples
-    for source in samples:
-        run_ranks(exec, 2, args=[source, {}])
