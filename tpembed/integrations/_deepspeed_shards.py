@@ -1,7 +1,7 @@
 """Plain parameters for DeepSpeed, which takes no DTensors, behind the DTensors that everything else expects.
 
 `parameters()` gives the plain ones. `module.weight` and `state_dict()` give DTensors that are views of them, so no
-layer needs to know, and a shard is never saved as if it were the whole. All use of `nn.Module._parameters` is here.
+layer needs to know, and a shard is never saved as if it were the whole. Only this file replaces `_parameters`.
 """
 
 import math

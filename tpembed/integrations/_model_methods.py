@@ -1,7 +1,7 @@
 """The methods of a model that sharding changes.
 
-All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized`, `_require_grads_hooks` and
-the name of the hook that the last one lists.
+They use transformers' private `_init_weights`, `_is_hf_initialized` and `_require_grads_hooks`, and the name of the
+hook that the last one lists.
 """
 
 from collections.abc import Callable, Iterator

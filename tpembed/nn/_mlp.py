@@ -21,12 +21,12 @@ from tpembed.ops._swiglu import ACTIVATIONS, check_activation
 class SwiGLUMLP(ShardedModule):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one operation, with one all-reduce each way.
 
-    For the backward pass it keeps its input and the two pre-activations.
+    For the backward pass it keeps its input, and two values for each token and intermediate feature.
 
     Args:
         activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
         sequence_parallel: Input and output are this rank's part of dimension -2.
-        recompute: Keep only the input, and compute the pre-activations again in the backward pass.
+        recompute: Keep only the input, and compute those values again in the backward pass.
         fp8: Run every matrix product in fp8. Scales follow from each call's own tensors, so there is no state.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
