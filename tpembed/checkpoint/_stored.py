@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor, Shard
 
 from tpembed.checkpoint._files import Entry, row_blocks
-from tpembed.distributed._layout import local
+from tpembed.distributed._layout import local, wrap_like
 from tpembed.distributed._parameters import shard_offsets
 
 
@@ -96,6 +96,4 @@ def check_layout(name: str, tensor: torch.Tensor) -> None:
 
 def empty_like(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     shard = torch.empty_like(local(tensor.detach()), dtype=dtype, device=device)
-    if not isinstance(tensor, DTensor):
-        return shard
-    return DTensor.from_local(shard, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    return wrap_like(shard, tensor) if isinstance(tensor, DTensor) else shard

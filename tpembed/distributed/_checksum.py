@@ -19,3 +19,7 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
         places = torch.arange(first + 1, first + 1 + len(block), device=tensor.device)
         total += ((block + 1) * (places * places * 2654435761 % 2147483647 | 1)).sum()
     return total
+
+
+def describe_checksum(tensor: torch.Tensor) -> str:
+    return f"checksum {int(checksum(tensor)) % 2**64:x}"

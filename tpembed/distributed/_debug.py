@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from tpembed.distributed._agreement import check_models_agree
-from tpembed.distributed._checksum import checksum
+from tpembed.distributed._checksum import describe_checksum
 from tpembed.distributed._comparison import disagreement, ranks_agree
 from tpembed.distributed._layout import MeshLike, local, sharded_over
 from tpembed.distributed._ranks import Ranks
@@ -178,5 +178,5 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 @torch.no_grad()
 def _describe_values(tensor: torch.Tensor) -> str:
     values = local(tensor)
-    summed = "no values" if values.is_meta else f"checksum {int(checksum(values.to_dense())) % 2**64:x}"
+    summed = "no values" if values.is_meta else describe_checksum(values.to_dense())
     return f"{tensor.dtype} {list(tensor.shape)} with {summed}"

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tpembed.distributed._collectives import stack_ranks
 from tpembed.distributed._layout import MeshLike
+from tpembed.distributed._mesh import root_mesh
 from tpembed.distributed._ranks import Ranks
 
 
@@ -21,7 +22,7 @@ class Replicas:
     @classmethod
     def of(cls, mesh: MeshLike) -> "Replicas":
         # `mesh["tp"]` has replicas too.
-        return cls(mesh._get_root_mesh() if isinstance(mesh, DeviceMesh) else None)
+        return cls(root_mesh(mesh) if isinstance(mesh, DeviceMesh) else None)
 
     def __deepcopy__(self, memo: object) -> "Replicas":
         return self

@@ -97,6 +97,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def wrap_like(shard: torch.Tensor, like: DTensor) -> DTensor:
+    """This rank's `shard` as a DTensor with the shape and layout of `like`."""
+    return DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
 def sharded_over(tensor: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
     """The groups whose ranks each hold another part of the tensor."""
     if not isinstance(tensor, DTensor):

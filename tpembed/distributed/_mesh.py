@@ -89,6 +89,11 @@ def tp_dim(mesh: DeviceMesh) -> int | None:
     return others[0] if len(others) == 1 else None
 
 
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one is a slice of, or else itself."""
+    return mesh._get_root_mesh()
+
+
 def mesh_device(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())

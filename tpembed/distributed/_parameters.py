@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._layout import Layout, local, wrap_like
 from tpembed.distributed._ranks import Ranks
 
 # Part of what a seed means: changing it changes every layer's initial weights.
@@ -109,8 +109,7 @@ def shard_like(full: torch.Tensor, like: DTensor) -> DTensor:
     part = full.detach()
     for dim, (start, length) in enumerate(zip(shard_offsets(like), like.to_local().shape, strict=True)):
         part = part.narrow(dim, start, length)
-    part = part.clone(memory_format=torch.contiguous_format)
-    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return wrap_like(part.clone(memory_format=torch.contiguous_format), like)
 
 
 def take_own_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:

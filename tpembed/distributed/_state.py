@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._layout import wrap_like
 from tpembed.distributed._ranks import sendable
 
 GATE, UP, GATE_UP = "gate_proj.weight", "up_proj.weight", "gate_up_proj.weight"
@@ -53,6 +54,4 @@ def pair_gate_up(state: dict[str, Any]) -> dict[str, list[Any]]:
 def _whole(tensor: DTensor) -> torch.Tensor:
     if tensor.dtype != torch.int16:
         return tensor.full_tensor()
-    bits = sendable(tensor.to_local())
-    parts = DTensor.from_local(bits, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
-    return parts.full_tensor().view(tensor.dtype)
+    return wrap_like(sendable(tensor.to_local()), tensor).full_tensor().view(tensor.dtype)

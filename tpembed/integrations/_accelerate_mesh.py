@@ -10,8 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._mesh import DATA_DIMS, init_mesh
-from tpembed.integrations._accelerate_private import root_mesh
+from tpembed.distributed._mesh import DATA_DIMS, init_mesh, root_mesh
 
 _DIMS = (*DATA_DIMS, "tp")
 

@@ -11,7 +11,8 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._collectives import stack_ranks
-from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+from tpembed.distributed._mesh import mesh_device
+from tpembed.distributed._ranks import Ranks
 
 
 def samples_to_keep(state: GradientState) -> int | None:
@@ -29,7 +30,7 @@ def samples_to_keep(state: GradientState) -> int | None:
 
 def gather_over_replicas(data: Any, mesh: DeviceMesh, as_objects: bool, keep: int | None) -> Any:
     """The replicas' tensors joined along their first dimension, or their lists joined, cut to `keep` items."""
-    groups = [mesh.get_group(dim) for dim in reversed(DATA_DIMS) if mesh[dim].size() > 1]
+    groups = Ranks.replicas(mesh).groups
     leaves: list[Any] = []
     recursively_apply(leaves.append, data, test_type=_is_leaf)
     if as_objects or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):

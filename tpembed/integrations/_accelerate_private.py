@@ -1,7 +1,6 @@
-"""Every private name of other packages that the Accelerate integration uses.
+"""Every private name of Accelerate that the integration uses.
 
-They are Accelerate's `_models`, `_optimizers`, `_dataloaders`, `_is_accelerate_prepared` and `_original_forward`, and
-PyTorch's `DeviceMesh._get_root_mesh`.
+They are `_models`, `_optimizers`, `_dataloaders`, `_is_accelerate_prepared` and `_original_forward`.
 """
 
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 
 def prepared_models(accelerator: Any) -> list[nn.Module]:
@@ -38,7 +36,3 @@ def mark_prepared(optimizer: Any) -> None:
 def remove_autocast(model: nn.Module) -> None:
     if forward := vars(model).pop("_original_forward", None):
         model.forward = forward
-
-
-def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    return mesh._get_root_mesh()

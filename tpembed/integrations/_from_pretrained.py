@@ -16,7 +16,7 @@ from tpembed.checkpoint._files import read_header
 from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._stored import Stored, empty_like
 from tpembed.checkpoint._team import Team
-from tpembed.distributed._checksum import checksum
+from tpembed.distributed._checksum import describe_checksum
 from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._ranks import Ranks
@@ -109,7 +109,7 @@ def _sample(tensor: Stored) -> str:
         shape[0], offset[0] = min(shape[0], 1), shape[0] // 2
     values = torch.empty(shape, dtype=tensor.dtype, device="cpu")
     entry.copy_to(values, offset)
-    return f"{tensor.dtype} {list(tensor.shape)} with checksum {int(checksum(values)) % 2**64:x}"
+    return f"{tensor.dtype} {list(tensor.shape)} with {describe_checksum(values)}"
 
 
 def _main_dtype(stored: dict[str, Stored]) -> torch.dtype:

@@ -8,8 +8,7 @@ from torch import nn
 from tpembed.integrations._families import is_stock
 from tpembed.nn import VocabParallelEmbedding
 from tpembed.nn._base import check_unmodified
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from tpembed.ops._checks import FLOAT_DTYPES
 
 
 class ScaledEmbedding(VocabParallelEmbedding):
@@ -24,7 +23,7 @@ class ScaledEmbedding(VocabParallelEmbedding):
 
     @scale.setter
     def scale(self, value: float | None) -> None:
-        self._scales = {dtype: torch.tensor(value, dtype=dtype, device="cpu").item() for dtype in _DTYPES}
+        self._scales = {dtype: torch.tensor(value, dtype=dtype, device="cpu").item() for dtype in FLOAT_DTYPES}
 
 
 def is_scaled(embedding: nn.Module) -> bool:
