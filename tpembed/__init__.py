@@ -5,7 +5,7 @@ from tpembed.distributed._data_parallel import data_parallel, no_sync, token_div
 from tpembed.distributed._debug import check_ranks
 from tpembed.distributed._gradients import clip_grad_norm_, param_groups
 from tpembed.distributed._mesh import data_rank, init_mesh
-from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.distributed._replicated import sum_gradients_over_tp
 from tpembed.distributed._scaler import GradScaler
 from tpembed.distributed._state import full_state_dict
 from tpembed.integrations._from_pretrained import from_pretrained

@@ -15,7 +15,7 @@ from tpembed.distributed._checksum import describe_checksum
 from tpembed.distributed._comparison import disagreement, ranks_agree
 from tpembed.distributed._layout import MeshLike, local, sharded_over
 from tpembed.distributed._ranks import Ranks
-from tpembed.distributed._replicas import ShardedModule
+from tpembed.distributed._sharded_module import ShardedModule
 
 _RAGGED_BUFFERS = ("batch_metadata", "seq_metadata", "tokens_to_seq")
 _HOOKS = "_tpembed_rank_checks"

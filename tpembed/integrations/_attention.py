@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._random import seed_dropout
-from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.distributed._replicated import sum_gradients_over_tp
 from tpembed.integrations._overrides import surround
 from tpembed.nn._base import check_plain
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._mesh import tp_dim
-from tpembed.distributed._replicas import keep_gradients_equal
+from tpembed.distributed._replicated import keep_gradients_equal
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._lora import late_adapters
 

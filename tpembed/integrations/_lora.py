@@ -22,7 +22,7 @@ from tpembed.distributed._collectives import LeaveShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._random import seed_dropout
-from tpembed.distributed._replicas import sum_gradients_over_tp
+from tpembed.distributed._replicated import sum_gradients_over_tp
 from tpembed.integrations import _attention
 from tpembed.integrations._parts import Parts
 from tpembed.nn._linear import LinearShard

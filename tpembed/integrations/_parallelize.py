@@ -13,7 +13,8 @@ from tpembed.distributed._comparison import ranks_agree
 from tpembed.distributed._debug import check_ranks, debug_requested
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
-from tpembed.distributed._replicas import ShardedModule, replicate_the_rest
+from tpembed.distributed._replicated import replicate_the_rest
+from tpembed.distributed._sharded_module import ShardedModule
 from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
 from tpembed.integrations._configs import config_settings
 from tpembed.integrations._dropout import seed_replicated_dropout

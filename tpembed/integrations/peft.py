@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from tpembed.distributed._replicas import replicate_the_rest
+from tpembed.distributed._replicated import replicate_the_rest
 from tpembed.integrations import _lora, _model_methods
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._phi3 import SplitMLP

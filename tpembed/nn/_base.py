@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
-from tpembed.distributed._replicas import ShardedModule
+from tpembed.distributed._sharded_module import ShardedModule
 
 Device = torch.device | str | int | None
 

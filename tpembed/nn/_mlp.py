@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.distributed._replicas import ShardedModule
+from tpembed.distributed._sharded_module import ShardedModule
 from tpembed.nn._base import Device, check_sizes, check_unmodified, watch_parameters
 from tpembed.nn._linear import LinearShard
 from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation

@@ -1,4 +1,4 @@
-"""Gradients of parameters that every TP rank holds a copy of."""
+"""Keeping equal the parameters that every TP rank holds a copy of."""
 
 from collections import OrderedDict
 
@@ -11,20 +11,7 @@ from tpembed.distributed._agreement import check_models_agree
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._ranks import Ranks
-from tpembed.distributed._stock_guard import Refusal
-
-
-class ShardedModule(nn.Module):
-    """On a mesh, its own backward pass gives each of its parameters a complete gradient, equal on all TP ranks."""
-
-    _layout = Layout()
-
-    @property
-    def hf_device_map(self) -> Refusal:
-        """Only for the stock `Accelerator` to trip over, where the layer is on a mesh in a job of several ranks."""
-        if self._layout.mesh is None or not dist.is_initialized() or dist.get_world_size() == 1:
-            raise AttributeError("hf_device_map")
-        return Refusal()
+from tpembed.distributed._sharded_module import ShardedModule
 
 
 def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
