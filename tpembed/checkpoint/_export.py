@@ -25,7 +25,7 @@ from tpembed.checkpoint._folder import absolute
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._save import Saving
 from tpembed.checkpoint._team import Team
-from tpembed.distributed._state import pair_gate_up
+from tpembed.distributed._gate_up import pair_gate_up
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_FILE_BYTES = 5_000_000_000

@@ -7,10 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._gate_up import with_gate_up_joined
 from tpembed.distributed._layout import wrap_like
 from tpembed.distributed._ranks import sendable
-
-GATE, UP, GATE_UP = "gate_proj.weight", "up_proj.weight", "gate_up_proj.weight"
 
 
 @torch.no_grad()
@@ -30,25 +29,6 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
             value = gathered[id(value)]
         state[key] = value
     return with_gate_up_joined(state, model) if keep else {}
-
-
-def with_gate_up_joined(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Whole tensors by the unsharded model's keys, where `parallelize` has split one matrix into gate and up."""
-    if not any(getattr(module, "_splits_gate_up", False) for module in model.modules()):
-        return state
-    return {key: torch.cat(parts) if len(parts) > 1 else parts[0] for key, parts in pair_gate_up(state).items()}
-
-
-def pair_gate_up(state: dict[str, Any]) -> dict[str, list[Any]]:
-    """Each value alone, but gate and up together under the key of the matrix that they are the halves of."""
-    paired = {}
-    for key, value in state.items():
-        if key.endswith(f".{GATE}"):
-            prefix = key.removesuffix(GATE)
-            paired[prefix + GATE_UP] = [value, state[prefix + UP]]
-        elif not key.endswith(f".{UP}"):
-            paired[key] = [value]
-    return paired
 
 
 def _whole(tensor: DTensor) -> torch.Tensor:

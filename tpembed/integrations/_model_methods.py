@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._model import is_transformers_model
+from tpembed.distributed._gate_up import with_gate_up_joined
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import share_random_state
 from tpembed.distributed._sharded_module import ShardedModule
-from tpembed.distributed._state import with_gate_up_joined
 from tpembed.integrations import _initialization
 from tpembed.integrations._equal_copies import compare_copies_at_first_call
 from tpembed.integrations._families import family_of
