@@ -1,7 +1,7 @@
 """The methods of a model that sharding changes.
 
-All use of transformers' private names is here: `_init_weights`, `_is_hf_initialized`, `_require_grads_hooks` and
-the name of the hook that the last one lists.
+They use transformers' private `_init_weights`, `_is_hf_initialized` and `_require_grads_hooks`, and the name of the
+hook that the last one lists.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._model import is_transformers_model
+from tpembed.distributed._gate_up import with_gate_up_joined
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import share_random_state
-from tpembed.distributed._replicas import ShardedModule
-from tpembed.distributed._state import with_gate_up_joined
+from tpembed.distributed._sharded_module import ShardedModule
 from tpembed.integrations import _initialization
 from tpembed.integrations._equal_copies import compare_copies_at_first_call
 from tpembed.integrations._families import family_of
