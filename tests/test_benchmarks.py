@@ -309,6 +309,8 @@ def all_reduced_bytes(shape, tokens):
 
     model = tpembed.parallelize(shape.build(CPU, torch.bfloat16), tpembed.init_mesh())
     ids = torch.arange(tokens)[None]
+    # The first call also compares the replicated weights.
+    model(input_ids=ids)
     with Counting():
         model(input_ids=ids, labels=ids).loss.backward()
     return sum(sizes)

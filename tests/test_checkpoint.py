@@ -222,6 +222,8 @@ def test_a_failed_write_reaches_every_caller_and_keeps_the_old_checkpoint(tmp_pa
 
 def saves_alone(path):
     mesh = tpembed.init_mesh()
+    # PyTorch then gives the next table of this shape the same mesh.
+    tpembed.VocabParallelEmbedding(VOCAB, 4, mesh=mesh)
     barrier()
     impatient = tpembed.VocabParallelEmbedding(VOCAB, 4, mesh=tpembed.init_mesh(timeout=3))
     if dist.get_rank() == 0:

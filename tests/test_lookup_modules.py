@@ -149,20 +149,16 @@ def test_pickling_without_a_mesh(kind, device):
     a_copy_is_independent(partial(kind, device), lambda module: pickle.loads(pickle.dumps(module)))
 
 
-def pickles_or_says_why_not():
+def pickling_is_refused():
     mesh, device = seeded_mesh()
     for kind in CASES:
         case = kind(device, mesh)
-        try:
-            loaded = saved_and_loaded(case.module())
-        except TypeError as error:
-            assert "on a mesh cannot be pickled" in str(error)
-        else:
-            case.check(loaded)
+        with pytest.raises(TypeError, match="on a mesh cannot be pickled"):
+            saved_and_loaded(case.module())
 
 
 def test_pickling_on_a_mesh():
-    run_ranks(pickles_or_says_why_not, 2)
+    run_ranks(pickling_is_refused, 2)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])

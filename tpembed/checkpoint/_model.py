@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from tpembed.checkpoint._team import Team, all_ranks
 from tpembed.checkpoint._zero import partitions_of
 from tpembed.distributed._mesh import tp_dim
+from tpembed.distributed._sharded_module import ShardedModule
 
 # torch.compile and activation checkpointing put these into names.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -50,7 +51,10 @@ def team_for(operation: str, model: nn.Module) -> Team:
 
 def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
     """The process groups over which the model's tensors are sharded or replicated."""
-    return [group for mesh in _meshes(model) for group in mesh.get_all_groups()]
+    # A DTensor may hold an earlier, equal mesh from PyTorch's caches, whose groups have another timeout.
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    own = [each._layout.group for each in layers if isinstance(each, ShardedModule) and each._layout.mesh is not None]
+    return list(dict.fromkeys([*(group for mesh in _meshes(model) for group in mesh.get_all_groups()), *own]))
 
 
 def first_tp_peer(model: nn.Module) -> int:

@@ -50,6 +50,8 @@ def model_settings(model: nn.Module, buffers: Container[int] | None = None) -> d
 
 def _describe_tensor(tensor: torch.Tensor) -> str:
     """As in `frozen torch.float32 [3, 4] on the meta device`."""
+    if nn.parameter.is_lazy(tensor):
+        return "not initialised yet"
     frozen = "frozen " if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
     placements = f" as {', '.join(map(repr, tensor.placements))}" if isinstance(tensor, DTensor) else ""
     place = " on the meta device" if tensor.is_meta else ""

@@ -74,7 +74,7 @@ class _LayerCheck:
 
     @torch.compiler.disable
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not _capturing(self._peers):
+        if not self._peers.capturing():
             inputs = _describe_inputs(layer, args, kwargs, floats_differ=_splits_sequence(layer))
             if problem := disagreement(self._subject, inputs, self._peers.exchange):
                 raise problem
@@ -86,7 +86,7 @@ class _ModelCheck:
 
     @torch.compiler.disable
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if _capturing(self._everyone):
+        if self._everyone.capturing():
             return
         # The mode decides which ranks take part below, since a replica may evaluate on its own.
         mode = {"training": model.training, "torch.is_grad_enabled()": torch.is_grad_enabled()}
@@ -118,11 +118,6 @@ def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]
 
 def _splits_sequence(module: nn.Module) -> bool:
     return isinstance(module, ShardedModule) and module._layout.splits_sequence
-
-
-def _capturing(ranks: Ranks) -> bool:
-    """A CUDA graph cannot hold a wait by the host."""
-    return ranks.device is not None and ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _describe_inputs(

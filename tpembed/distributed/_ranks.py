@@ -47,6 +47,10 @@ class Ranks:
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
+    def capturing(self) -> bool:
+        """Whether a CUDA graph is being captured, which cannot hold a wait by the host."""
+        return self.device is not None and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     @torch.no_grad()
     def copy_first(self, tensor: torch.Tensor) -> None:
         """Overwrite a plain tensor, on any device, with the first rank's."""

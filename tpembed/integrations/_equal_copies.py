@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from tpembed.distributed._collectives import from_first_rank
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._mesh import tp_dim
+from tpembed.distributed._ranks import Ranks
 from tpembed.distributed._replicated import keep_gradients_equal
 from tpembed.integrations._dropout import seed_replicated_dropout
 from tpembed.integrations._lora import late_adapters
@@ -56,8 +57,10 @@ def tp_shards(weight: torch.Tensor) -> int:
 
 def _compare_once(model: Any, args: object) -> None:
     layout = getattr(model, _UNCHECKED)
+    if layout is None or torch.compiler.is_compiling() or Ranks.tp_peers(layout).capturing():
+        return
     # The hook for late adapters compares too, and knows a better remedy.
-    if layout is None or torch.compiler.is_compiling() or ("_tpembed_parts" in vars(model) and late_adapters(model)):
+    if "_tpembed_parts" in vars(model) and late_adapters(model):
         return
     if name := unequal_copy(model, layout):
         raise ValueError(

@@ -1,1 +1,1 @@
-"""One operation a file. The public names are in `tpembed.functional`."""
+"""Each operation's checks, autograd and steps. The public names are in `tpembed.functional`."""

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
@@ -40,7 +40,7 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
                 _refuse_tangents(name, args)
             for argument in args:
                 # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
-                if isinstance(argument, torch.Tensor) and (type(argument) not in _PLAIN_TYPES or argument.is_meta):
+                if isinstance(argument, torch.Tensor) and (type(argument) not in PLAIN_TYPES or argument.is_meta):
                     return registered(*args)
             return function(*args)
 

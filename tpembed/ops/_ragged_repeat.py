@@ -9,13 +9,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops._ragged_batch import RaggedBatch
 from tpembed.ops._ragged_updates import running_node
 
 # The first row of the shard, the size of the vocabulary, the position offset, and whether ids are checked.
 Settings = tuple[int, int, int, bool]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+
 _repeaters: dict[tuple[object, ...], tuple[Callable[..., bool], int]] = {}
 
 
@@ -41,9 +42,9 @@ def repeat(
     ids: Tensor, batch: RaggedBatch, shard: Tensor, positions: Tensor | None, out: Tensor | None, settings: Settings
 ) -> Tensor | None:
     """This rank's rows, if the short way is open."""
-    if type(ids) is not Tensor or type(batch) is not RaggedBatch or type(shard) not in _PLAIN:
+    if type(ids) is not Tensor or type(batch) is not RaggedBatch or type(shard) not in PLAIN_TYPES:
         return None
-    if (positions is not None and type(positions) not in _PLAIN) or running_node() is not None:
+    if (positions is not None and type(positions) not in PLAIN_TYPES) or running_node() is not None:
         return None
     counts, sequences, token_sequence = batch._buffers
     known = _repeaters.get(_signature(ids, counts, shard, positions, settings))
