@@ -11,7 +11,7 @@ from support import ACTIVATIONS
 from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
 
 MODULES = tuple(
-    f"tpembed.ops._{name}" for name in ("embedding", "accumulating", "fp8", "loss", "logit", "mlp", "swiglu")
+    f"tpembed.ops._{name}" for name in ("embedding", "rows", "accumulating", "fp8", "loss", "logit", "mlp", "swiglu")
 )
 
 

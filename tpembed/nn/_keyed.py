@@ -13,8 +13,7 @@ from tpembed.nn._base import Device, check_sizes, device_for_copy
 from tpembed.nn._keyed_table import KeyedTable
 from tpembed.nn._tables import check_sources_agree, copy_rows, zero_table
 from tpembed.ops import _key_index
-from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_same_device, checked_shard
-from tpembed.ops._embedding import check_padding
+from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_padding, check_same_device, checked_shard
 from tpembed.ops._keyed import keyed_rows
 
 _INTEGER_DTYPES = (torch.int8, torch.int16)

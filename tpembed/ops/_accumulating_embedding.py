@@ -8,7 +8,8 @@ from tpembed.distributed._collectives import collect, refuse_second_derivative
 from tpembed.distributed._layout import Layout, local
 from tpembed.ops._checks import checked_shard
 from tpembed.ops._dispatch import as_rows
-from tpembed.ops._embedding import check_lookup, look_up, scatter, scatter_into, scatter_settings
+from tpembed.ops._embedding import check_lookup, look_up
+from tpembed.ops._rows import scatter, scatter_into, scatter_settings
 
 
 def can_accumulate(weight: torch.Tensor) -> bool:

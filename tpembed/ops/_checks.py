@@ -39,6 +39,22 @@ def check_hidden_states(x: torch.Tensor, weight: torch.Tensor, *others: torch.Te
         raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")
 
 
+def check_table(name: str, table: torch.Tensor) -> None:
+    check_float(name, table)
+    if table.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, but its shape is {tuple(table.shape)}")
+
+
+def check_padding(padding_idx: int | None, limit: int) -> None:
+    """For tables that may come from Paddle, where -1 means no padding and not the last row."""
+    if padding_idx is None:
+        return
+    if not isinstance(padding_idx, int) or padding_idx < 0:
+        raise ValueError(f"padding_idx must be an integer that is not negative, or None for none, not {padding_idx!r}")
+    if padding_idx >= limit:
+        raise ValueError(f"padding_idx {padding_idx} is outside [0, {limit})")
+
+
 def checked_shard(
     name: str, parameter: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
 ) -> torch.Tensor:

@@ -8,13 +8,14 @@ from torch import Tensor
 from tpembed.distributed._collectives import reduce, refuse_second_derivative
 from tpembed.distributed._layout import Layout
 from tpembed.ops._dispatch import as_rows, needs_grad
-from tpembed.ops._embedding import _gather, embedding, scatter
+from tpembed.ops._embedding import embedding
+from tpembed.ops._rows import gather, scatter
 
 
 def keyed_rows(rows: Tensor, shard: Tensor, start: int, sparse: bool, layout: Layout) -> Tensor:
     """The lookup summed over the layout's ranks. Row -1 gives zeros and gets no gradient."""
     if not shard.is_floating_point():
-        partial = _gather(rows, shard, start, None, None)
+        partial = gather(rows, shard, start, None, None)
         # Neither NCCL nor gloo sums int16. All ranks but one hold zeros, so summing bytes is exact.
         return partial if layout.size == 1 else reduce(partial.view(torch.uint8), layout).view(shard.dtype)
     if sparse and needs_grad(shard):
@@ -32,7 +33,7 @@ class _SparseRows(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, table: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.shape = table.shape
-        return _gather(rows, table, 0, None, None)
+        return gather(rows, table, 0, None, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:

@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
-from tpembed.ops._checks import check_float, check_ids, check_same_device, check_shard
+from tpembed.ops._checks import check_float, check_ids, check_same_device, check_shard, check_table
 from tpembed.ops._dispatch import needs_grad
-from tpembed.ops._embedding import ONE_DEVICE, check_table
+from tpembed.ops._embedding import ONE_DEVICE
 from tpembed.ops._ragged_batch import RaggedBatch
 from tpembed.ops._ragged_repeat import remember, repeat
 from tpembed.ops._ragged_rows import RaggedRows, ragged_rows, ragged_rows_into

@@ -10,8 +10,8 @@ from tpembed.distributed._collectives import from_first_rank, reduce, refuse_sec
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import as_rows, operator
-from tpembed.ops._embedding import gather_kernel, scatter, take_rows
 from tpembed.ops._ragged_updates import refuse_stale_recomputation
+from tpembed.ops._rows import gather_kernel, scatter, take_rows
 
 
 def _locate(
