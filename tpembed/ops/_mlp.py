@@ -16,6 +16,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.ops import _fp8_steps, _mlp_steps
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, product_dtype
+from tpembed.ops._products import bias_gradient
 from tpembed.ops._swiglu import check_activation
 
 Tensor = torch.Tensor
@@ -74,5 +75,5 @@ class _MLP(torch.autograd.Function):
             wait_for_grad_x = start_reduce(input_gradient().view(whole_grad.shape), layout)
 
         # The ranks exchange the input's gradient during the products below.
-        gradients = *shard_gradients(), from_first_rank(grad.sum(0), layout) if wants_down_bias else None
+        gradients = *shard_gradients(), from_first_rank(bias_gradient(grad), layout) if wants_down_bias else None
         return None, None, None, None, wait_for_grad_x() if wants_x else None, *gradients

@@ -11,7 +11,7 @@ import torch
 
 from tpembed.ops import _products
 from tpembed.ops._dispatch import as_rows, operator
-from tpembed.ops._products import gradient_dtype, linear_into, product_into
+from tpembed.ops._products import bias_gradient, gradient_dtype, linear_into, product_into
 from tpembed.ops._swiglu import activate, input_gradient
 
 Tensor = torch.Tensor
@@ -95,8 +95,8 @@ def backward(
         return (
             *grad_weights,
             grad_down if wants_down else None,
-            grad_gate.sum(0) if wants_gate_bias else None,
-            grad_up.sum(0) if wants_up_bias else None,
+            bias_gradient(grad_gate) if wants_gate_bias else None,
+            bias_gradient(grad_up) if wants_up_bias else None,
         )
 
     return lambda: _backward_to_input(grad_both, gate, up), shard_gradients

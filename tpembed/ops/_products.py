@@ -63,3 +63,8 @@ def linear_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: 
 def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
     """The dtype to produce a parameter's gradient in: under autocast, fp32 weights need no separate cast."""
     return torch.float32 if parameter == torch.float32 else compute
+
+
+def bias_gradient(grad: torch.Tensor) -> torch.Tensor:
+    """The sum over tokens. Without a dtype, it would be fp32 when compiled under CUDA's autocast, and only then."""
+    return grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
