@@ -88,6 +88,24 @@ def test_refusals_name_the_cause_and_leave_the_model_usable():
     run_ranks(refusals, 2)
 
 
+def load_the_first_ranks_shard(path):
+    mesh, device = seeded_mesh(tp=2)
+    dense, key = qwen3(), "model.layers.0.self_attn.q_proj.weight"
+    engine = engine_for(dense, mesh, zero_config())
+    shard = tpembed.parallelize(copy.deepcopy(dense), mesh).state_dict()[key]
+    if dist.get_rank() == 0:
+        torch.save({key: shard}, path)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        with pytest.raises(ValueError, match=f"{key} is sharded in another way"):
+            engine.module.load_state_dict(torch.load(path), strict=False)
+    assert_steps_match(engine, StockRun(dense, device), mesh, [0])
+
+
+def test_another_ranks_shard_does_not_load(tmp_path):
+    run_ranks(load_the_first_ranks_shard, 2, args=[tmp_path / "shard.pt"])
+
+
 def internals():
     mesh, _ = seeded_mesh(tp=2)
     engine = engine_for(qwen3(), mesh, zero_config())
