@@ -18,7 +18,7 @@ GPUS_A_NODE = 8
 # Assumed for each GPU, in FLOP/s and in bytes sent a second.
 COMPUTE_RATE, NODE_RATE, NETWORK_RATE = 600e12, 350e9, 40e9
 GIB = 2**30
-LOSS_SCRATCH = 1.25 * GIB
+LOSS_SCRATCH = 1200 * 2**20
 
 
 @dataclass(frozen=True)
