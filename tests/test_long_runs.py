@@ -18,7 +18,9 @@ WARM_UP, STEPS = 200, 2000
 
 def held():
     counts = {"graphs": counters["stats"]["unique_graphs"], **compiled_forms()}
-    gc.collect()
+    # What earlier tests compiled is freed by callbacks, which leave more to collect.
+    while gc.collect():
+        pass
     objects = gc.get_objects()
     counts["tensors"] = sum(issubclass(type(each), torch.Tensor) for each in objects)
     if torch.cuda.is_available():
@@ -35,7 +37,7 @@ def assert_no_growth(step, longest):
     for _ in range(STEPS):
         step(round(longest ** rng.random()))
     after, objects_after = held()
-    assert after == before
+    assert {name: (before[name], count) for name, count in after.items() if count > before[name]} == {}
     # A cache with an entry for each length would add several hundred.
     assert objects_after - objects_before < 100
 
