@@ -206,7 +206,7 @@ def drift_under_fsdp(tp, dp_shard, name, holders):
     ("tp", "dp_shard", "name", "holders"),
     [
         (2, 2, "model.norm.weight", (2, 3)),
-        (2, 1, "model.layers.0.mlp.up_proj.weight", (1, 3)),
+        pytest.param(2, 1, "model.layers.0.mlp.up_proj.weight", (1, 3), marks=pytest.mark.slow),
         (1, 2, "model.embed_tokens.weight", (1, 3)),
     ],
 )

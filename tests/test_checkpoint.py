@@ -85,6 +85,7 @@ def resume_and_save(source, target, tp, dp_shard, expected):
     return state_of(model, optimizer)
 
 
+@pytest.mark.slow
 def test_a_run_that_changes_layout_at_every_step_follows_dense_pytorch(tmp_path):
     dense = DenseLM()
     optimizer = torch.optim.AdamW(dense.parameters(), **ADAM)

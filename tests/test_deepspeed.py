@@ -130,7 +130,8 @@ def bf16_matches(config, changes, folder):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "stage", "head", "accumulate"), [(2, 2, "untied", "fp32"), (4, 1, "untied", None), (4, 2, "tied", None)]
+    ("ranks", "stage", "head", "accumulate"),
+    [(2, 2, "untied", "fp32"), pytest.param(4, 1, "untied", None, marks=pytest.mark.slow), (4, 2, "tied", None)],
 )
 def test_bf16_is_as_exact_as_in_one_process(ranks, stage, head, accumulate, tmp_path):
     config = zero_config(stage, bf16={"enabled": True}, data_types={"grad_accum_dtype": accumulate})

@@ -188,6 +188,7 @@ def test_refusals():
     run_ranks(refusals, 2)
 
 
+@pytest.mark.slow
 def test_the_example_trains_saves_and_exports(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

@@ -63,7 +63,11 @@ def resumes_at_other_sizes(folder, changes, zero):
     ("changes", "zero"),
     [
         ({}, {}),
-        ({"tie_word_embeddings": False}, {"round_robin_gradients": True, "offload_optimizer": {"device": "cpu"}}),
+        pytest.param(
+            {"tie_word_embeddings": False},
+            {"round_robin_gradients": True, "offload_optimizer": {"device": "cpu"}},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["tied", "untied"],
 )

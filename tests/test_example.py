@@ -58,6 +58,7 @@ def process_of_rank(rank, marker):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the rank in /proc")
+@pytest.mark.slow
 def test_torchrun_recovers_from_a_killed_rank(uninterrupted, tmp_path):
     folder = tmp_path / AWKWARD_NAME
     options = ["--save", folder, "--save-every", "2", "--resume", "--export", tmp_path / "model"]

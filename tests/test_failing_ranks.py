@@ -27,12 +27,16 @@ def assert_job_ends(failure, awaited_in, message):
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [("is killed", "SIGKILL"), ("raises", "KeyError: 'the planted fault'")]
+    ("failure", "message"),
+    [("is killed", "SIGKILL"), pytest.param("raises", "KeyError: 'the planted fault'", marks=pytest.mark.slow)],
 )
 def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
     assert_job_ends(failure, "TP", message)
 
 
-@pytest.mark.parametrize("awaited_in", ["TP", pytest.param("FSDP", marks=pytest.mark.slow), "the default group"])
+@pytest.mark.parametrize(
+    "awaited_in",
+    ["TP", pytest.param("FSDP", marks=pytest.mark.slow), pytest.param("the default group", marks=pytest.mark.slow)],
+)
 def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
     assert_job_ends("is stuck", awaited_in, TIMED_OUT)

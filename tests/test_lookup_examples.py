@@ -15,6 +15,7 @@ def test_continuous_batching_equals_gpt2s_own_embeddings(real, tmp_path):
     assert "every row equals the model's own" in run.stdout
 
 
+@pytest.mark.slow
 def test_hashed_features_are_learned():
     run = run_python("examples/hashed_features.py")
     assert run.returncode == 0, run.stderr

@@ -32,8 +32,16 @@ def loads_trains_and_exports(folder, dp_shard):
     return sorted(sharded)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("dp_shard", [1, 2])
+@pytest.mark.parametrize(
+    ("dp_shard", "family"),
+    [
+        *((1, family) for family in FAMILIES),
+        *(
+            pytest.param(2, family, marks=() if family in ("qwen3", "phi3") else pytest.mark.slow)
+            for family in FAMILIES
+        ),
+    ],
+)
 def test_loads_trains_and_exports(dp_shard, family, tmp_path):
     tied = (dp_shard + FAMILIES.index(family)) % 2 == 0
     tiny_model(family, tie_word_embeddings=tied).save_pretrained(tmp_path / "in")

@@ -28,11 +28,15 @@ def training_matches(dp_shard, changes, options):
     dense.to(device)
     # A forward pass with no backward pass must not leave gathered copies for the optimizer to pick up.
     model(**batch(device))
-    assert_trains_alike(model, dense, mesh, steps=10)
+    assert_trains_alike(model, dense, mesh, steps=10, foreach=True)
 
 
 @pytest.mark.parametrize("dp_shard", [1, 2])
-@pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False, "num_key_value_heads": 1}], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [{}, pytest.param({"tie_word_embeddings": False, "num_key_value_heads": 1}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_ten_steps_at_dp2_tp2(dp_shard, changes):
     # Each kind of model, and each kind of data parallelism, runs once with the embedding's options and once without.
     options = {"dedupe": True, "fuse_grad_accumulation": True} if (dp_shard == 2) == bool(changes) else {}

@@ -151,6 +151,7 @@ def compiled():
     close(gradients(model), gradients(dense))
 
 
+@pytest.mark.slow
 def test_an_adapted_layer_compiles_whole():
     run_ranks(compiled, 2)
 
@@ -262,6 +263,7 @@ def test_a_wrong_order_of_calls_is_refused():
             sharded_peft.get_peft_model(model, lora())
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     gpu = ["--share-gpu"] if torch.cuda.is_available() else []
     tiny_model(vocab_size=256).save_pretrained(tmp_path / "base")

@@ -248,7 +248,10 @@ def compiled_matches_dense(sequence_parallel):
         assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize(("ranks", "sequence_parallel"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(
+    ("ranks", "sequence_parallel"),
+    [pytest.param(1, False, marks=pytest.mark.slow), pytest.param(2, False, marks=pytest.mark.slow), (2, True)],
+)
 def test_compiles_once_for_all_lengths_without_a_graph_break(ranks, sequence_parallel):
     run_ranks(compiled_matches_dense, ranks, args=[sequence_parallel])
 

@@ -37,7 +37,8 @@ def reference():
 
 
 # Three ranks divide the model's heads. With two, attention stays replicated.
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_follows_transformers_for_ten_adamw_steps(reference, ranks):
     batches, expected = reference
     for losses in run_ranks(ten_steps, ranks, args=[batches, True]):

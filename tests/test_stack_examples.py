@@ -27,6 +27,7 @@ def both_examples(tmp_path_factory):
     return launched("accelerate", "tests/run_stack_examples.py", folder), folder
 
 
+@pytest.mark.slow
 def test_the_deepspeed_plugin_follows_the_plain_loop(both_examples):
     pytest.importorskip("deepspeed")
     run = launched("accelerate_deepspeed", "examples/accelerate_deepspeed.py", "--steps", "4", "--share-gpu")
