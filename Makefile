@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
-# pip would compile on one core. Some packages ship files that are not valid Python, which it skips too.
-COMPILE = $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+# Most installed modules are never imported, so Python compiles the rest at first use, and must be free to keep them.
+unexport PYTHONDONTWRITEBYTECODE
 # The ranks outnumber the cores, so idle threads that spin would only slow the others.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
@@ -32,10 +32,8 @@ install: $(VENV)/installed
 $(VENV)/runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[transformers]'
-	$(COMPILE)
 	touch $@
 
 $(VENV)/installed: $(VENV)/runnable
 	$(INSTALL) '.[accelerate,deepspeed,peft,dev]'
-	$(COMPILE)
 	touch $@

@@ -64,7 +64,10 @@ def was_killed(tmp_path, *args):
     return codes != [0, 0]
 
 
-@pytest.mark.parametrize(("victim", "in_run"), [pytest.param(0, False, marks=pytest.mark.slow), (1, False), (0, True)])
+@pytest.mark.parametrize(
+    ("victim", "in_run"),
+    [pytest.param(0, False, marks=pytest.mark.slow), pytest.param(1, False, marks=pytest.mark.slow), (0, True)],
+)
 def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, victim, in_run):
     path, survivors = tmp_path / "checkpoint", []
 

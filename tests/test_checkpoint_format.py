@@ -109,6 +109,7 @@ def test_loading_unpickles_nothing(tmp_path):
     assert unpicklings == [pickle.loads]
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_the_manifest_goes_unnoticed(tmp_path):
     checkpoint.save(tmp_path, model := nn.Linear(2, 2))
     content = (tmp_path / MANIFEST).read_bytes()

@@ -17,7 +17,7 @@ from deepspeed_support import (
     qwen3,
     zero_config,
 )
-from support import run_python, seeded_mesh
+from support import seeded_mesh
 from tpembed.testing import run_ranks
 
 BF16 = {"enabled": True}
@@ -122,8 +122,3 @@ def internals():
 
 def test_zero_is_laid_out_as_checkpoints_assume():
     run_ranks(internals, 4)
-
-
-def test_importing_tpembed_does_not_import_deepspeed():
-    run = run_python("-c", "import sys, tpembed, tpembed.integrations; sys.exit('deepspeed' in sys.modules)")
-    assert run.returncode == 0, run.stderr

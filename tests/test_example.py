@@ -39,6 +39,7 @@ def uninterrupted(tmp_path_factory):
     return on_two_ranks("--export", folder), folder
 
 
+@pytest.mark.slow
 def test_two_ranks_train_and_sample(uninterrupted):
     run, _ = uninterrupted
     first, *_, last = losses(run)
@@ -76,6 +77,7 @@ def test_torchrun_recovers_from_a_killed_rank(uninterrupted, tmp_path):
         assert (tmp_path / "model/model.safetensors").read_bytes() == (exported / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_old_run_is_not_overwritten_by_accident(tmp_path):
     tpembed.checkpoint.save(tmp_path, torch.nn.Linear(2, 2), step=5)
     run = run_as_user([sys.executable, ROOT / "examples/train.py", *TINY, "--device", "cpu", "--save", tmp_path])

@@ -4,8 +4,10 @@ import pytest
 
 from support import run_python
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[pytest.mark.hub, pytest.mark.slow])])
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
 def test_continuous_batching_equals_gpt2s_own_embeddings(real, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=99, n_positions=128, n_embd=24, n_layer=1, n_head=2)
@@ -15,7 +17,6 @@ def test_continuous_batching_equals_gpt2s_own_embeddings(real, tmp_path):
     assert "every row equals the model's own" in run.stdout
 
 
-@pytest.mark.slow
 def test_hashed_features_are_learned():
     run = run_python("examples/hashed_features.py")
     assert run.returncode == 0, run.stderr

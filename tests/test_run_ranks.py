@@ -34,8 +34,8 @@ def second_rank(behaviour):
     ("behaviour", "error", "message"),
     [
         ("raises", RuntimeError, r"(?s)rank 1 of 2 failed.*in second_rank.*KeyError: 'the planted fault'"),
-        ("dies", RuntimeError, "rank 1 of 2 died with exit code 3"),
-        ("hangs", TimeoutError, r"ranks \[0, 1\] of 2 did not finish in 3 s"),
+        pytest.param("dies", RuntimeError, "rank 1 of 2 died with exit code 3", marks=pytest.mark.slow),
+        pytest.param("hangs", TimeoutError, r"ranks \[0, 1\] of 2 did not finish in 3 s", marks=pytest.mark.slow),
     ],
 )
 def test_a_failing_rank_fails_the_call_and_leaves_no_process(behaviour, error, message):

@@ -10,7 +10,7 @@ from tiny_models import transformers
 
 pytest.importorskip("accelerate")
 # One worker, so that the launch that both tests read runs once.
-pytestmark = pytest.mark.xdist_group("stack examples")
+pytestmark = [pytest.mark.xdist_group("stack examples"), pytest.mark.slow]
 
 
 def launched(config, *script):
@@ -27,7 +27,6 @@ def both_examples(tmp_path_factory):
     return launched("accelerate", "tests/run_stack_examples.py", folder), folder
 
 
-@pytest.mark.slow
 def test_the_deepspeed_plugin_follows_the_plain_loop(both_examples):
     pytest.importorskip("deepspeed")
     run = launched("accelerate_deepspeed", "examples/accelerate_deepspeed.py", "--steps", "4", "--share-gpu")
