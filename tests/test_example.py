@@ -29,7 +29,8 @@ def losses(run):
 
 
 def on_two_ranks(*options, **variables):
-    command = ["launch/single_node.sh", *TINY, "--share-gpu", *options]
+    # The default of 200 steps on a GPU is too many for ranks that share it and save often.
+    command = ["launch/single_node.sh", *TINY, "--steps", "30", "--share-gpu", *options]
     return run_as_user(command, PYTHON=sys.executable, NPROC="2", **variables)
 
 
