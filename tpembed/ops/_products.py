@@ -3,7 +3,7 @@
 import torch
 
 from tpembed.ops import _dispatch
-from tpembed.ops._dispatch import compute_capability
+from tpembed.ops._dispatch import compute_capability, math_dtype
 
 # What fits, in 16 bits, in four times the workspace that PyTorch gives cuBLAS.
 _MOST_PARTIAL_SUMS = 1 << 26
@@ -67,4 +67,4 @@ def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
 
 def bias_gradient(grad: torch.Tensor) -> torch.Tensor:
     """The sum over tokens. Without a dtype, it would be fp32 when compiled under CUDA's autocast, and only then."""
-    return grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+    return grad.sum(0, dtype=math_dtype(grad.dtype))
