@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.llama import LlamaShape
 from benchmarks.report.markdown import between_markers, paragraph, table
+from tpembed.ops._loss_sweep import SCRATCH_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "cost-model.md"
 LLAMA_3_8B = LlamaShape(vocab=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8)
@@ -18,7 +19,6 @@ GPUS_A_NODE = 8
 # Assumed for each GPU, in FLOP/s and in bytes sent a second.
 COMPUTE_RATE, NODE_RATE, NETWORK_RATE = 600e12, 350e9, 40e9
 GIB = 2**30
-LOSS_SCRATCH = 1200 * 2**20
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def rank_cost(shape: LlamaShape, tokens: int, sequence: int, tp: int, shards: in
         dp_sent_bytes=8 * own_weights * ((shards - 1) / shards + (replicas - 1) / (replicas * shards)),
         state_bytes=16 * own_weights / shards,
         activation_bytes=2 * tokens * layers * (4 * hidden + 2 * (hidden + kv_width + shape.intermediate) / tp),
-        passing_bytes=(10 * table_size + 4 * layer_size) / tp + LOSS_SCRATCH,
+        passing_bytes=(10 * table_size + 4 * layer_size) / tp + SCRATCH_BYTES["cuda"],
     )
 
 
