@@ -18,7 +18,7 @@ WARM_UP, STEPS = 200, 2000
 
 def held():
     counts = {"graphs": counters["stats"]["unique_graphs"], **compiled_forms()}
-    # What earlier tests compiled is freed by callbacks, which leave more to collect.
+    # One collection's callbacks can leave more to collect.
     while gc.collect():
         pass
     objects = gc.get_objects()
@@ -37,7 +37,7 @@ def assert_no_growth(step, longest):
     for _ in range(STEPS):
         step(round(longest ** rng.random()))
     after, objects_after = held()
-    assert {name: (before[name], count) for name, count in after.items() if count > before[name]} == {}
+    assert after == before
     # A cache with an entry for each length would add several hundred.
     assert objects_after - objects_before < 100
 
