@@ -156,6 +156,25 @@ def test_an_adapted_layer_compiles_whole():
     run_ranks(compiled, 2)
 
 
+def bias_gradient_under_autocast(compiles):
+    mesh, device = seeded_mesh()
+    model = adapted("adapter first", tiny_model(num_hidden_layers=1, mlp_bias=True), mesh, lora()).float()
+    mlp = model.get_base_model().model.layers[0].mlp
+    bias = mlp.down_proj.base_layer.bias.requires_grad_()
+    if compiles:
+        mlp.compile(fullgraph=True, backend="aot_eager")
+    x, upstream = torch.randn(2, 50, mlp.hidden_size, device=device)
+    with torch.autocast(device, torch.float16):
+        out = mlp(x)
+    out.backward(upstream.half())
+    close(bias.grad, upstream.half().double().sum(0).float())
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_autocast_does_not_round_the_down_bias_gradient(compiles):
+    run_ranks(bias_gradient_under_autocast, 2, args=[compiles])
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_without_a_mesh(order):
     model, dense = pair(order, tiny_model(), None, {})

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
+from tpembed._dtypes import bias_gradient
 from tpembed.distributed._layout import Layout
 
 # PyTorch 2.13 renamed these two.
@@ -133,7 +134,7 @@ class LeaveShards(torch.autograd.Function):
         grad = collect(grad, ctx.layout)
         if not ctx.needs_input_grad[1]:
             return grad, None, None
-        return grad, from_first_rank(grad.reshape(-1, grad.shape[-1]).sum(0), ctx.layout), None
+        return grad, from_first_rank(bias_gradient(grad.reshape(-1, grad.shape[-1])), ctx.layout), None
 
 
 class JoinColumns(torch.autograd.Function):

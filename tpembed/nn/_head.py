@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tpembed._dtypes import math_dtype, product_dtype
 from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.nn._base import Device, check_plain, check_sizes, watch_parameters
 from tpembed.nn._linear import LinearShard
 from tpembed.ops._checks import check_hidden_states
-from tpembed.ops._dispatch import math_dtype, product_dtype
 from tpembed.ops._logit_chunks import transform_logits
 from tpembed.ops._loss import LossOptions, logit_transform, sharded_cross_entropy
 

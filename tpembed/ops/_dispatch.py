@@ -1,4 +1,4 @@
-"""How an operation reaches its implementation: kernel or PyTorch, eager or compiled, and in which dtype."""
+"""How an operation reaches its implementation: kernel or PyTorch, eager or compiled."""
 
 import functools
 from collections.abc import Callable
@@ -58,25 +58,6 @@ def _refuse_tangents(name: str, args: tuple[object, ...]) -> None:
     """A kernel would drop them, which reads as a derivative of zero."""
     if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in args):
         raise NotImplementedError(f"tpembed's {name} has no forward-mode derivative")
-
-
-def math_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def product_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply these."""
-
-    def after_autocast(tensor: torch.Tensor) -> torch.dtype:
-        device_type = tensor.device.type
-        if tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device_type):
-            return torch.get_autocast_dtype(device_type)
-        return tensor.dtype
-
-    for parameter in parameters:
-        if parameter is not None and after_autocast(parameter) != after_autocast(x):
-            raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")
-    return after_autocast(x)
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:

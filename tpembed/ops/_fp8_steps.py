@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tpembed._dtypes import gradient_dtype
 from tpembed.ops import _fp8_casts as fp8
 from tpembed.ops._dispatch import as_rows, operator
 from tpembed.ops._mlp_steps import LastSteps
-from tpembed.ops._products import gradient_dtype
 
 Tensor = torch.Tensor
 

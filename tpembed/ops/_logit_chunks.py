@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
-from tpembed.ops._dispatch import math_dtype
 from tpembed.ops._products import linear_into
 
 Tensor = torch.Tensor

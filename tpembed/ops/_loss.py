@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tpembed._dtypes import math_dtype, product_dtype
 from tpembed.distributed._collectives import (
     check_sequence_parts,
     check_sequence_splits,
@@ -16,7 +17,7 @@ from tpembed.distributed._collectives import (
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_float, check_hidden_states, check_ids, check_numbers, check_same_device
-from tpembed.ops._dispatch import as_rows, math_dtype, needs_grad, product_dtype
+from tpembed.ops._dispatch import as_rows, needs_grad
 from tpembed.ops._loss_sweep import sweep
 
 Tensor = torch.Tensor

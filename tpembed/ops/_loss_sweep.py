@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tpembed._dtypes import gradient_dtype, math_dtype
 from tpembed.ops._census import Census
 from tpembed.ops._checks import check_in_range
-from tpembed.ops._dispatch import math_dtype, operator
+from tpembed.ops._dispatch import operator
 from tpembed.ops._logit_chunks import Head, stored_logits_chunk
 from tpembed.ops._loss_terms import loss_terms
-from tpembed.ops._products import fits_epilogue_kernels, gradient_dtype, product_into
+from tpembed.ops._products import fits_epilogue_kernels, product_into
 
 Tensor = torch.Tensor
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tpembed._dtypes import bias_gradient, product_dtype
 from tpembed.distributed._collectives import (
     check_sequence_parts,
     collect,
@@ -15,8 +16,7 @@ from tpembed.distributed._collectives import (
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _fp8_steps, _mlp_steps
 from tpembed.ops._checks import check_hidden_states
-from tpembed.ops._dispatch import as_rows, needs_grad, product_dtype
-from tpembed.ops._products import bias_gradient
+from tpembed.ops._dispatch import as_rows, needs_grad
 from tpembed.ops._swiglu import check_activation
 
 Tensor = torch.Tensor

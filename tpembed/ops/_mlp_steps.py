@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from tpembed._dtypes import bias_gradient, gradient_dtype
 from tpembed.ops import _products
 from tpembed.ops._dispatch import as_rows, operator
-from tpembed.ops._products import bias_gradient, gradient_dtype, linear_into, product_into
+from tpembed.ops._products import linear_into, product_into
 from tpembed.ops._swiglu import activate, input_gradient
 
 Tensor = torch.Tensor

@@ -3,7 +3,7 @@
 import torch
 
 from tpembed.ops import _dispatch
-from tpembed.ops._dispatch import compute_capability, math_dtype
+from tpembed.ops._dispatch import compute_capability
 
 # What fits, in 16 bits, in four times the workspace that PyTorch gives cuBLAS.
 _MOST_PARTIAL_SUMS = 1 << 26
@@ -58,13 +58,3 @@ def linear_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: 
     if tail_at_risk(x, weight.T):
         return product_into(out.copy_(bias), x, weight.to(x.dtype).T, accumulate=True)
     return torch.addmm(bias.to(x.dtype), x, weight.to(x.dtype).T, out=out)
-
-
-def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
-    """The dtype to produce a parameter's gradient in: under autocast, fp32 weights need no separate cast."""
-    return torch.float32 if parameter == torch.float32 else compute
-
-
-def bias_gradient(grad: torch.Tensor) -> torch.Tensor:
-    """The sum over tokens. Without a dtype, it would be fp32 when compiled under CUDA's autocast, and only then."""
-    return grad.sum(0, dtype=math_dtype(grad.dtype))

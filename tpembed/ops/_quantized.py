@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_in_range, check_padding, check_same_device
-from tpembed.ops._dispatch import math_dtype, operator
+from tpembed.ops._dispatch import operator
 from tpembed.ops._packing import as_packed_bytes, decode, unpacked_width
 from tpembed.ops._rows import gather_kernel, take_rows
 

@@ -6,9 +6,10 @@ from types import ModuleType
 
 import torch
 
+from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
-from tpembed.ops._dispatch import as_rows, math_dtype, operator
+from tpembed.ops._dispatch import as_rows, operator
 
 
 @operator("gather_rows", fake=lambda ids, shard, *_: shard.new_empty((*ids.shape, shard.shape[1])))

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tpembed._dtypes import math_dtype
 from tpembed.distributed._collectives import refuse_second_derivative
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import FLOAT_DTYPES, check_float, check_fp8_device, check_same_device
-from tpembed.ops._dispatch import math_dtype, needs_grad, operator
+from tpembed.ops._dispatch import needs_grad, operator
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,

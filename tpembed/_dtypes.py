@@ -1,0 +1,32 @@
+"""The dtypes in which to compute, with or without autocast."""
+
+import torch
+
+
+def math_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def product_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply these."""
+
+    def after_autocast(tensor: torch.Tensor) -> torch.dtype:
+        device_type = tensor.device.type
+        if tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+        return tensor.dtype
+
+    for parameter in parameters:
+        if parameter is not None and after_autocast(parameter) != after_autocast(x):
+            raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")
+    return after_autocast(x)
+
+
+def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
+    """The dtype to produce a parameter's gradient in: under autocast, fp32 weights need no separate cast."""
+    return torch.float32 if parameter == torch.float32 else compute
+
+
+def bias_gradient(grad: torch.Tensor) -> torch.Tensor:
+    """The sum over tokens. Without a dtype, it would be fp32 when compiled under CUDA's autocast, and only then."""
+    return grad.sum(0, dtype=math_dtype(grad.dtype))
