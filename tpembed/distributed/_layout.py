@@ -1,10 +1,13 @@
 """Which part of a tensor a rank holds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -109,6 +112,17 @@ def sharded_over(tensor: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
     mesh = tensor.device_mesh
     dims = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     return tuple(mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1)
+
+
+def tp_shards(weight: torch.Tensor) -> int:
+    if not isinstance(weight, DTensor) or (dim := tp_dim(weight.device_mesh)) is None:
+        return 1
+    return 1 if weight.placements[dim].is_replicate() else weight.device_mesh.size(dim)
+
+
+def layers_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters as the layers see them. Under DeepSpeed, `named_parameters` gives shards as plain tensors."""
+    return ((name, attrgetter(name)(model)) for name, _ in model.named_parameters())
 
 
 def _tp_mesh(mesh: DeviceMesh | dist.ProcessGroup) -> DeviceMesh:

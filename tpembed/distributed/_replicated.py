@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._agreement import check_models_agree
 from tpembed.distributed._collectives import from_first_rank
-from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed._layout import Layout, MeshLike, layers_weights, local, tp_shards
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed._sharded_module import ShardedModule
 
@@ -44,6 +44,23 @@ def replicate_the_rest(model: nn.Module, layout: Layout) -> None:
             peers.copy_first(values)
             tensor.data = values
     keep_gradients_equal(model, layout)
+
+
+@torch.no_grad()
+def unequal_copy(model: nn.Module, layout: Layout) -> str | None:
+    """The name of a replicated parameter that differs between the TP ranks, if one does. Call it on all of them."""
+    names, differences = [], []
+    for name, weight in layers_weights(model):
+        if tp_shards(weight) == 1 and (own := local(weight)).numel() and not own.is_meta:
+            # As bytes, so that a NaN equals itself.
+            own = own.to(layout.device(None)).contiguous().view(-1).view(torch.uint8)
+            names.append(name)
+            differences.append((own != from_first_rank(own, layout)).any())
+    if not names:
+        return None
+    counts = torch.stack(differences).int()
+    dist.all_reduce(counts, group=layout.group)
+    return next((name for name, count in zip(names, counts.tolist(), strict=True) if count), None)
 
 
 class _Hooked:

@@ -1,4 +1,7 @@
-"""Initialising a model after it has been sharded, with code that was written for whole tensors."""
+"""Initialising a model after it has been sharded, with code that was written for whole tensors.
+
+This uses transformers' private `_init_weights` and `_is_hf_initialized`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +17,7 @@ from tpembed.checkpoint._model import groups_of
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import initialize, shard_offsets, zero_row
 from tpembed.integrations._overrides import surround
+from tpembed.nn._base import Layer
 
 _INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
@@ -28,7 +32,25 @@ def draw_as_one(module: nn.Module, layout: Layout) -> None:
 
 
 @torch.no_grad()
-def as_transformers_does(layer: Any, deviation: float) -> None:
+def init_weights(self: Any, module: Any) -> None:
+    """In place of a transformers model's `_init_weights`."""
+    if not isinstance(module, Layer):
+        with _WholeTensorWrites():
+            type(self)._init_weights(self, module)
+    elif module is (embedding := self.get_input_embeddings()) or module.weight is not embedding.weight:
+        # The stock method would skip tpembed's layers.
+        deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
+        _as_transformers_does(module, deviation)
+
+
+def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
+    """`init_weights` skips marked modules, and would otherwise overwrite pretrained weights in their replacements."""
+    for name, module in replacement.named_modules():
+        if getattr(source.get_submodule(name), "_is_hf_initialized", False):
+            module._is_hf_initialized = True  # type: ignore[assignment]
+
+
+def _as_transformers_does(layer: Any, deviation: float) -> None:
     initialize(layer.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
     if getattr(layer, "bias", None) is not None:
         local(layer.bias).zero_()
@@ -38,7 +60,7 @@ def as_transformers_does(layer: Any, deviation: float) -> None:
         layer.scale = layer._initial_scale
 
 
-class WholeTensorWrites(TorchDispatchMode):
+class _WholeTensorWrites(TorchDispatchMode):
     """Otherwise `normal_` on a CPU gives every rank the same shard, and `weight[1].zero_()` changes only a copy."""
 
     def __init__(self) -> None:
@@ -67,7 +89,7 @@ class WholeTensorWrites(TorchDispatchMode):
 
 
 def _on_whole_tensors(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with WholeTensorWrites():
+    with _WholeTensorWrites():
         return method(*args, **kwargs)
 
 
@@ -78,7 +100,7 @@ def _from_one_seed(layout: Layout, module: nn.Module, method: Callable[..., Any]
     for group in groups_of(module):
         if group.size() > 1:
             dist.broadcast(seed, group=group, group_src=0)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), WholeTensorWrites():
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), _WholeTensorWrites():
         torch.default_generator.manual_seed(int(seed))
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(int(seed))

@@ -7,10 +7,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._replicated import keep_gradients_equal
+from tpembed.distributed._replicated import keep_gradients_equal, unequal_copy
 from tpembed.integrations import _lora
 from tpembed.integrations._dropout import seed_replicated_dropout
-from tpembed.integrations._equal_copies import unequal_copy
 
 
 def check_late_adapters(model: Any, args: object) -> None:

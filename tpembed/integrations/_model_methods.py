@@ -1,15 +1,9 @@
-"""The methods of a model that sharding changes.
+"""The methods of a model that sharding changes."""
 
-They use transformers' private `_init_weights`, `_is_hf_initialized` and `_require_grads_hooks`, and the name of the
-hook that the last one lists.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -19,13 +13,12 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import share_random_state
 from tpembed.distributed._sharded_module import ShardedModule
 from tpembed.integrations import _initialization
-from tpembed.integrations._equal_copies import compare_copies_at_first_call
 from tpembed.integrations._families import family_of
+from tpembed.integrations._first_call import compare_copies_at_first_call
 from tpembed.integrations._fused_forward import fused_forward
 from tpembed.integrations._late_adapters import refuse_prompt_learning
 from tpembed.integrations._overrides import override, surround
 from tpembed.integrations._ties import keep_ties_on_assignment
-from tpembed.nn._base import Layer
 
 
 def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: bool) -> None:
@@ -36,7 +29,7 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
     model.register_load_state_dict_pre_hook(keep_ties_on_assignment)
     for part in filter(is_transformers_model, model.modules()):
-        override(part, "_init_weights", _init_weights)
+        override(part, "_init_weights", _initialization.init_weights)
         override(part, "resize_token_embeddings", _refuse_resizing)
         override(part, "save_pretrained", _save_unless_sharded)
     if layout.mesh is None:
@@ -55,30 +48,6 @@ def adapt(model: Any, layout: Layout, logits: str | None, attention_is_sharded: 
         refuse_prompt_learning()
 
 
-def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
-    """`init_weights` skips marked modules, and would otherwise overwrite pretrained weights in their replacements."""
-    for name, module in replacement.named_modules():
-        if getattr(source.get_submodule(name), "_is_hf_initialized", False):
-            module._is_hf_initialized = True  # type: ignore[assignment]
-
-
-@contextmanager
-def input_gradient_hooks_lifted(model: Any) -> Iterator[None]:
-    """Gradient checkpointing hooks the embedding. Take that hook off, and put it on whichever is there afterwards."""
-    hooked = bool(getattr(model, "_require_grads_hooks", None))
-    if hooked:
-        model.disable_input_require_grads()
-        # PEFT asks for the hook again, and transformers then forgets the first one.
-        hooks = model.get_input_embeddings()._forward_hooks
-        for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"]:
-            del hooks[key]
-    try:
-        yield
-    finally:
-        if hooked:
-            model.enable_input_require_grads()
-
-
 def _holds_a_shard(module: nn.Module) -> bool:
     return not isinstance(module, ShardedModule) and any(isinstance(each, DTensor) for each in module.parameters())
 
@@ -89,17 +58,6 @@ def _with_shared_random_state(
     """Ranks that drew different tokens would add up parts of different sequences."""
     share_random_state(layout)
     return generate(*args, **kwargs)
-
-
-@torch.no_grad()
-def _init_weights(self: Any, module: Any) -> None:
-    if not isinstance(module, Layer):
-        with _initialization.WholeTensorWrites():
-            type(self)._init_weights(self, module)
-    elif module is (embedding := self.get_input_embeddings()) or module.weight is not embedding.weight:
-        # The stock method would skip tpembed's layers.
-        deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
-        _initialization.as_transformers_does(module, deviation)
 
 
 def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -18,6 +18,8 @@ from tpembed.distributed._sharded_module import ShardedModule
 from tpembed.integrations import _attention, _families, _gemma, _lora, _model_methods, _phi3
 from tpembed.integrations._configs import config_settings
 from tpembed.integrations._dropout import seed_replicated_dropout
+from tpembed.integrations._initialization import copy_initialized_marks
+from tpembed.integrations._input_hooks import input_gradient_hooks_lifted
 from tpembed.integrations._late_adapters import check_late_adapters
 from tpembed.integrations._parts import Parts, named_parts
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
@@ -75,7 +77,7 @@ def parallelize(
             settings.update(attention=attention, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base) | model_settings(model))
-            lifted.enter_context(_model_methods.input_gradient_hooks_lifted(base))
+            lifted.enter_context(input_gradient_hooks_lifted(base))
             lifted.enter_context(adapters.lifted())
             activations = _check(base, parts)
             _choose_attention(base, parts, layout, attention)
@@ -184,5 +186,5 @@ def _replace_vocabulary(model: Any, parts: Parts, layout: Layout, options: dict[
 
 
 def _replace(model: nn.Module, path: str, source: nn.Module, replacement: nn.Module) -> None:
-    _model_methods.copy_initialized_marks(source, replacement)
+    copy_initialized_marks(source, replacement)
     model.set_submodule(path, replacement)

@@ -9,7 +9,7 @@ from torch import nn
 from tpembed.checkpoint._stored import Stored
 from tpembed.distributed._gate_up import GATE, GATE_UP, UP
 from tpembed.integrations._families import is_stock
-from tpembed.integrations._model_methods import copy_initialized_marks
+from tpembed.integrations._initialization import copy_initialized_marks
 from tpembed.nn import SwiGLUMLP
 from tpembed.nn._base import check_plain, check_unmodified
 

@@ -6,8 +6,7 @@ from collections import Counter
 from torch import nn
 
 from tpembed._units import in_units
-from tpembed.distributed._layout import local
-from tpembed.integrations._equal_copies import layers_weights, tp_shards
+from tpembed.distributed._layout import layers_weights, local, tp_shards
 
 _MOST_NAMES = 16
 

@@ -19,7 +19,7 @@ from tpembed.integrations._accelerate_optimizers import StepByMesh
 from tpembed.integrations._accelerate_peers import PeerAware
 from tpembed.integrations._accelerate_replication import Replication
 from tpembed.integrations._batch_check import check_batches_agree
-from tpembed.integrations._equal_copies import compare_copies_at_first_call
+from tpembed.integrations._first_call import compare_copies_at_first_call
 
 __all__ = ["Accelerator", "mesh_from_config"]
 

@@ -18,7 +18,7 @@ from tpembed.integrations import _deepspeed_internals as _internals
 from tpembed.integrations import _deepspeed_saving as _saving
 from tpembed.integrations import _deepspeed_shards as _shards
 from tpembed.integrations._batch_check import check_batches_agree
-from tpembed.integrations._equal_copies import compare_copies_at_first_call
+from tpembed.integrations._first_call import compare_copies_at_first_call
 
 __all__ = ["initialize", "prepare"]
 

@@ -15,8 +15,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._replicated import replicate_the_rest
-from tpembed.integrations import _lora, _model_methods
+from tpembed.integrations import _lora
 from tpembed.integrations._dropout import seed_replicated_dropout
+from tpembed.integrations._input_hooks import input_gradient_hooks_lifted
 from tpembed.integrations._phi3 import SplitMLP
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding
 
@@ -61,7 +62,7 @@ def _inject(model: Any, config: Any, adapter_name: str, options: dict[str, Any])
     adapters = _lora.Adapters(model, still_fused, fp8=any(sharded[path].fp8 for path in parts.mlps))
     if still_fused.mlps != parts.mlps:
         raise NotImplementedError(f"gate_up_proj has been split in two, so PEFT cannot adapt it; {_ADAPT_FIRST}")
-    with _model_methods.input_gradient_hooks_lifted(model), adapters.lifted():
+    with input_gradient_hooks_lifted(model), adapters.lifted():
         present = dict(model.named_modules())
         if wrapped := [path for path, stand_in in stand_ins.items() if present.get(path) is not stand_in]:
             raise NotImplementedError(f"modules_to_save would copy {wrapped[0]}, which is sharded")
