@@ -12,12 +12,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from tpembed.distributed._errors import describe_error, error_on_rank
 from tpembed.distributed._meeting import Meeting
 from tpembed.distributed._world import timeout_of
 
 # A TCPStore refuses values over 8 MiB.
 _PART_BYTES = 1 << 22
-_SHARED_ERRORS = (TimeoutError, FileNotFoundError, FileExistsError, OSError, NotImplementedError, TypeError, ValueError)
 
 
 class Team:
@@ -55,8 +55,7 @@ class Team:
         if error is not None:
             raise error
         if "error" in verdict:
-            kind = next((kind for kind in _SHARED_ERRORS if kind.__name__ == verdict["error"]), RuntimeError)
-            raise OSError(verdict["errno"], verdict["message"]) if verdict["errno"] else kind(verdict["message"])
+            raise error_on_rank(verdict["rank"], verdict)
         return verdict["result"]
 
     def still_working(self, amount: int = 0) -> None:
@@ -67,11 +66,7 @@ class Team:
         try:
             return {"result": work()}, None
         except Exception as error:
-            kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), None)
-            number = error.errno if isinstance(error, OSError) else None
-            text = str(error).removeprefix(f"[Errno {number}] ") if kind else repr(error)
-            message = f"{text} (on rank {self.rank})"
-            return {"error": kind and kind.__name__, "errno": number, "message": message}, error
+            return {**describe_error(error), "rank": self.rank}, error
 
     def _announce(self, verdict: dict[str, Any]) -> None:
         packed = _pack(verdict)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from tpembed.distributed._errors import describe_error, error_on_rank
+
 # Takes this rank's text, and returns that of every rank by its number in the job.
 Exchange = Callable[[str], dict[int, str]]
 
-_SHARED_ERRORS = (FileNotFoundError, OSError, NotImplementedError, TypeError, ValueError)
 _MOST_LISTED = 6
 
 
@@ -26,8 +27,7 @@ def ranks_agree(subject: str, exchange: Exchange) -> Iterator[dict[str, object]]
         # A rank is missing, and would be waited for again.
         raise
     except Exception as error:
-        kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), None)
-        exchange(json.dumps({"error": kind and kind.__name__, "message": str(error) if kind else repr(error)}))
+        exchange(json.dumps(describe_error(error)))
         raise
     if problem := _problem(subject, exchange(report)):
         raise problem
@@ -58,8 +58,7 @@ def _problem(subject: str, texts: dict[int, str]) -> Exception | None:
     reports = {rank: parsed[texts[rank]] for rank in sorted(texts)}
     for rank, report in reports.items():
         if "error" in report:
-            kind = next((kind for kind in _SHARED_ERRORS if kind.__name__ == report["error"]), RuntimeError)
-            return kind(f"{report['message']} (on rank {rank})")
+            return error_on_rank(rank, report)
     if contrast := _contrast({rank: report["subject"] for rank, report in reports.items()}):
         return ValueError(f"the ranks disagree on what comes next: it is {contrast}")
     for name in dict.fromkeys(name for report in reports.values() for name in report["settings"]):
