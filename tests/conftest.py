@@ -1,3 +1,4 @@
+import inspect
 import os
 from importlib import import_module
 from pathlib import Path
@@ -20,10 +21,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def starts_ranks(test):
+    """Whether it calls `run_ranks`, itself or through a helper."""
+    helpers = filter(inspect.isfunction, map(test.__globals__.get, test.__code__.co_names))
+    return any(
+        "run_ranks(" in inspect.getsource(each) for each in (test, *helpers) if each.__module__ == test.__module__
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "run_ranks" in vars(item.module):
+        if starts_ranks(item.function):
             # One worker then keeps the only pools of ranks.
             item.add_marker(pytest.mark.xdist_group("ranks"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
