@@ -34,6 +34,7 @@ $(VENV)/runnable: pyproject.toml constraints.txt
 	$(INSTALL) '.[transformers]'
 	touch $@
 
-$(VENV)/installed: $(VENV)/runnable
-	$(INSTALL) '.[accelerate,deepspeed,peft,dev]'
-	touch $@
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '.[transformers,accelerate,deepspeed,peft,dev]'
+	touch $@ $(VENV)/runnable

@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when a kernel is defined, and spawned ranks inherit it.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Inductor takes longer to probe for the CPU's vector instructions, and to compile their headers, than its tests run.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 startup = str(Path(__file__).parent / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))

@@ -31,7 +31,7 @@ def training_matches(dp_shard, changes, options):
     assert_trains_alike(model, dense, mesh, steps=10, foreach=True)
 
 
-@pytest.mark.parametrize("dp_shard", [1, 2])
+@pytest.mark.parametrize("dp_shard", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize(
     "changes",
     [{}, pytest.param({"tie_word_embeddings": False, "num_key_value_heads": 1}, marks=pytest.mark.slow)],
