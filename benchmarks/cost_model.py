@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.llama import LlamaShape
 from benchmarks.report.markdown import between_markers, paragraph, table
-from tpembed.ops._loss_sweep import SCRATCH_BYTES
+from tpembed.ops.loss._sweep import SCRATCH_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "cost-model.md"
 LLAMA_3_8B = LlamaShape(vocab=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8)

@@ -1,4 +1,3 @@
-import inspect
 import os
 from importlib import import_module
 from pathlib import Path
@@ -23,22 +22,21 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def starts_ranks(test):
-    """Whether it calls `run_ranks`, itself or through a helper."""
-    helpers = filter(inspect.isfunction, map(test.__globals__.get, test.__code__.co_names))
-    return any(
-        "run_ranks(" in inspect.getsource(each) for each in (test, *helpers) if each.__module__ == test.__module__
-    )
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if starts_ranks(item.function):
+        if (ranks := item.get_closest_marker("ranks")) and ranks.kwargs.get("pooled", True):
             # One worker then keeps the only pools of ranks.
             item.add_marker(pytest.mark.xdist_group("ranks"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_ranks(request, monkeypatch):
+    if request.node.get_closest_marker("ranks") is None:
+        monkeypatch.setattr("tpembed.testing._pools", {})
+        monkeypatch.setattr("tpembed.testing.RankPool", lambda *_: pytest.fail("mark this test with pytest.mark.ranks"))
 
 
 @pytest.fixture(autouse=True)
@@ -72,15 +70,15 @@ def dtype(request, backend):
 
 @pytest.fixture
 def epilogue(backend, device, monkeypatch):
-    """The dtype in which the epilogue path runs here. Without a GPU, PyTorch does its CUDA product's part."""
+    """The dtype in which the epilogue path runs here. Without a GPU, PyTorch does its CUDA matmul's part."""
     if backend == "triton" and device == "cpu":
-        monkeypatch.setattr("tpembed.ops._products.has_epilogue_kernels", lambda x: True)
+        monkeypatch.setattr("tpembed.ops.matmul._gemm.has_epilogue_kernels", lambda x: True)
         for launcher in (
-            "exp_cross_entropy.exp_product",
-            "swiglu_products.project_up",
-            "swiglu_products.project_down_backward",
+            "loss.exp_cross_entropy.exp_matmul",
+            "matmul.swiglu_matmuls.project_up",
+            "matmul.swiglu_matmuls.project_down_backward",
         ):
-            stand_in = getattr(import_module("hopper_reference"), launcher.partition(".")[2])
+            stand_in = getattr(import_module("support.hopper_reference"), launcher.rpartition(".")[2])
             monkeypatch.setattr(f"tpembed_kernels.{launcher}", stand_in)
         return torch.float32
     return torch.bfloat16

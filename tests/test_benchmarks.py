@@ -317,6 +317,7 @@ def all_reduced_bytes(shape, tokens):
     return sum(sizes)
 
 
+@pytest.mark.ranks
 def test_the_cost_model_counts_the_bytes_that_a_step_all_reduces():
     pytest.importorskip("transformers")
     shape = dataclasses.replace(TINY_LLAMA, kv_heads=2)

@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from checkpoint_support import assert_identical
 from support import ROOT, run_python
+from support.checkpoints import assert_identical
 from tpembed import checkpoint
 from tpembed._cli import main
 
@@ -23,7 +23,7 @@ def test_inspect_as_a_program_that_imports_no_optional_package():
 
 
 def test_export_takes_a_runs_latest_weights_even_if_its_other_state_is_lost(tmp_path, capsys):
-    from tiny_models import tiny_model, transformers
+    from support.tiny_models import tiny_model, transformers
 
     for step in (1, 2):
         checkpoint.save(tmp_path / "run", model := tiny_model(), step=step)

@@ -1,32 +1,41 @@
 """Drop-in tensor-parallel layers for PyTorch, on Triton kernels."""
 
-from tpembed import checkpoint, functional, testing
-from tpembed.distributed._data_parallel import data_parallel, no_sync, token_divisor
-from tpembed.distributed._debug import check_ranks
-from tpembed.distributed._gradients import clip_grad_norm_, param_groups
+from tpembed import checkpoint, functional, migrate, testing
+from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.distributed._mesh import data_rank, init_mesh
-from tpembed.distributed._replicated import sum_gradients_over_tp
-from tpembed.distributed._scaler import GradScaler
-from tpembed.distributed._state import full_state_dict
-from tpembed.integrations._from_pretrained import from_pretrained
-from tpembed.integrations._parallelize import parallelize
-from tpembed.integrations._summary import summary
+from tpembed.integrations.peft import _library
+from tpembed.models import _adapters
+from tpembed.models._from_pretrained import from_pretrained
+from tpembed.models._parallelize import parallelize
+from tpembed.models._state import ParallelState
+from tpembed.models._summary import summary
 from tpembed.nn import (
+    ColumnParallelLinear,
     KeyedEmbedding,
     QuantizedEmbedding,
     RaggedBatch,
     RaggedEmbedding,
+    RowParallelLinear,
     SwiGLUMLP,
     VocabParallelEmbedding,
     VocabParallelLMHead,
 )
+from tpembed.training._check_ranks import check_ranks
+from tpembed.training._data_parallel import data_parallel, no_sync
+from tpembed.training._gradients import clip_grad_norm_, param_groups
+from tpembed.training._scaler import GradScaler
+from tpembed.training._summed_gradients import sum_gradients_over_tp
+from tpembed.training._token_divisor import token_divisor
 
 __all__ = [
+    "ColumnParallelLinear",
     "GradScaler",
     "KeyedEmbedding",
+    "ParallelState",
     "QuantizedEmbedding",
     "RaggedBatch",
     "RaggedEmbedding",
+    "RowParallelLinear",
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",
@@ -39,6 +48,7 @@ __all__ = [
     "full_state_dict",
     "functional",
     "init_mesh",
+    "migrate",
     "no_sync",
     "parallelize",
     "param_groups",
@@ -47,3 +57,5 @@ __all__ = [
     "testing",
     "token_divisor",
 ]
+
+_adapters.register(_library)

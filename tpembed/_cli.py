@@ -15,7 +15,8 @@ from tpembed.checkpoint import _folder, _values, latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
 from tpembed.checkpoint._files import DTYPES
 from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._team import Team
+from tpembed.distributed.agreement._store import StoreGroup
+from tpembed.models import families
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -91,8 +92,8 @@ def _export(args: argparse.Namespace) -> None:
     # Only the model's files, so that weights can be rescued from a checkpoint whose other files are damaged.
     pieces = [piece for name in reader.model_tensors().values() for piece in reader.index["tensors"][name]["pieces"]]
     _verify(reader, sorted({piece["file"] for piece in pieces}))
-    with Export(Team("export", None), args.folder) as export:
-        export.plan(reader, dtype, args.max_file_bytes)
+    with Export(StoreGroup("export"), args.folder) as export:
+        export.plan(reader, families.joins_for(reader.index["transformers"]["config"]), dtype, args.max_file_bytes)
         with Meter("writing", export.bytes) as meter:
             export.write(meter.advance)
     print(_printable(f"exported {reader.folder} to {args.folder}"))

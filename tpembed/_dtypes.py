@@ -7,7 +7,7 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def product_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
+def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
     """The dtype in which `F.linear` would multiply these."""
 
     def after_autocast(tensor: torch.Tensor) -> torch.dtype:

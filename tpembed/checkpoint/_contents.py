@@ -8,11 +8,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _model, _optimizer, _ranks, _values
+from tpembed.checkpoint import _model, _optimizer, _rank_state, _values
+from tpembed.checkpoint._engine import EngineSave
 from tpembed.checkpoint._files import DTYPE_NAMES, bytes_of
 from tpembed.checkpoint._folder import data_file_name
 from tpembed.checkpoint._stored import check_layout, covers_once
-from tpembed.checkpoint._zero_state import Collected
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 
@@ -20,8 +20,8 @@ from tpembed.distributed._parameters import shard_offsets
 class Contents:
     """This rank's part of every tensor, by stored name."""
 
-    def __init__(self, zero: Collected | None = None) -> None:
-        self._zero = zero
+    def __init__(self, engine: EngineSave | None = None) -> None:
+        self._engine = engine
         self.shards: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, dict[str, Any]] = {}
         # It holds the tensors too, so that no id is used again.
@@ -31,10 +31,10 @@ class Contents:
         model = _model.unwrapped(model)
         # First, since it makes FSDP put its shards back in place of gathered weights.
         state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
-        random = _ranks.random_state(_model.gpu_of(model))
-        for key, values in self._zero.weights.items() if self._zero else ():
-            # ZeRO's fp32 weights stand in for the model's, which are rounded from them.
-            self._seen[id(state[key])] = self._add_collected(f"model/{key}", state[key], values), state[key]
+        random = _rank_state.random_state(_model.gpu_of(model))
+        for key, values in self._engine.weights.items() if self._engine else ():
+            # An engine's fp32 weights stand in for the model's, which are rounded from them.
+            self._seen[id(state[key])] = self._add_flattened(f"model/{key}", state[key], values), state[key]
         return {
             "model": {key: self._shared(value, f"model/{key}") for key, value in state.items()},
             "optimizer": None if optimizer is None else self._describe_optimizer(optimizer, model, state),
@@ -46,10 +46,10 @@ class Contents:
         }
 
     def _describe_optimizer(self, optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        if self._zero is None:
+        if self._engine is None:
             return _optimizer.describe(optimizer, model, self._shared, self._own)
-        return self._zero.describe_optimizer(
-            lambda name, key, values: self._add_collected(name, state[key], values), self._shared, self._own
+        return self._engine.describe_optimizer(
+            lambda name, key, values: self._add_flattened(name, state[key], values), self._shared, self._own
         )
 
     def _shared(self, value: Any, where: str) -> Any:
@@ -67,7 +67,7 @@ class Contents:
             self._add_shard(name, tensor, tensor.dtype, local(tensor.detach()))
         return self._seen[id(tensor)][0]
 
-    def _add_collected(self, name: str, like: torch.Tensor, flattened: torch.Tensor | None) -> str:
+    def _add_flattened(self, name: str, like: torch.Tensor, flattened: torch.Tensor | None) -> str:
         self._add_shard(name, like, torch.float32, None if flattened is None else flattened.view(local(like).shape))
         return name
 
@@ -110,7 +110,7 @@ def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any]
     for name, entry in tensors.items():
         if not covers_once(entry["shape"], [(piece["offset"], piece["shape"]) for piece in entry["pieces"]]):
             raise ValueError(f"the ranks' shards of {name} do not make up the whole of it")
-    replicas = _ranks.replica_numbers([each["first_tp_peer"] for each in descriptions])
+    replicas = _rank_state.replica_numbers([each["first_tp_peer"] for each in descriptions])
     ranks = [
         {"replica": replica, "extra": each["extra"], "random": each["random"]}
         for replica, each in zip(replicas, descriptions, strict=True)

@@ -22,10 +22,11 @@ from tpembed.checkpoint._files import (
     write_tensors,
 )
 from tpembed.checkpoint._folder import absolute
+from tpembed.checkpoint._joined import Joins, grouped, joins_of
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._save import Saving
-from tpembed.checkpoint._team import Team
-from tpembed.distributed._gate_up import pair_gate_up
+from tpembed.distributed.agreement._protocol import agree
+from tpembed.distributed.agreement._store import StoreGroup
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_FILE_BYTES = 5_000_000_000
@@ -51,19 +52,20 @@ def export_hf(
         max_file_bytes: Start another file where one would grow larger. A tensor is never split.
     """
     _background.wait()
-    team = _model.team_for("checkpoint.export_hf", model)
+    ranks = _model.store_group("checkpoint.export_hf", model)
 
     def check() -> None:
         check_options(dtype, max_file_bytes)
         if not _model.is_transformers_model(_model.unwrapped(model)):
             raise TypeError(f"export_hf needs a transformers model, not a {type(model).__name__}")
 
-    team.agree(check)
-    with Export(team, path) as export:
+    agree(ranks, check)
+    joins = joins_of(_model.unwrapped(model))
+    with Export(ranks, path) as export:
         # The shards meet on disk, so that no rank ever holds another's.
-        Saving(team, lambda: export.stage, model, None, None).write()
-        team.agree(lambda: export.plan(Reader(export.stage), dtype, max_file_bytes))
-        export.write(team.still_working)
+        Saving(ranks, lambda: export.stage, model, None, None).write()
+        agree(ranks, lambda: export.plan(Reader(export.stage), joins, dtype, max_file_bytes))
+        export.write(ranks.heartbeat)
 
 
 def check_options(dtype: torch.dtype | None, max_file_bytes: int) -> None:
@@ -76,39 +78,34 @@ def check_options(dtype: torch.dtype | None, max_file_bytes: int) -> None:
 class Export:
     """Files are written in a hidden subfolder, and moved out of it when all are complete."""
 
-    def __init__(self, team: Team, path: str | os.PathLike[str]) -> None:
-        self._team = team
+    def __init__(self, ranks: StoreGroup, path: str | os.PathLike[str]) -> None:
+        self._ranks = ranks
         self._folder = absolute(path)
         self.stage = self._folder / _STAGE
 
     def __enter__(self) -> "Export":
-        self._team.agree(lambda: None, lambda _: self._make_stage())
+        agree(self._ranks, lambda: None, lambda _: self._make_stage())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._team.rank == 0:
+        if self._ranks.rank == 0:
             shutil.rmtree(self.stage, ignore_errors=True)
 
-    def plan(self, reader: Reader, dtype: torch.dtype | None, max_file_bytes: int) -> None:
+    def plan(self, reader: Reader, joins: Joins, dtype: torch.dtype | None, max_file_bytes: int) -> None:
         self._settings = reader.index["transformers"]
         groups: list[list[Outgoing]] = []
         seen, room = set(), 0
-        tensors = reader.model_tensors()
-        is_phi3 = self._settings["config"].get("model_type") == "phi3"
-        sources = pair_gate_up(tensors) if is_phi3 else {key: [name] for key, name in tensors.items()}
-        for key, (name, *lower_half) in sources.items():
+        for key, (name, *lower_parts) in grouped(reader.model_tensors(), joins).items():
             # transformers ties them again if the config says so. A tie made by hand needs both copies.
             if name in seen and key == "lm_head.weight" and self._settings["config"].get("tie_word_embeddings"):
                 continue
             if _REPLACED_LAYER.search(key):
                 raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
             seen.add(name)
-            stored = reader.tensor(name)
-            target = dtype if dtype is not None and stored.dtype.is_floating_point else stored.dtype
-            tensor = Outgoing(key, target, stored.shape, stored.blocks(target))
-            if lower_half:
-                blocks = chain(tensor.blocks, reader.tensor(*lower_half).blocks(target))
-                tensor = Outgoing(key, target, (2 * stored.shape[0], *stored.shape[1:]), blocks)
+            parts = [reader.tensor(each) for each in (name, *lower_parts)]
+            target = dtype if dtype is not None and parts[0].dtype.is_floating_point else parts[0].dtype
+            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if lower_parts else parts[0].shape
+            tensor = Outgoing(key, target, shape, chain(*(part.blocks(target) for part in parts)))
             if not groups or tensor.bytes > room:
                 groups.append([])
                 room = max_file_bytes
@@ -116,17 +113,17 @@ class Export:
             room -= tensor.bytes
         # With the token in their names, shards never mix with those of the export that they replace.
         names = [
-            f"model-{n + 1:05}-of-{len(groups):05}-tpembed-{self._team.token}.safetensors" for n in range(len(groups))
+            f"model-{n + 1:05}-of-{len(groups):05}-tpembed-{self._ranks.token}.safetensors" for n in range(len(groups))
         ]
         self._files = dict(zip([WEIGHTS] if len(groups) == 1 else names, groups, strict=True))
         self.bytes = sum(tensor.bytes for group in groups for tensor in group)
 
     def write(self, progress: Progress) -> None:
         def write_own_files() -> None:
-            for name in list(self._files)[self._team.rank :: self._team.size]:
+            for name in list(self._files)[self._ranks.rank :: self._ranks.size]:
                 write_tensors(self.stage / name, self._files[name], progress)
 
-        self._team.agree(write_own_files, lambda _: self._publish())
+        agree(self._ranks, write_own_files, lambda _: self._publish())
 
     def _make_stage(self) -> None:
         present = [name for name in (WEIGHTS, WEIGHTS_INDEX) if (self._folder / name).exists()]

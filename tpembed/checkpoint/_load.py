@@ -9,12 +9,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _background, _model, _optimizer, _ranks, _values
+from tpembed.checkpoint import _background, _model, _optimizer, _rank_state, _values
+from tpembed.checkpoint._engine import EngineLoad, engine_of
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, check_layout
-from tpembed.checkpoint._team import Team
-from tpembed.checkpoint._zero import partitions_of
-from tpembed.checkpoint._zero_state import Restoring
+from tpembed.distributed.agreement._protocol import agree
+from tpembed.distributed.agreement._store import StoreGroup
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -24,57 +24,57 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     and nothing has changed. Build a learning-rate scheduler before this call, and restore its state after it.
     """
     _background.wait()
-    team = _model.team_for("checkpoint.load", model)
-    loading = _Loading(team, model, optimizer)
-    replicas = team.agree(lambda: loading.verify(Path(path)), _replicas_of_ranks)
-    team.agree(lambda: loading.plan(replicas))
-    team.agree(loading.apply)
+    ranks = _model.store_group("checkpoint.load", model)
+    loading = _Loading(ranks, model, optimizer)
+    replicas = agree(ranks, lambda: loading.verify(Path(path)), _replicas_of_ranks)
+    agree(ranks, lambda: loading.plan(replicas))
+    agree(ranks, loading.apply)
     return loading.extra
 
 
-def _replicas_of_ranks(reports: list[dict[str, Any]]) -> list[int]:
-    for rank, report in enumerate(reports):
+def _replicas_of_ranks(reports: dict[int, Any]) -> list[int]:
+    for rank, report in reports.items():
         if report["index"] != reports[0]["index"]:
             raise ValueError(
                 f"ranks 0 and {rank} see different checkpoints, in {reports[0]['path']} and {report['path']}"
             )
-    return _ranks.replica_numbers([report["first_tp_peer"] for report in reports])
+    return _rank_state.replica_numbers([report["first_tp_peer"] for report in reports.values()])
 
 
 class _Loading:
-    def __init__(self, team: Team, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self._team, self._model, self._optimizer = team, model, optimizer
+    def __init__(self, ranks: StoreGroup, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self._ranks, self._model, self._optimizer = ranks, model, optimizer
         self._fills: list[tuple[Stored, torch.Tensor]] = []
-        self._zero: Restoring | None = None
+        self._engine_load: EngineLoad | None = None
 
     def verify(self, folder: Path) -> dict[str, Any]:
         """Check this rank's share of the files."""
         self._model = _model.unwrapped(self._model)
         reader = self._reader = Reader(folder)
         largest_first = sorted(reader.files, key=lambda name: -reader.files[name]["bytes"])
-        reader.verify(largest_first[self._team.rank :: self._team.size], self._team.still_working)
+        reader.verify(largest_first[self._ranks.rank :: self._ranks.size], self._ranks.heartbeat)
         return {"path": str(folder), "index": reader.index_name, "first_tp_peer": _model.first_tp_peer(self._model)}
 
     def plan(self, replicas: list[int]) -> None:
         reader = self._reader
         self._plan_model()
-        if partitions := partitions_of(self._model):
-            self._zero = Restoring(partitions, reader, self._model_state, self._optimizer)
+        if engine := engine_of(self._model):
+            self._engine_load = engine.plan_load(reader, self._model_state, self._optimizer)
         elif self._optimizer is not None:
             self._optimizer_state, fills = _optimizer.plan(self._optimizer, self._model, reader)
             self._fills += fills
-        extra, random = _ranks.inherit(reader.index["ranks"], replicas, self._team.rank)
+        extra, random = _rank_state.inherit(reader.index["ranks"], replicas, self._ranks.rank)
         self.extra = reader.value(extra)
         self._random = {name: reader.value(state) for name, state in random.items()}
         self._gpu = _model.gpu_of(self._model)
         # Only the generators can tell whether they accept a state.
-        before = _ranks.random_state(self._gpu)
+        before = _rank_state.random_state(self._gpu)
         try:
-            _ranks.set_random_state(self._random, self._gpu)
+            _rank_state.set_random_state(self._random, self._gpu)
         except Exception as error:
             raise ValueError(f"the random state in {reader.folder} cannot be restored: {error!r}") from error
         finally:
-            _ranks.set_random_state(before, self._gpu)
+            _rank_state.set_random_state(before, self._gpu)
 
     def _plan_model(self) -> None:
         reader, saved = self._reader, self._reader.index["model"]
@@ -107,11 +107,11 @@ class _Loading:
     def apply(self) -> None:
         for stored, tensor in self._fills:
             stored.fill(tensor)
-            self._team.still_working()
+            self._ranks.heartbeat()
         self._model.load_state_dict(self._model_state)
-        if self._zero is not None:
-            self._zero.apply(self._team.still_working)
+        if self._engine_load is not None:
+            self._engine_load.apply(self._ranks.heartbeat)
         elif self._optimizer is not None:
             self._optimizer.load_state_dict(self._optimizer_state)
             _optimizer.restore_dtypes(self._optimizer, self._model, self._optimizer_state, self._reader)
-        _ranks.set_random_state(self._random, self._gpu)
+        _rank_state.set_random_state(self._random, self._gpu)

@@ -10,10 +10,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tpembed.checkpoint._team import Team, all_ranks
-from tpembed.checkpoint._zero import partitions_of
+from tpembed._optional import is_instance
+from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._mesh import tp_dim
-from tpembed.distributed._sharded_module import ShardedModule
+from tpembed.distributed.agreement._store import StoreGroup
+from tpembed.nn._base import ShardedModule
 
 # torch.compile and activation checkpointing put these into names.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -22,8 +23,8 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if partitions := partitions_of(model):
-        return partitions.model
+    if engine := engine_of(model):
+        return engine.model
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
@@ -45,8 +46,9 @@ def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> 
         raise ValueError(f"{what}: {'; '.join(problems)}")
 
 
-def team_for(operation: str, model: nn.Module) -> Team:
-    return Team(operation, all_ranks(), groups_of(model))
+def store_group(operation: str, model: nn.Module) -> StoreGroup:
+    """All the job's ranks, with the timeout of the model's groups."""
+    return StoreGroup.of(operation, dist.group.WORLD if dist.is_initialized() else None, groups_of(model))
 
 
 def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
@@ -70,8 +72,7 @@ def gpu_of(model: nn.Module) -> torch.device | None:
 
 
 def is_transformers_model(model: object) -> bool:
-    """By name, so that transformers need not be imported."""
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def transformers_files(model: Any) -> dict[str, Any] | None:
@@ -98,7 +99,7 @@ def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None
 
 
 def _meshes(model: nn.Module) -> list[DeviceMesh]:
-    if partitions := partitions_of(model):
-        return [partitions.mesh]
+    if engine := engine_of(model):
+        return [engine.mesh]
     tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)))

@@ -1,6 +1,5 @@
 """An optimizer's state by parameter name, since positions and groups change with the layout."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tpembed.checkpoint import _values
+from tpembed.checkpoint._engine import Encoder
 from tpembed.checkpoint._model import check_same_keys, plain_key
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, empty_like
@@ -16,8 +16,6 @@ from tpembed.checkpoint._stored import Stored, empty_like
 _MEMBERSHIP = ("params", "param_names")
 # They pick an implementation for the hardware at hand, so the resuming optimizer keeps its own.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
-
-Encoder = Callable[[Any, str], Any]
 
 
 def describe(optimizer: Optimizer, model: nn.Module, encode_state: Encoder, encode_option: Encoder) -> dict[str, Any]:

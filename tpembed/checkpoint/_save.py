@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from tpembed.checkpoint import _background, _folder, _runs
 from tpembed.checkpoint._contents import Contents, join
+from tpembed.checkpoint._engine import EngineSave, engine_of
 from tpembed.checkpoint._files import Outgoing, blocks_of, write_tensors
-from tpembed.checkpoint._model import team_for
-from tpembed.checkpoint._team import Team
-from tpembed.checkpoint._zero import partitions_of
-from tpembed.checkpoint._zero_state import Collected
+from tpembed.checkpoint._model import store_group
+from tpembed.distributed.agreement._protocol import agree
+from tpembed.distributed.agreement._store import StoreGroup
 
 
 def save(
@@ -52,7 +52,7 @@ def save(
         if step is not None and keep is not None:
             _runs.prune(saved.parent, step, keep)
 
-    saving = Saving(team_for("checkpoint.save", model), folder, model, optimizer, extra)
+    saving = Saving(store_group("checkpoint.save", model), folder, model, optimizer, extra)
     if background:
         saving.copy_to_cpu()
         _background.start(lambda: saving.write(prune))
@@ -60,45 +60,45 @@ def save(
         saving.write(prune)
 
 
-def _collect_partitions(team: Team, model: nn.Module, optimizer: Optimizer | None) -> Collected | None:
+def _start_engine_save(ranks: StoreGroup, model: nn.Module, optimizer: Optimizer | None) -> EngineSave | None:
     """This takes collectives, so the ranks first make sure that they will all enter the same ones."""
-    if (partitions := partitions_of(model)) is None:
+    if (engine := engine_of(model)) is None:
         return None
 
     def check() -> bool:
         if optimizer is not None:
-            partitions.check_optimizer(optimizer)
+            engine.check_optimizer(optimizer)
         return optimizer is None
 
-    def compare(lacking: list[bool]) -> None:
-        if len(set(lacking)) > 1:
-            raise ValueError(f"only one of ranks 0 and {lacking.index(not lacking[0])} passed an optimizer")
+    def compare(lacking: dict[int, bool]) -> None:
+        if odd := [rank for rank in lacking if lacking[rank] != lacking[0]]:
+            raise ValueError(f"only one of ranks 0 and {odd[0]} passed an optimizer")
 
-    team.agree(check, compare)
-    return Collected(partitions, optimizer is not None)
+    agree(ranks, check, compare)
+    return engine.start_save(optimizer is not None)
 
 
 class Saving:
-    """A save that the ranks have agreed on. Whatever can fail on one rank alone runs inside `Team.agree`."""
+    """A save that the ranks have agreed on. Whatever can fail on one rank alone runs inside `agree`."""
 
     def __init__(
-        self, team: Team, folder: Callable[[], Path], model: nn.Module, optimizer: Optimizer | None, extra: Any
+        self, ranks: StoreGroup, folder: Callable[[], Path], model: nn.Module, optimizer: Optimizer | None, extra: Any
     ) -> None:
-        self._team = team
-        contents = Contents(_collect_partitions(team, model, optimizer))
+        self._ranks = ranks
+        contents = Contents(_start_engine_save(ranks, model, optimizer))
 
         def describe() -> dict[str, Any]:
             self.folder = folder()
             return {"folder": str(self.folder.resolve()), **contents.describe(model, optimizer, extra)}
 
-        def assign(descriptions: list[dict[str, Any]]) -> list[dict[str, list[str]]]:
-            if len(folders := sorted({each["folder"] for each in descriptions})) > 1:
+        def assign(descriptions: dict[int, Any]) -> list[dict[str, list[str]]]:
+            if len(folders := sorted({each["folder"] for each in descriptions.values()})) > 1:
                 raise ValueError(f"all ranks must save to one folder, not to {folders[0]} and {folders[1]}")
-            self._index, duties = join(descriptions, team.token)
+            self._index, duties = join(list(descriptions.values()), ranks.token)
             _folder.prepare(self.folder)
             return duties
 
-        duties = team.agree(describe, assign)[team.rank]
+        duties = agree(ranks, describe, assign)[ranks.rank]
         self._files = {file: {name: contents.shards[name] for name in names} for file, names in duties.items()}
 
     def copy_to_cpu(self) -> None:
@@ -108,7 +108,7 @@ class Saving:
             for shards in self._files.values():
                 shards.update({name: shard.to("cpu", copy=True) for name, shard in shards.items()})
 
-        self._team.agree(copy)
+        agree(self._ranks, copy)
 
     def write(self, afterwards: Callable[[Path], None] = lambda folder: None) -> None:
         """`afterwards` runs on the first rank, once the checkpoint is safe."""
@@ -117,19 +117,19 @@ class Saving:
             records = {}
             for file, shards in self._files.items():
                 tensors = [Outgoing(name, shard.dtype, shard.shape, blocks_of(shard)) for name, shard in shards.items()]
-                records[file] = write_tensors(self.folder / file, tensors, self._team.still_working)
+                records[file] = write_tensors(self.folder / file, tensors, self._ranks.heartbeat)
             return records
 
-        def commit(records: list[dict[str, Any]]) -> None:
-            files = {file: record for each in records for file, record in each.items()}
-            _folder.commit(self.folder, self._team.token, self._index, files)
+        def commit(records: dict[int, Any]) -> None:
+            files = {file: record for each in records.values() for file, record in each.items()}
+            _folder.commit(self.folder, self._ranks.token, self._index, files)
             _folder.sweep(self.folder)
             afterwards(self.folder)
 
         try:
-            self._team.agree(write_own_files, commit)
+            agree(self._ranks, write_own_files, commit)
         except Exception:
-            if self._team.rank == 0:
+            if self._ranks.rank == 0:
                 _folder.sweep(self.folder)
             raise
         finally:

@@ -1,10 +1,15 @@
-"""The collectives at the two edges of a sharded region. Each is the other's backward pass.
+"""The collectives at the two edges of a sharded region, where each rank computes a part of the result.
 
-`collect` enters: nothing, or under sequence parallelism an all-gather along dimension -2.
-`reduce` leaves: an all-reduce, or under sequence parallelism a reduce-scatter along that dimension.
+| Edge     | Forward                  | Backward                 |
+| -------- | ------------------------ | ------------------------ |
+| Entering | `all_gather_sequence`    | `reduce`                 |
+| Leaving  | `reduce`                 | `all_gather_sequence`    |
+
+Without sequence parallelism, `reduce` is an all-reduce and `all_gather_sequence` does nothing. With it, they are a
+reduce-scatter and an all-gather along dimension -2.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,26 +17,25 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from tpembed._dtypes import bias_gradient
 from tpembed.distributed._layout import Layout
 
 # PyTorch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def stack_ranks(x: torch.Tensor, group: dist.ProcessGroup, size: int) -> torch.Tensor:
-    """Every rank's `x`, along a new first dimension."""
+def all_gather(x: torch.Tensor, group: dist.ProcessGroup, size: int) -> torch.Tensor:
+    """Every rank's `x`, stacked along a new first dimension."""
     stacked = x.new_empty(size * x.numel())
-    _all_gather(stacked, x.contiguous().view(-1), group=group)
+    _all_gather_into(stacked, x.contiguous().view(-1), group=group)
     return stacked.view(size, *x.shape)
 
 
-def collect(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+def all_gather_sequence(x: torch.Tensor, layout: Layout) -> torch.Tensor:
     """The whole sequence, of which `x` may be only this rank's part."""
     if not layout.splits_sequence:
         return x
-    return stack_ranks(x, layout.group, layout.size).movedim(0, -3).flatten(-3, -2)
+    return all_gather(x, layout.group, layout.size).movedim(0, -3).flatten(-3, -2)
 
 
 def start_reduce(partial: torch.Tensor, layout: Layout) -> Callable[[], torch.Tensor]:
@@ -69,12 +73,22 @@ def reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
     return start_reduce(partial, layout)()
 
 
-def from_first_rank(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+def all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], layout: Layout) -> torch.Tensor:
+    """Send the next `sent[r]` of the contiguous `rows` to rank `r`, and return what the ranks send, in their order."""
+    if torch.compiler.is_compiling():
+        collectives = torch.ops._c10d_functional
+        return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, layout.group.group_name))
+    result = rows.new_empty((sum(received), *rows.shape[1:]))
+    dist.all_to_all_single(result, rows, received, sent, group=layout.group)
+    return result
+
+
+def broadcast(x: torch.Tensor, layout: Layout) -> torch.Tensor:
     """The first TP rank's `x` on every rank, so that what is replicated stays equal to the bit."""
     if layout.size == 1:
         return x
     if torch.compiler.is_compiling():
-        return stack_ranks(x, layout.group, layout.size)[0]
+        return all_gather(x, layout.group, layout.size)[0]
     x = x.clone(memory_format=torch.contiguous_format)
     dist.broadcast(x, group=layout.group, group_src=0)
     return x
@@ -96,7 +110,7 @@ def check_sequence_parts(x: torch.Tensor, layout: Layout) -> None:
         check_sequence_splits(None, layout)
     if not layout.splits_sequence:
         return
-    lengths = stack_ranks(x.new_full((1,), x.shape[-2], dtype=torch.int64), layout.group, layout.size)
+    lengths = all_gather(x.new_full((1,), x.shape[-2], dtype=torch.int64), layout.group, layout.size)
     equal = (lengths == x.shape[-2]).all()
     problem = f"sequence_parallel=True needs a sequence length that the {layout.size} ranks divide into equal parts"
     if x.is_cuda or torch.compiler.is_compiling():
@@ -105,39 +119,50 @@ def check_sequence_parts(x: torch.Tensor, layout: Layout) -> None:
         raise ValueError(f"{problem}, not {int(lengths.sum())} split as {lengths.flatten().tolist()}")
 
 
-class EnterShards(torch.autograd.Function):
-    """Hand hidden states to every shard, and sum the shards' gradients."""
+def sum_in_buckets(tensors: Sequence[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
+    """Each tensor's sum over the TP ranks, in one all-reduce for each dtype. The tensors are left as they are."""
+    sums = list(tensors)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        members = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        bucket = reduce(torch.cat([tensors[index].reshape(-1) for index in members]), layout.without_sequence_split())
+        for index, total in zip(members, bucket.split([tensors[index].numel() for index in members]), strict=True):
+            # A parameter's gradient would otherwise keep the whole bucket in memory.
+            sums[index] = (total.clone() if index else total).view(tensors[index].shape)
+    return sums
+
+
+class CopyToShards(torch.autograd.Function):
+    """Enter a sharded region with replicated tensors. The backward pass sums their gradients over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def forward(ctx: Any, layout: Layout, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.layout = layout
-        return collect(x, layout) if layout.splits_sequence else x.view_as(x)
+        # An inactive adapter's parameters must get no gradient, and not one of zeros.
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative("a sharded layer")
+        sums = iter(sum_in_buckets([grad for grad in grads if grad is not None], ctx.layout))
+        return None, *[None if grad is None else next(sums) for grad in grads]
+
+
+class ReduceFromShards(torch.autograd.Function):
+    """Leave a sharded region: sum the ranks' partial results."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, layout: Layout) -> torch.Tensor:
+        ctx.layout = layout
+        return reduce(partial.clone(memory_format=torch.contiguous_format), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         refuse_second_derivative("a sharded layer")
-        return reduce(grad.clone(memory_format=torch.contiguous_format), ctx.layout), None
+        return all_gather_sequence(grad, ctx.layout), None
 
 
-class LeaveShards(torch.autograd.Function):
-    """Sum the shards' partial results, and add the bias that they share."""
-
-    @staticmethod
-    def forward(ctx: Any, partial: torch.Tensor, bias: torch.Tensor | None, layout: Layout) -> torch.Tensor:
-        ctx.layout = layout
-        total = reduce(partial.clone(memory_format=torch.contiguous_format), layout)
-        return total if bias is None else total + bias.to(total.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        refuse_second_derivative("a sharded layer")
-        grad = collect(grad, ctx.layout)
-        if not ctx.needs_input_grad[1]:
-            return grad, None, None
-        return grad, from_first_rank(bias_gradient(grad.reshape(-1, grad.shape[-1])), ctx.layout), None
-
-
-class JoinColumns(torch.autograd.Function):
+class GatherColumns(torch.autograd.Function):
     """Join the shards' columns into `total` columns on every rank. The gradient is this rank's slice."""
 
     @staticmethod
@@ -145,7 +170,7 @@ class JoinColumns(torch.autograd.Function):
         ctx.span = layout.span(total)
         # gloo cannot gather uneven parts.
         padded = F.pad(columns, (0, layout.longest_shard(total) - columns.shape[-1]))
-        parts = stack_ranks(padded, layout.group, layout.size)
+        parts = all_gather(padded, layout.group, layout.size)
         return torch.cat([parts[rank, ..., : layout.span(total, rank)[1]] for rank in range(layout.size)], dim=-1)
 
     @staticmethod

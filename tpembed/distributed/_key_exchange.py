@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from tpembed.distributed._collectives import stack_ranks
+from tpembed.distributed._collectives import all_gather
 from tpembed.distributed._layout import MeshLike
 from tpembed.distributed._mesh import root_mesh
 from tpembed.distributed._ranks import Ranks
@@ -33,8 +33,8 @@ class Replicas:
         if not groups and (wrapper := DistributedDataParallel._get_active_ddp_module()) is not None:
             groups = (wrapper.process_group,)
         for group in groups:
-            counts = stack_ranks(keys.new_full((), len(keys)), group, group.size()).tolist()
+            counts = all_gather(keys.new_full((), len(keys)), group, group.size()).tolist()
             if any(counts):
-                parts = stack_ranks(F.pad(keys, (0, max(counts) - len(keys))), group, group.size())
+                parts = all_gather(F.pad(keys, (0, max(counts) - len(keys))), group, group.size())
                 keys = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
         return keys

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -35,14 +35,12 @@ class Layout:
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Whichever rank loaded it would take itself for this one.
-        if self.mesh is not None:
-            raise TypeError(
-                "a module on a mesh cannot be pickled, since it holds one rank's shards and process groups; on every "
-                "rank, call tpembed.checkpoint.save(path, model), or tpembed.full_state_dict(model) for plain tensors"
-            )
-        return Layout, (None, self.rank, self.size, self.sequence_parallel)
+    def __reduce__(self) -> NoReturn:
+        # Whichever rank loaded it would take itself for this one. A module with no mesh pickles without its layout.
+        raise TypeError(
+            "a module on a mesh cannot be pickled, since it holds one rank's shards and process groups; on every "
+            "rank, call tpembed.checkpoint.save(path, model), or tpembed.full_state_dict(model) for plain tensors"
+        )
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -52,6 +50,9 @@ class Layout:
     @property
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.size > 1
+
+    def without_sequence_split(self) -> "Layout":
+        return Layout(self.mesh, self.rank, self.size) if self.sequence_parallel else self
 
     def longest_shard(self, total: int) -> int:
         return -(-total // self.size)
@@ -115,6 +116,7 @@ def sharded_over(tensor: torch.Tensor) -> tuple[dist.ProcessGroup, ...]:
 
 
 def tp_shards(weight: torch.Tensor) -> int:
+    """The number of parts into which tensor parallelism has split the weight: 1 if it is replicated."""
     if not isinstance(weight, DTensor) or (dim := tp_dim(weight.device_mesh)) is None:
         return 1
     return 1 if weight.placements[dim].is_replicate() else weight.device_mesh.size(dim)

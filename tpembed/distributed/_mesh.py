@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed import _world
-from tpembed.distributed._comparison import ranks_agree
-from tpembed.distributed._meeting import Meeting
+from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.distributed.agreement._store import StoreGroup
 
 DATA_DIMS = ("dp_replicate", "dp_shard")
 
@@ -39,8 +39,10 @@ def init_mesh(
     timeout = _world.choose_timeout(timeout)
     store, rank, world_size = _world.find_job(timeout)
     # Through the store, since ranks that chose different backends have no collective in common.
-    meeting = Meeting("init_mesh", dist.PrefixStore("init_mesh", store), rank, world_size, timeout.total_seconds())
-    with ranks_agree("init_mesh", meeting.exchange) as settings:
+    job = StoreGroup(
+        "init_mesh", dist.PrefixStore("init_mesh", store), range(world_size), rank, timeout.total_seconds()
+    )
+    with ranks_agree("init_mesh", job) as settings:
         shape = _mesh_shape(world_size, tp, dp_shard)
         device_type = device_type or _world.default_device_type()
         backend = _world.backend_for(device_type)
@@ -51,7 +53,7 @@ def init_mesh(
     if not dist.is_initialized():
         # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
         # is no remedy, since it differs between nodes.
-        _world.open_world(backend, timeout, dist.PrefixStore(meeting.token, store), rank, world_size)
+        _world.open_world(backend, timeout, dist.PrefixStore(job.token, store), rank, world_size)
     if not any(world is dist.group.WORLD for world, *_ in _meshes):
         _world.set_world_timeout(timeout)
     key = (dist.group.WORLD, shape, device_type, timeout)

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, local, wrap_like
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._peers import check_peers_agree
 
 # Part of what a seed means: changing it changes every layer's initial weights.
 _BLOCK_ELEMENTS = 1 << 18
@@ -43,12 +43,12 @@ def copy_parameter(
     peers = Ranks.tp_peers(layout)
     if dim is None:
         data = source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        peers.copy_first(data)
+        peers.broadcast_(data)
         return nn.Parameter(data, source.requires_grad)
     for rank in range(layout.size):
         part = source.narrow(dim, *layout.span(source.shape[dim], rank))
         part = part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        peers.copy_first(part)
+        peers.broadcast_(part)
         if rank == layout.rank:
             shard = part
     return nn.Parameter(layout.wrap(shard, tuple(source.shape), dim), source.requires_grad)

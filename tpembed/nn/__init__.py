@@ -3,17 +3,24 @@
 from tpembed.nn._embedding import VocabParallelEmbedding
 from tpembed.nn._head import VocabParallelLMHead
 from tpembed.nn._keyed import KeyedEmbedding
+from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp import SwiGLUMLP
 from tpembed.nn._quantized import QuantizedEmbedding
 from tpembed.nn._ragged import RaggedEmbedding
-from tpembed.ops._ragged_batch import RaggedBatch
+from tpembed.ops.lookup._ragged_batch import RaggedBatch
 
 __all__ = [
+    "ColumnParallelLinear",
     "KeyedEmbedding",
     "QuantizedEmbedding",
     "RaggedBatch",
     "RaggedEmbedding",
+    "RowParallelLinear",
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",
 ]
+
+# A pickle names a class by this, and must go on loading when a private file moves.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,20 +1,67 @@
-"""What the layers share: loading and using their parameters, and checking a module before replacing it."""
+"""The base classes of tpembed's layers, and the checks that their constructors share."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
-from tpembed.distributed._sharded_module import ShardedModule
+from tpembed.distributed._whole_writes import WholeTensorWrites
+from tpembed.nn._stock_guard import Refusal
 
 Device = torch.device | str | int | None
+_Self = TypeVar("_Self", bound="ShardedModule")
+
+
+class ShardedModule(nn.Module):
+    """The class by which tpembed knows its own modules. On a mesh, each sums its gradients over the ranks itself."""
+
+    _layout = Layout()
+    # Set within a parallelized model, which keeps all its replicated gradients equal at once.
+    _exchange: GradientExchange | None = None
+
+    @property
+    def hf_device_map(self) -> Refusal:
+        """Makes the stock `Accelerator` refuse a layer that is on a mesh, in a job of several ranks."""
+        if self._layout.mesh is None or not dist.is_initialized() or dist.get_world_size() == 1:
+            raise AttributeError("hf_device_map")
+        return Refusal()
+
+    def apply(self: _Self, fn: Callable[[nn.Module], None]) -> _Self:
+        """As for any module. An initialiser in `fn` acts on the whole weights, and not on each shard alike."""
+        if self._layout.mesh is None:
+            return super().apply(fn)
+        with WholeTensorWrites():
+            return super().apply(fn)
+
+    def _joins(self) -> dict[str, tuple[str, ...]]:
+        """The matrices that the unsharded module holds as one, with the parameters into which this one splits each."""
+        return {}
+
+    def _watched(self, out: torch.Tensor) -> torch.Tensor:
+        return out if self._exchange is None else self._exchange.watch(out)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle names only public classes, so that private ones are free to move.
+        state = super().__getstate__()
+        if self._layout.mesh is None:
+            state["_sequence_parallel"] = state.pop("_layout", self._layout).sequence_parallel
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        state.setdefault("_layout", Layout(sequence_parallel=state.pop("_sequence_parallel", False)))
+        super().__setstate__(state)
 
 
 class Layer(ShardedModule):
+    """A module with parameters or tables of its own. It loads whole tensors as well as its shards."""
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, own in (*self._parameters.items(), *self._buffers.items()):
             if _is_another_ranks(state_dict.get(prefix + name), own):
@@ -63,29 +110,6 @@ def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a positive integer, not {size!r}")
-
-
-def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
-    """Refuse a module that does more than `expected` does, since its replacement would silently do less."""
-    if not isinstance(module, expected):
-        raise NotImplementedError(f"{name} is a {type(module).__name__}, not an nn.{expected.__name__}")
-    if type(module).forward is not expected.forward:
-        raise NotImplementedError(f"{name} is a {type(module).__name__}, whose own forward cannot be reproduced")
-    check_unmodified(module, name)
-    if next(module.children(), None) is not None:
-        raise NotImplementedError(f"{name} has parametrizations or submodules, which cannot be reproduced")
-    if isinstance(module.weight, DTensor):
-        raise ValueError(f"{name} is already sharded")
-    if type(module.weight) is not nn.Parameter:
-        raise NotImplementedError(f"{name} has a {type(module.weight).__name__} weight, which cannot be sharded")
-    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
-        raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
-
-
-def check_unmodified(module: nn.Module, name: str) -> None:
-    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    if any(hooks) or "forward" in module.__dict__:
-        raise NotImplementedError(f"{name} has hooks or a patched forward, which the fused layer would skip")
 
 
 def device_for_copy(source: torch.Tensor, layout: Layout, requested: Device) -> torch.device:

@@ -2,20 +2,22 @@
 
 import math
 import operator
+from typing import Any
 
 import torch
 from torch import nn
 
-from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
-from tpembed.nn._base import Device, Layer, check_plain, check_sizes, device_for_copy
-from tpembed.ops._accumulating_embedding import AccumulatingEmbedding, can_accumulate
-from tpembed.ops._checks import check_numbers, checked_shard
-from tpembed.ops._embedding import embedding
+from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
+from tpembed.nn._source import check_plain
+from tpembed.ops._checks import FLOAT_DTYPES, check_numbers, checked_shard
+from tpembed.ops.lookup._accumulating_embedding import AccumulatingEmbedding, can_accumulate
+from tpembed.ops.lookup._embedding import embedding
 
 
-class VocabParallelEmbedding(Layer):
+class VocabParallelEmbedding(Layer, nn.Embedding):
     """`nn.Embedding` with its rows split over the TP ranks, which must all pass the same ids.
 
     Args:
@@ -26,6 +28,12 @@ class VocabParallelEmbedding(Layer):
         fuse_grad_accumulation: Add to the touched rows of an existing `weight.grad`, with no table-sized temporary.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
+
+    # nn.Embedding's other options, which code that inspects one may read.
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+    # Set for a model that rounds its scale to the table's dtype, and was trained so: in bf16, 59.87 is 59.75. It is the
+    # value that initialising the model restores.
+    _unrounded_scale: float | None = None
 
     def __init__(
         self,
@@ -41,7 +49,8 @@ class VocabParallelEmbedding(Layer):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        # Not nn.Embedding's constructor, which would allocate the whole table.
+        nn.Module.__init__(self)
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_numbers(scale=scale)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
@@ -66,6 +75,26 @@ class VocabParallelEmbedding(Layer):
         shape = (num_embeddings, embedding_dim)
         self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
         self.reset_parameters()
+
+    @property
+    def scale(self) -> float | None:
+        scale = self.__dict__["scale"]
+        return scale if self._unrounded_scale is None else scale[self.weight.dtype]
+
+    @scale.setter
+    def scale(self, value: float | None) -> None:
+        if self._unrounded_scale is None:
+            self.__dict__["scale"] = value
+        else:
+            self.__dict__["scale"] = {
+                each: torch.tensor(value, dtype=each, device="cpu").item() for each in FLOAT_DTYPES
+            }
+
+    @classmethod
+    def from_pretrained(cls, embeddings: torch.Tensor, freeze: bool = True, **options: Any) -> "VocabParallelEmbedding":  # type: ignore[override]
+        """As `nn.Embedding.from_pretrained`, but a copy. `options` are `padding_idx` and those of `from_module`."""
+        plain = nn.Embedding.from_pretrained(embeddings, freeze, options.pop("padding_idx", None))
+        return cls.from_module(plain, **options)
 
     @classmethod
     def from_module(
@@ -105,9 +134,9 @@ class VocabParallelEmbedding(Layer):
         weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
         settings = self.padding_idx, self.scale, layout, self.dedupe
         if self.fuse_grad_accumulation and can_accumulate(weight):
-            return AccumulatingEmbedding.apply(input, weight, shape, *settings)
+            return self._watched(AccumulatingEmbedding.apply(input, weight, shape, *settings))
         shard = checked_shard("the weight", weight, shape, 0, layout)
-        return embedding(input, shard, layout.span(shape[0])[0], shape[0], *settings)
+        return self._watched(embedding(input, shard, layout.span(shape[0])[0], shape[0], *settings))
 
     def extra_repr(self) -> str:
         options = {"padding_idx": self.padding_idx, "scale": self.scale}

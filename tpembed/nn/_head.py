@@ -1,21 +1,22 @@
 """The language-model head, sharded by vocabulary."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from tpembed._dtypes import math_dtype, product_dtype
-from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import EnterShards, JoinColumns, check_sequence_parts
+from tpembed._dtypes import math_dtype
+from tpembed.distributed._collectives import GatherColumns
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.nn._base import Device, check_plain, check_sizes, watch_parameters
-from tpembed.nn._linear import LinearShard
-from tpembed.ops._checks import check_hidden_states
-from tpembed.ops._logit_chunks import transform_logits
-from tpembed.ops._loss import LossOptions, logit_transform, sharded_cross_entropy
+from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.nn._base import Device, check_sizes, watch_parameters
+from tpembed.nn._linear import ShardedLinear
+from tpembed.nn._source import check_plain
+from tpembed.ops.loss._chunks import transform_logits
+from tpembed.ops.loss._cross_entropy import LossOptions, logit_transform, sharded_cross_entropy
+from tpembed.ops.matmul._linear import sharded_linear
+from tpembed.ops.matmul._sharded import Edges
 
 
-class VocabParallelLMHead(LinearShard):
+class VocabParallelLMHead(ShardedLinear):
     """`nn.Linear` onto a vocabulary that is split over the TP ranks, with a fused cross-entropy loss.
 
     Tie it with `head.weight = embedding.weight`.
@@ -53,7 +54,7 @@ class VocabParallelLMHead(LinearShard):
             softcap=softcap,
             dtype=dtype,
         )
-        super().__init__(hidden_size, vocab_size, bias, 0, layout, device, dtype)
+        super().__init__(hidden_size, vocab_size, bias, layout, device, dtype)
         self.logit_scale, self.softcap = logit_scale, softcap
 
     @property
@@ -88,10 +89,9 @@ class VocabParallelLMHead(LinearShard):
             mesh=mesh,
             device="meta",
         )
-        copy._copy_from(module, device, dtype)
-        return copy.train(module.training)
+        return copy._copy_from(module, device, dtype)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         x: torch.Tensor,
         labels: torch.Tensor | None = None,
@@ -120,17 +120,14 @@ class VocabParallelLMHead(LinearShard):
         if labels is not None:
             options = LossOptions(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
             loss = sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
-            return watch_parameters(loss, [self])
+            return self._watched(watch_parameters(loss, [self]))
 
-        check_hidden_states(x, shard, bias)
-        x = x.to(product_dtype(x, shard, bias))
-        check_sequence_parts(x, self._layout)
-        sharded = self._layout.size > 1
-        logits = watch_parameters(F.linear(EnterShards.apply(x, self._layout) if sharded else x, shard, bias), [self])
+        logits = sharded_linear(x, shard, bias, False, Edges(self._layout, enters=True, leaves=False))
+        logits, sharded = self._watched(watch_parameters(logits, [self])), self._layout.size > 1
         if logit_scale != 1 or softcap is not None:
             wide = logits.to(math_dtype(logits.dtype))
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
-        return JoinColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
+        return GatherColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
 
     def extra_repr(self) -> str:
         scale = f", logit_scale={self.logit_scale}" if self.logit_scale != 1 else ""

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import empty_parameter, initialize
+from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, device_for_copy
 from tpembed.nn._keyed_table import KeyedTable
 from tpembed.nn._tables import check_sources_agree, copy_rows, zero_table
-from tpembed.ops import _key_index
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_padding, check_same_device, checked_shard
-from tpembed.ops._keyed import keyed_rows
+from tpembed.ops.lookup import _key_index
+from tpembed.ops.lookup._keyed import keyed_rows
 
 _INTEGER_DTYPES = (torch.int8, torch.int16)
 _NO_SHARDED_SPARSE = "KeyedEmbedding with sparse=True cannot be put on a mesh, since DTensor has no sparse gradients"
@@ -111,7 +111,7 @@ class KeyedEmbedding(KeyedTable):
         check_sources_agree("the keyed embedding", layout, values, device)
         if device.type == "meta":
             raise ValueError("from_rows cannot keep keys on the meta device; use the constructor and load a checkpoint")
-        keys = from_first_rank(keys.to(device, torch.int64), layout)
+        keys = broadcast(keys.to(device, torch.int64), layout)
         _key_index.check_not_negative(keys)
         _key_index.check_distinct(keys)
         module = cls(

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpembed.distributed._key_exchange import Replicas
 from tpembed.nn._base import Layer
 from tpembed.nn._tables import sparing_integers
-from tpembed.ops import _key_index
+from tpembed.ops.lookup import _key_index
 
 
 class KeyedTable(Layer):
@@ -61,8 +61,14 @@ class KeyedTable(Layer):
                 if (buffer := getattr(self, name)).is_inference():
                     setattr(self, name, buffer.clone())
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._replicas.mesh is None:
+            del state["_replicas"]
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_replicas": Replicas(), **state})
         self._leave_inference_mode()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -1,47 +1,48 @@
-"""The weight and bias of a sharded matrix product."""
+"""Linear layers that are split over the TP ranks by their outputs or by their inputs.
+
+| Layer                  | Input            | Weight on a rank | Output            |
+| ---------------------- | ---------------- | ---------------- | ----------------- |
+| `ColumnParallelLinear` | `[..., in]`      | `[out / tp, in]` | `[..., out / tp]` |
+| `RowParallelLinear`    | `[..., in / tp]` | `[out, in / tp]` | `[..., out]`      |
+"""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import LeaveShards, from_first_rank
-from tpembed.distributed._layout import Layout, local
+from tpembed._dtypes import matmul_dtype
+from tpembed.distributed._collectives import GatherColumns, broadcast
+from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
-from tpembed.nn._base import Device, Layer, device_for_copy
+from tpembed.distributed._redistribution import Redistribution, Spans
+from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_parameters
+from tpembed.nn._region import RegionMember
+from tpembed.nn._source import check_plain
 from tpembed.ops._checks import checked_shard
+from tpembed.ops.matmul._linear import sharded_linear
+from tpembed.ops.matmul._sharded import Edges
 
 
-class LinearShard(Layer):
-    """Parameters named and initialised as in `nn.Linear`, split by output (`dim` 0) or by input (`dim` 1)."""
+class ShardedLinear(Layer, nn.Linear):
+    """Parameters named and initialised as in `nn.Linear`, with the weight split along `_dim`."""
 
-    weight: nn.Parameter
-    bias: nn.Parameter | None
-    # Set once an adapter that knows of the sharding wraps it.
-    _adapted = False
+    _dim = 0
+    # Set where a rank computes with other rows than it stores, as when attention's heads do not divide evenly.
+    _redistribution: Redistribution | None = None
 
     def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool,
-        dim: int,
-        layout: Layout,
-        device: Device,
-        dtype: torch.dtype | None,
+        self, in_features: int, out_features: int, bias: bool, layout: Layout, device: Device, dtype: torch.dtype | None
     ) -> None:
-        super().__init__()
-        self.in_features, self.out_features = in_features, out_features
-        self._layout, self._dim = layout, dim
-        # Partial sums share one bias, which every rank holds.
-        self._bias_dim = 0 if dim == 0 else None
+        # Not nn.Linear's constructor, which would allocate the whole weight.
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self._layout = in_features, out_features, layout
         device = layout.device(device)
-        self.weight = empty_parameter((out_features, in_features), dim, layout, device, dtype)
+        self.weight = empty_parameter((out_features, in_features), self._dim, layout, device, dtype)
         self.register_parameter(
-            "bias", empty_parameter((out_features,), self._bias_dim, layout, device, dtype) if bias else None
+            "bias", empty_parameter((out_features,), self._bias_split(), layout, device, dtype) if bias else None
         )
         self.reset_parameters()
 
@@ -50,45 +51,179 @@ class LinearShard(Layer):
         bound = 1 / math.sqrt(self.in_features)
         for parameter in self.parameters(recurse=False):
             initialize(parameter, lambda block, generator: block.uniform_(-bound, bound, generator=generator))
-        if self.bias is not None and self._bias_dim is None and not self.bias.is_meta:
+        if self.bias is not None and self._bias_split() is None and not self.bias.is_meta:
             # The ranks may have different seeds.
-            local(self.bias).copy_(from_first_rank(local(self.bias), self._layout))
+            local(self.bias).copy_(broadcast(local(self.bias), self._layout))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self._adapted:
-            raise NotImplementedError("a projection holds only this rank's part; call the SwiGLUMLP that it belongs to")
-        return self._project(x)
-
-    def _project(self, x: torch.Tensor) -> torch.Tensor:
-        """From input that has entered the shards to this rank's outputs, or from its inputs to the whole output."""
-        weight, bias = self._shards()
-        if self._dim == 0:
-            return F.linear(x, weight, bias)
-        return LeaveShards.apply(F.linear(x, weight), bias, self._layout)
+    def _bias_split(self) -> int | None:
+        """A row split's bias is added once to the ranks' sum, so every rank holds all of it."""
+        return 0 if self._dim == 0 else None
 
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The weight and the bias that this rank stores."""
         shape, layout = (self.out_features, self.in_features), self._layout
         weight, bias = checked_shard("the weight", self.weight, shape, self._dim, layout), self.bias
-        return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_dim, layout)
+        return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_split(), layout)
 
-    def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> None:
+    def _operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The weight and the bias that this rank computes with."""
+        (weight, bias), redistribute = self._shards(), self._redistribution
+        if redistribute is None:
+            return weight, bias
+        dtype = matmul_dtype(x, weight, bias)
+        if bias is None or self._dim == 1:
+            return redistribute(weight.to(dtype)), bias
+        # The bias travels as one more column.
+        both = redistribute(torch.cat((weight.to(dtype), bias.to(dtype)[:, None]), 1))
+        return both[:, :-1].contiguous(), both[:, -1].contiguous()
+
+    def _compute_with(self, spans: list[Spans]) -> None:
+        """Set which of the split features each rank computes with. What the ranks store stays as it is."""
+        self._redistribution = Redistribution.plan(spans, self.weight.shape[self._dim], self._dim, self._layout)
+
+    def _spans(self) -> Spans:
+        """The split features that this rank computes with."""
+        if self._redistribution is not None:
+            return self._redistribution.spans
+        return (self._layout.span((self.out_features, self.in_features)[self._dim]),)
+
+    def _copy_from(self, linear: nn.Linear, device: Device, dtype: torch.dtype | None) -> Any:
         check_peers_agree("a projection to copy", self._layout, bias=linear.bias is not None)
         device = device_for_copy(linear.weight, self._layout, device)
         self.weight = copy_parameter(linear.weight, self._dim, self._layout, device, dtype)
         if linear.bias is not None:
-            self.bias = copy_parameter(linear.bias, self._bias_dim, self._layout, device, dtype)
+            self.bias = copy_parameter(linear.bias, self._bias_split(), self._layout, device, dtype)
+        return self.train(linear.training)
 
     def __getstate__(self) -> dict[str, Any]:
         # Gate and up get the halves of one gradient, and PyTorch cannot copy a DTensor that starts within its storage.
-        weight = self._parameters.get("weight")
-        if weight is not None and weight.grad is not None and local(weight.grad).storage_offset():
-            weight.grad = weight.grad.clone()
+        for parameter in self.parameters(recurse=False):
+            if parameter.grad is not None and local(parameter.grad).storage_offset():
+                parameter.grad = parameter.grad.clone()
         return super().__getstate__()
 
-    def __str__(self) -> str:
-        # PEFT's error for a layer that it cannot adapt quotes this, and has no other way to give the remedy.
-        remedy = " (a shard, which takes adapters through tpembed.integrations.peft)"
-        return repr(self) + (remedy if type(self) is LinearShard else "")
-
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        options = "".join(f", {name}=True" for name in ("gather_output", "fp8") if getattr(self, name, False))
+        return super().extra_repr() + options + self._layout.describe()
+
+
+class ColumnParallelLinear(RegionMember, ShardedLinear):
+    """`nn.Linear` with its output features split over the TP ranks, which must all pass the same input.
+
+    The backward pass all-reduces the input's gradient.
+
+    Args:
+        gather_output: Return all the output features on every rank. By default a rank gets its own, which is what
+            `RowParallelLinear` takes.
+        sequence_parallel: The input is this rank's part of dimension -2. The output is full-length.
+        fp8: Run the matmuls in fp8.
+        mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        fp8: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        layout = Layout.of(mesh, sequence_parallel)
+        options = {"bias": bias, "gather_output": gather_output, "fp8": fp8, "dtype": dtype}
+        _check_arguments("the column-parallel layer", layout, in_features, out_features, options)
+        super().__init__(in_features, out_features, bias, layout, device, dtype)
+        self.gather_output, self.fp8 = gather_output, fp8
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Linear,
+        *,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        fp8: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> "ColumnParallelLinear":
+        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank."""
+        options: dict[str, Any] = {"gather_output": gather_output, "sequence_parallel": sequence_parallel, "fp8": fp8}
+        return cls(*_sizes_of(module), False, mesh=mesh, device="meta", **options)._copy_from(module, device, dtype)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        edges = Edges(self._layout, enters=self._sums_input_gradient(), leaves=False)
+        out = watch_parameters(sharded_linear(input, *self._operands(input), self.fp8, edges), [self])
+        if self.gather_output and self._layout.size > 1:
+            return GatherColumns.apply(out, self.out_features, self._layout)
+        return out
+
+
+class RowParallelLinear(ShardedLinear):
+    """`nn.Linear` with its input features split over the TP ranks. Each rank passes its own features.
+
+    The forward pass all-reduces the output, and then adds the bias.
+
+    Args:
+        sequence_parallel: Return only this rank's part of dimension -2. The input is full-length.
+        fp8: Run the matmuls in fp8.
+        mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
+    """
+
+    _dim = 1
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        sequence_parallel: bool = False,
+        fp8: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        layout, options = Layout.of(mesh, sequence_parallel), {"bias": bias, "fp8": fp8, "dtype": dtype}
+        _check_arguments("the row-parallel layer", layout, in_features, out_features, options)
+        super().__init__(in_features, out_features, bias, layout, device, dtype)
+        self.fp8 = fp8
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Linear,
+        *,
+        sequence_parallel: bool = False,
+        fp8: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> "RowParallelLinear":
+        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank."""
+        options: dict[str, Any] = {"sequence_parallel": sequence_parallel, "fp8": fp8}
+        return cls(*_sizes_of(module), False, mesh=mesh, device="meta", **options)._copy_from(module, device, dtype)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not self._spans():
+            # This rank has only repeated another one's attention head.
+            input = input[..., :0]
+        edges = Edges(self._layout, enters=False, leaves=True, broadcasts_bias_gradient=self._exchange is None)
+        return self._watched(watch_parameters(sharded_linear(input, *self._operands(input), self.fp8, edges), [self]))
+
+
+def _check_arguments(
+    subject: str, layout: Layout, in_features: int, out_features: int, options: dict[str, Any]
+) -> None:
+    check_sizes(in_features=in_features, out_features=out_features)
+    check_peers_agree(subject, layout, in_features=in_features, out_features=out_features, **options)
+
+
+def _sizes_of(module: nn.Linear) -> tuple[int, int]:
+    check_plain(module, nn.Linear, "the linear layer")
+    out_features, in_features = module.weight.shape
+    return in_features, out_features

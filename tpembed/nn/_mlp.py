@@ -7,18 +7,21 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import EnterShards
 from tpembed.distributed._layout import Layout, MeshLike
-from tpembed.distributed._sharded_module import ShardedModule
-from tpembed.nn._base import Device, check_sizes, check_unmodified, watch_parameters
-from tpembed.nn._linear import LinearShard
+from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.nn._base import Device, ShardedModule, check_sizes, watch_parameters
+from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
-from tpembed.ops._mlp import swiglu_mlp
-from tpembed.ops._swiglu import ACTIVATIONS, check_activation
+from tpembed.nn._region import RegionMember
+from tpembed.nn._source import check_unmodified
+from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
+from tpembed.ops.matmul._sharded import Edges
+from tpembed.ops.mlp._mlp import swiglu_mlp
+
+_KINDS: tuple[Any, ...] = (ColumnParallelLinear, ColumnParallelLinear, RowParallelLinear)
 
 
-class SwiGLUMLP(ShardedModule):
+class SwiGLUMLP(RegionMember, ShardedModule):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one operation, with one all-reduce each way.
 
     For the backward pass it keeps its input, and two values for each token and intermediate feature.
@@ -27,11 +30,13 @@ class SwiGLUMLP(ShardedModule):
         activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
         sequence_parallel: Input and output are this rank's part of dimension -2.
         recompute: Keep only the input, and compute those values again in the backward pass.
-        fp8: Run every matrix product in fp8. Scales follow from each call's own tensors, so there is no state.
+        fp8: Run every matmul in fp8. Scales follow from each call's own tensors, so there is no state.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
 
     _names: tuple[str, ...] = PROJECTIONS
+    # The name of the one projection that holds both gate and up in the unsharded model, if it has one.
+    _joined: str | None = None
 
     def __init__(
         self,
@@ -64,9 +69,10 @@ class SwiGLUMLP(ShardedModule):
             fp8=fp8,
             dtype=dtype,
         )
-        self.gate_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
-        self.up_proj = LinearShard(hidden_size, intermediate_size, bias, 0, self._layout, device, dtype)
-        self.down_proj = LinearShard(intermediate_size, hidden_size, bias, 1, self._layout, device, dtype)
+        options: dict[str, Any] = {"sequence_parallel": sequence_parallel, "device": device, "dtype": dtype}
+        self.gate_proj = ColumnParallelLinear(hidden_size, intermediate_size, bias, mesh=self._layout.mesh, **options)
+        self.up_proj = ColumnParallelLinear(hidden_size, intermediate_size, bias, mesh=self._layout.mesh, **options)
+        self.down_proj = RowParallelLinear(intermediate_size, hidden_size, bias, mesh=self._layout.mesh, **options)
 
     @classmethod
     def from_module(
@@ -115,8 +121,8 @@ class SwiGLUMLP(ShardedModule):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         projections: list[Any] = [self._modules[name] for name in self._names]
         adapted = False
-        for name, projection in zip(self._names, projections, strict=True):
-            if type(projection) is LinearShard:
+        for name, projection, kind in zip(self._names, projections, _KINDS, strict=True):
+            if type(projection) is kind:
                 check_unmodified(projection, name)
             elif getattr(projection, "_adapts_a_shard", False):
                 adapted = True
@@ -125,19 +131,31 @@ class SwiGLUMLP(ShardedModule):
                     f"{name} is now a {type(projection).__name__}, which the fused MLP would skip"
                 )
         if adapted:
-            if self.recompute:
-                return checkpoint(self._unfused, x, *projections, use_reentrant=False)
-            return self._unfused(x, *projections)
+            return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
-        out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, self._layout)
-        return watch_parameters(out, projections)
+        edges = Edges(self._layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
+        out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, edges)
+        return self._watched(watch_parameters(out, projections))
 
-    def _unfused(self, x: torch.Tensor, *projections: Any) -> torch.Tensor:
-        """One projection at a time, so that their adapters run."""
-        gate, up, down = (each._project if type(each) is LinearShard else each for each in projections)
-        if self._layout.size > 1:
-            x = EnterShards.apply(x, self._layout)
-        return down(ACTIVATIONS[self.activation](gate(x)) * up(x))
+    def _unfused(self, x: torch.Tensor) -> torch.Tensor:
+        """Call the projections one at a time, so that their adapters run."""
+        gate, up, down = (getattr(self, name) for name in self._names)
+        return self._run_region(lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x)
+
+    def _joins(self) -> dict[str, tuple[str, ...]]:
+        return joined_gate_up(self._joined, self._names)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for joined, parts in self._joins().items():
+            if prefix + joined in state_dict:
+                chunks = state_dict.pop(prefix + joined).chunk(len(parts))
+                state_dict.update({prefix + part: chunk for part, chunk in zip(parts, chunks, strict=True)})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, recompute={self.recompute}, fp8={self.fp8}{self._layout.describe()}"
+
+
+def joined_gate_up(joined: str | None, projections: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """The key of a joined projection's weight, with the keys of its halves."""
+    return {} if joined is None else {f"{joined}.weight": tuple(f"{name}.weight" for name in projections[:2])}

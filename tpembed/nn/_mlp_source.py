@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from tpembed.nn._base import check_plain, check_unmodified
-from tpembed.ops._swiglu import ACTIVATIONS
+from tpembed.nn._source import check_plain, check_unmodified
+from tpembed.ops.activation._swiglu import ACTIVATIONS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout, MeshLike, local
+from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
 from tpembed.ops._checks import check_padding, check_table, checked_shard
-from tpembed.ops._packing import as_packed_bytes, encode, packed_width, unpacked_width
-from tpembed.ops._quantized import dequantize, output_dtype
+from tpembed.ops.lookup._packing import as_packed_bytes, encode, packed_width, unpacked_width
+from tpembed.ops.lookup._quantized import dequantize, output_dtype
 
 
 class QuantizedEmbedding(Layer):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpembed.distributed._agreement import check_peers_agree
-from tpembed.distributed._collectives import from_first_rank
+from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
+from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._embedding import check_embedding
-from tpembed.ops._ragged import check_options, check_position_table, ragged
-from tpembed.ops._ragged_batch import RaggedBatch
+from tpembed.ops.lookup._ragged import check_options, check_position_table, ragged
+from tpembed.ops.lookup._ragged_batch import RaggedBatch
 
 
 class RaggedEmbedding(Layer):
@@ -119,7 +119,7 @@ class RaggedEmbedding(Layer):
         positions = None if self.position_weight is None else local(self.position_weight)
         if positions is not None and positions.numel() and not positions.is_meta:
             # Ranks may have been seeded differently.
-            positions.copy_(from_first_rank(positions, self._layout))
+            positions.copy_(broadcast(positions, self._layout))
 
     def forward(self, input_ids: torch.Tensor, batch: RaggedBatch, out: torch.Tensor | None = None) -> torch.Tensor:
         """A row for each id, and zeros for the batch's padding. Given `out`, the rows are written there."""
@@ -154,14 +154,23 @@ def _padding_row(table: nn.Embedding | None) -> int:
 
 
 def _check_positions(positions: nn.Embedding, position_offset: int) -> None:
-    kind, offset = type(positions), getattr(positions, "offset", None)
-    # The forward of these classes, such as OPT's and BART's, only adds their `offset`. Another's might do anything.
-    learned = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith(
-        "LearnedPositionalEmbedding"
-    )
-    if learned and offset is not None:
+    offset = getattr(positions, "offset", None)
+    if isinstance(positions, nn.Embedding) and isinstance(offset, int) and _only_adds_offset(positions, offset):
         if offset != position_offset:
             raise ValueError(f"the position table has an offset of its own, so pass position_offset={offset}")
         positions = copy.copy(positions)
         positions.__class__ = nn.Embedding
     check_embedding(positions, "the position table")
+
+
+def _only_adds_offset(positions: nn.Embedding, offset: int) -> bool:
+    """Whether its own `forward`, tried on one sequence of tokens, returns the rows from `offset` on."""
+    rows = max(len(positions.weight), offset)
+    table, probed = torch.linspace(-1000, 1000, 4 * rows, device="cpu").view(rows, 4), copy.copy(positions)
+    probed._parameters, probed.training = {"weight": table}, True  # type: ignore[dict-item]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            found = probed.forward(torch.ones(1, rows - offset, dtype=torch.long, device="cpu"))
+        return torch.equal(found.reshape(-1, 4), table[offset:])
+    except Exception:
+        return False

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tpembed.distributed._agreement import check_peers_agree
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._peers import check_peers_agree
 
 _BLOCK_ELEMENTS = 1 << 22
 
@@ -38,7 +38,7 @@ def copy_rows(
         block = source[first : first + block_rows].to(shard.device)
         if layout.size > 1:
             block = block.clone(memory_format=torch.contiguous_format)
-            Ranks.tp_peers(layout).copy_first(block)
+            Ranks.tp_peers(layout).broadcast_(block)
         block = convert(block, first)
         top, bottom = max(first, start), min(first + len(block), start + length)
         if top < bottom:

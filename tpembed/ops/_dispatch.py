@@ -25,7 +25,8 @@ def compute_capability(device: torch.device) -> tuple[int, int]:
 def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
     """Register a function as `torch.ops.tpembed.<name>`, which `torch.compile` keeps whole.
 
-    Eager calls skip the dispatcher, which costs more than a small kernel. `fake` gives the outputs' shapes.
+    Eager calls skip the dispatcher, which costs more than a small kernel. `fake` gives the outputs' shapes. Pass
+    by position any tensor that may come straight from the user.
     """
 
     def register(function: _Function) -> _Function:
@@ -33,16 +34,18 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
         registered.register_fake(fake)
 
         @functools.wraps(function)
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **named: Any) -> Any:
             if is_traced():
-                return registered(*args)
+                return registered(*args, **named)
             if forward_ad._current_level >= 0:
                 _refuse_tangents(name, args)
             for argument in args:
+                if type(argument) is list and argument:
+                    argument = argument[0]
                 # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
                 if isinstance(argument, torch.Tensor) and (type(argument) not in PLAIN_TYPES or argument.is_meta):
-                    return registered(*args)
-            return function(*args)
+                    return registered(*args, **named)
+            return function(*args, **named)
 
         return cast(_Function, call)
 

@@ -1,0 +1,31 @@
+"""The head's matmul on Hopper, with `exp(logit - reference)` and its row sums taken in the epilogue."""
+
+import struct
+
+import torch
+
+from tpembed_kernels.matmul.hopper import Matmul, address
+
+TILE_COLS = 192
+
+
+def exp_matmul(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor | None,
+    columns: torch.Tensor,
+    reference: torch.Tensor,
+    partials: list[torch.Tensor],
+    wanted: torch.Tensor,
+    scale: float,
+    softcap: float | None,
+) -> None:
+    """Fill `out` with `exp(logit - reference)` times the transform's slope, and zero in each label's column.
+
+    `out` has room after each row up to a multiple of 8 columns. `partials[0]` and `partials[1]` get each tile's row
+    sums of the exponentials and its largest logits, the label left out. It does nothing if `wanted` holds 0.
+    """
+    epilogue = f"Exponentials<{int(scale != 1)}, {int(softcap is not None)}, {int(out is not None)}>"
+    addresses = map(address, (out, columns, reference, *partials))
+    fields = struct.pack("PPPPPiff4x", *addresses, 0 if out is None else out.stride(0), scale, softcap or 0)
+    Matmul("loss/exponentials.cu", epilogue, TILE_COLS).launch(x, (weight,), fields, wanted)

@@ -1,0 +1,100 @@
+"""Builds and launches the Hopper matmul of `matmul.cuh`, with one of its epilogues."""
+
+import functools
+import struct
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+
+from tpembed_kernels.runtime.driver import Kernel, tensor_map
+from tpembed_kernels.runtime.tiles import ceil_div
+
+_ROWS, _DEPTH, _THREADS = 128, 64, 384
+_SHARED_BYTES = 227 << 10
+
+
+class Matmul(NamedTuple):
+    # Relative to this package.
+    file: str
+    # The C++ type, from that file, that finishes each tile.
+    epilogue: str
+    cols: int
+    # The weight is [depth, width] rather than [width, depth].
+    weight_transposed: bool = False
+    # Each half of a tile comes from a weight of its own, and both halves are the same output columns.
+    paired_weights: bool = False
+
+    def source(self) -> str:
+        constants = {
+            "COLS": self.cols,
+            "SHARED_BYTES": _SHARED_BYTES,
+            "WEIGHT_TRANSPOSED": int(self.weight_transposed),
+            "PAIRED_WEIGHTS": int(self.paired_weights),
+        }
+        return "\n".join(
+            [
+                *(f"constexpr int {name} = {value};" for name, value in constants.items()),
+                self._multiply(),
+                *((files("tpembed_kernels") / name).read_text("utf-8") for name in ("matmul/matmul.cuh", self.file)),
+                f"using Chosen = {self.epilogue};\nPRODUCT_KERNEL(Chosen)",
+            ]
+        )
+
+    def _multiply(self) -> str:
+        """The instruction names every one of its registers, which C++ has no loop for."""
+        count = self.cols // 2
+        registers = ", ".join(f"%{index}" for index in range(count))
+        operands = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+        return f"""
+__device__ inline void multiply(float* sums, unsigned long long x, unsigned long long weight) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{self.cols}k16.f32.bf16.bf16"
+                 " {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, {int(self.weight_transposed)};"
+                 : {operands} : "l"(x), "l"(weight));
+}}"""
+
+    def launch(
+        self, x: torch.Tensor, weights: tuple[torch.Tensor, ...], epilogue: bytes, wanted: torch.Tensor | None = None
+    ) -> None:
+        """The matrices are bf16, with a multiple of 8 columns. `epilogue` holds that type's fields."""
+        x, weights = aligned(x), tuple(map(aligned, weights))
+        (tokens, depth), width = x.shape, weights[0].shape[self.weight_transposed]
+        box_rows = (_DEPTH if self.weight_transposed else self.cols) // 2
+        clusters = min(_tile_pairs(tokens, width * len(weights), self.cols), _clusters(x.device))
+        with torch.cuda.device(x.device):
+            kernel = _kernel(self, x.device.index)
+            kernel.bind_thread()
+            maps = tensor_map(x, _ROWS), tensor_map(weights[0], box_rows), tensor_map(weights[-1], box_rows)
+            operands = struct.pack("128s128s128siiiP40x", *maps, tokens, width, depth, address(wanted))
+            kernel.launch(2 * clusters, (operands, epilogue))
+
+
+def quickest_cols(tokens: int, width: int, device: torch.device) -> int:
+    """The wider tile reads less, so the narrower one must save a good part of a last, half-empty round of tiles."""
+    wide, narrow = (ceil_div(_tile_pairs(tokens, width, cols), _clusters(device)) * cols for cols in (192, 128))
+    return 128 if narrow < 0.95 * wide else 192
+
+
+def aligned(matrix: torch.Tensor) -> torch.Tensor:
+    """As the copy engine needs it: dense, and starting on a multiple of 16 bytes."""
+    if matrix.is_contiguous() and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _tile_pairs(tokens: int, width: int, cols: int) -> int:
+    return ceil_div(tokens, 2 * _ROWS) * ceil_div(width, cols)
+
+
+@functools.cache
+def _clusters(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count // 2
+
+
+@functools.cache
+def _kernel(matmul: Matmul, device_index: int) -> Kernel:
+    return Kernel(matmul.source(), "matmul", device_index, _THREADS, _SHARED_BYTES)

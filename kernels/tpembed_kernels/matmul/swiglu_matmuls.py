@@ -1,0 +1,29 @@
+"""The MLP's two matmuls next to the activation, on Hopper, with the activation or its gradient in their epilogue."""
+
+import struct
+
+import torch
+
+from tpembed_kernels.matmul.hopper import Matmul, aligned, quickest_cols
+
+
+def project_up(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str, keep: bool) -> torch.Tensor:
+    """`h = activation(a) * (x @ up.T)` for `a = x @ gate.T`, or if `keep`, `[a | h]`."""
+    tokens, width = x.shape[0], gate.shape[0]
+    out = x.new_empty((tokens, 2 * width if keep else width))
+    cols = quickest_cols(tokens, 2 * width, x.device)
+    matmul = Matmul("matmul/swiglu.cu", f"Up<{activation}, {int(keep)}>", cols, paired_weights=True)
+    matmul.launch(x, (gate, up), struct.pack("P", out.data_ptr()))
+    return out
+
+
+def project_down_backward(grad: torch.Tensor, down: torch.Tensor, kept: torch.Tensor, activation: str) -> torch.Tensor:
+    """The gradient of both pre-activations, side by side, given `grad @ down` as that of h, and `[a | h]`."""
+    kept = aligned(kept)
+    out = torch.empty_like(kept)
+    cols = quickest_cols(grad.shape[0], down.shape[1], grad.device)
+    # A shallow matmul is bound by its epilogue's loads, and can spare a stage of its ring for them.
+    loads_ahead = 7 if grad.shape[1] <= 1024 else 2
+    matmul = Matmul("matmul/swiglu.cu", f"DownBackward<{activation}, {loads_ahead}>", cols, weight_transposed=True)
+    matmul.launch(grad, (down,), struct.pack("PP", kept.data_ptr(), out.data_ptr()))
+    return out

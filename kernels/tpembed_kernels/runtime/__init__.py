@@ -1,0 +1,1 @@
+"""Launching kernels, and what they all share."""

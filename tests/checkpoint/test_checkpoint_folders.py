@@ -1,0 +1,116 @@
+"""Run folders, and what overwriting and pruning may touch."""
+
+import json
+import os
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from support.checkpoints import assert_identical, files_in
+from tpembed import checkpoint
+
+MANIFEST = "tpembed-checkpoint.json"
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def save_steps(run, *steps, **options):
+    for step in steps:
+        checkpoint.save(run, nn.Linear(2, 2), extra=step, step=step, **options)
+
+
+def make_newer(folder):
+    (folder / MANIFEST).write_text(json.dumps({"format": "tpembed-checkpoint", "version": 2}))
+
+
+def test_a_run_keeps_its_last_steps(tmp_path):
+    run = tmp_path / "a run's [1] *"
+    assert checkpoint.latest(run) is None
+    save_steps(run, 0, 9, 10, 99_999_999, 100_000_000, keep=3, background=True)
+    assert checkpoint.load(checkpoint.latest(run), nn.Linear(2, 2)) == 100_000_000
+    assert names_in(run) == ["step-00000010", "step-100000000", "step-99999999"]
+
+
+def test_going_back_deletes_neither_the_new_step_nor_later_ones(tmp_path):
+    save_steps(tmp_path, 1, 5)
+    save_steps(tmp_path, 3, keep=1)
+    assert names_in(tmp_path) == ["step-00000003", "step-00000005"]
+
+
+def test_only_tpembeds_files_are_deleted(tmp_path):
+    run = tmp_path / "run"
+    save_steps(run, 1, 2)
+    checkpoint.save(run / "best", nn.Linear(2, 2))
+    checkpoint.save(tmp_path / "elsewhere", nn.Linear(2, 2))
+    (run / "step-00000000").symlink_to(tmp_path / "elsewhere")
+    (run / "step-00000003").mkdir()
+    make_newer(run / "step-00000002")
+    (run / "step-00000005").mkdir()
+    ours = {f"run/step-00000001/{name}" for name in names_in(run / "step-00000001")}
+    for path in ("step-00000001/notes.txt", "step-00000005/model.safetensors", "step-00000004"):
+        (run / path).write_text("mine")
+    others = {name: content for name, content in files_in(tmp_path).items() if name not in ours}
+    save_steps(run, 5, 5, keep=1)
+    after = files_in(tmp_path)
+    assert others.items() <= after.items() and not ours & set(after) and len(after) == len(others) + 4
+    assert (run / "step-00000003").is_dir()
+
+
+def test_an_incomplete_checkpoint_is_neither_found_nor_counted(tmp_path, caplog):
+    save_steps(tmp_path, 1, 2, 3)
+    (tmp_path / "step-00000003" / MANIFEST).unlink()
+    next((tmp_path / "step-00000002").glob("*-model-*")).unlink()
+    assert checkpoint.latest(tmp_path) == tmp_path / "step-00000001"
+    assert "passing over" in caplog.text and "step-00000002" in caplog.text
+    save_steps(tmp_path, 4, keep=2)
+    assert names_in(tmp_path) == ["step-00000001", "step-00000002", "step-00000004"]
+
+
+def test_a_run_with_nothing_readable_is_not_mistaken_for_a_new_one(tmp_path):
+    save_steps(tmp_path, 1)
+    next(tmp_path.glob("*/*-model-*")).write_bytes(b"")
+    with pytest.raises(ValueError, match="is damaged: it has 0 bytes"):
+        checkpoint.latest(tmp_path)
+    save_steps(tmp_path, 1, 2)
+    make_newer(tmp_path / "step-00000002")
+    for call in (lambda: checkpoint.latest(tmp_path), lambda: save_steps(tmp_path, 2)):
+        with pytest.raises(ValueError, match="format version 2"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"keep": 2}, "keep needs step"), ({"step": 1, "keep": 0}, "keep must be"), ({"step": -1}, "step must be")],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        checkpoint.save(tmp_path, nn.Linear(2, 2), **options)
+    assert names_in(tmp_path) == []
+
+
+def test_a_background_save_holds_the_values_of_the_moment_it_was_called(tmp_path):
+    model, position, release = nn.Linear(2, 2), torch.tensor([1]), threading.Event()
+    expected = {key: value.clone() for key, value in model.state_dict().items()}
+    # Holds back the next thread at its first call.
+    threading.setprofile(lambda *_: release.wait(60))
+    try:
+        checkpoint.save(os.path.relpath(tmp_path), model, extra=position, background=True)
+        assert names_in(tmp_path) == []
+        model.reset_parameters()
+        position += 1
+    finally:
+        release.set()
+        checkpoint.wait()
+        threading.setprofile(None)
+    assert checkpoint.load(tmp_path, model) == 1
+    assert_identical(dict(model.state_dict()), expected)
+
+
+def test_a_checkpoint_is_not_mistaken_for_a_new_run(tmp_path):
+    checkpoint.save(tmp_path, nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="is a checkpoint, not a run folder"):
+        checkpoint.latest(tmp_path)

@@ -1,0 +1,44 @@
+"""A rank that dies or is stuck ends a real torchrun job with a message."""
+
+import sys
+
+import pytest
+import torch
+
+from support import run_as_user
+
+TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 10000ms"
+
+
+def assert_job_ends(failure, awaited_in, message):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    # Any timeout but the mesh's is ten minutes or more. NCCL's watchdog would pause for a minute before it aborts.
+    run = run_as_user(
+        [*torchrun, *rendezvous, "tests/support/scripts/failing_job.py", failure, awaited_in],
+        timeout=240,
+        TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="250",
+    )
+    assert run.returncode == 1 and f"the last rank {failure}" in run.stdout, run.stderr
+    assert run.stdout.count("step 0 is done") == 2
+    # When NCCL's watchdog aborts a collective, the rank runs on for a moment.
+    assert torch.cuda.is_available() or "step 1" not in run.stdout
+    assert message in run.stderr
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [("is killed", "SIGKILL"), pytest.param("raises", "KeyError: 'the planted fault'", marks=pytest.mark.slow)],
+)
+def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
+    assert_job_ends(failure, "TP", message)
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.parametrize(
+    "awaited_in",
+    ["TP", pytest.param("FSDP", marks=pytest.mark.slow), pytest.param("the default group", marks=pytest.mark.slow)],
+)
+def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
+    assert_job_ends("is stuck", awaited_in, TIMED_OUT)

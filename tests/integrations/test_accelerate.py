@@ -1,0 +1,302 @@
+"""One training loop, under the stock Accelerator in one process and under tpembed's on several ranks."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+
+import tpembed
+from support import assert_equal_across_ranks, whole
+from support.stacks import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
+from tpembed.distributed._layout import Layout
+from tpembed.integrations.accelerate import Accelerator
+from tpembed.integrations.accelerate._data import from_first_peer
+from tpembed.testing import run_ranks
+
+ACCUMULATION, STEPS_AN_EPOCH, SAVED_STEP = 2, 3, 4
+SCALING = [accelerate.GradScalerKwargs(init_scale=256.0)]
+LAYOUTS = {"tp2": (1, 1, 2), "shard2_tp2": (1, 2, 2), "replicate2_tp2": (2, 1, 2)}
+
+
+def sharded_accelerator(dp_replicate=1, dp_shard=1, tp=2, **options):
+    forget_accelerate()
+    if dp_replicate > 1:
+        # Accelerate 1.15 cannot describe this layout.
+        return Accelerator(mesh=tpembed.init_mesh(tp, dp_shard=dp_shard), **options)
+    return Accelerator(parallelism_config=accelerate.ParallelismConfig(tp_size=tp, dp_shard_size=dp_shard), **options)
+
+
+def train(layout=None, save=None, resume=None, mixed_precision="no"):
+    loading = accelerate.DataLoaderConfiguration(use_seedable_sampler=True, data_seed=1)
+    # A step's batches are read ahead, so the loader's end must not trigger a sync.
+    accumulation = accelerate.utils.GradientAccumulationPlugin(num_steps=ACCUMULATION, sync_with_dataloader=False)
+    options = {"gradient_accumulation_plugin": accumulation, "dataloader_config": loading}
+    model, replicas = new_model(seed=int(resume is not None)), 1
+    if layout is None:
+        forget_accelerate()
+        accelerator = accelerate.Accelerator(cpu=True, **options)
+    else:
+        accelerator = sharded_accelerator(*layout, mixed_precision=mixed_precision, kwargs_handlers=SCALING, **options)
+        assert accelerator.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+        model, replicas = tpembed.parallelize(model, accelerator.mesh), layout[0] * layout[1]
+    # A large eps keeps the gradients' scale visible in the weights. foreach is the default on GPUs.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, foreach=True)
+    # Accelerate's schedules count the batches of all replicas.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda batches: 0.8 ** (batches / replicas))
+    loader = DataLoader(samples(), batch_size=4 // replicas, shuffle=True)
+    scheduler, optimizer, model, loader = accelerator.prepare(scheduler, optimizer, model, loader)
+    if resume:
+        accelerator.load_state(resume)
+
+    steps, step = [], SAVED_STEP if resume else 0
+    for epoch in range(step // STEPS_AN_EPOCH, 2):
+        loader.set_epoch(epoch)
+        done = step % STEPS_AN_EPOCH * ACCUMULATION
+        batches = iter(accelerator.skip_first_batches(loader, done) if done else loader)
+        for _ in range(step % STEPS_AN_EPOCH, STEPS_AN_EPOCH):
+            micro_batches = [next(batches) for _ in range(ACCUMULATION)]
+            steps.append(one_step(accelerator, model, optimizer, scheduler, micro_batches))
+            if (step := step + 1) == SAVED_STEP and save:
+                accelerator.save_state(save)
+        assert next(batches, None) is None
+    return {"steps": steps, "weights": tpembed.full_state_dict(model)}
+
+
+def one_step(accelerator, model, optimizer, scheduler, micro_batches):
+    tokens = accelerator.gather(sum((batch["labels"][:, 1:] != -100).sum() for batch in micro_batches)).sum()
+    total = 0
+    for number, batch in enumerate(micro_batches):
+        with accelerator.accumulate(model):
+            loss = model(**batch, num_items_in_batch=tokens).loss * accelerator.num_processes
+            accelerator.backward(loss * ACCUMULATION)
+            total += accelerator.reduce(loss.detach(), "mean").item()
+            assert accelerator.sync_gradients == (number == ACCUMULATION - 1)
+            if accelerator.sync_gradients:
+                norm = accelerator.clip_grad_norm_(model.parameters(), 0.5).item()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    return total, norm, scheduler.get_last_lr()[0]
+
+
+@pytest.fixture(scope="module")
+def stock():
+    run = train()
+    forget_accelerate()
+    assert all(norm > 0.5 for _, norm, _ in run["steps"])
+    return run
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("name", "resumed_as"), [("tp2", "tp2"), ("shard2_tp2", "replicate2_tp2")])
+def test_training_and_resuming_match_one_process(stock, tmp_path, name, resumed_as):
+    ranks = 2 if name == "tp2" else 4
+    for run in run_ranks(train, ranks, args=[LAYOUTS[name]], kwargs={"save": tmp_path}):
+        assert_same_run(run, stock)
+    for run in run_ranks(train, ranks, args=[LAYOUTS[resumed_as]], kwargs={"resume": tmp_path}):
+        assert_same_run(run, stock, SAVED_STEP)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(stock, precision):
+    run, _ = run_ranks(train, 2, args=[LAYOUTS["tp2"]], kwargs={"mixed_precision": precision})
+    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=2e-6)
+    torch.testing.assert_close(torch.tensor(run["steps"]), torch.tensor(stock["steps"]), rtol=0.05, atol=0)
+    assert {weight.dtype for weight in run["weights"].values()} == {torch.float32}
+
+
+def overflow_on_one_rank():
+    accelerator = sharded_accelerator(mixed_precision="fp16", kwargs_handlers=SCALING)
+    model = tpembed.parallelize(new_model(), accelerator.mesh)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    before, ids = tpembed.full_state_dict(model), torch.arange(8, device=accelerator.device)[None]
+    accelerator.backward(model(input_ids=ids, labels=ids).loss)
+    if dist.get_rank() == 1:
+        model.lm_head.weight.grad.to_local()[0, 0] = torch.inf
+    optimizer.step()
+    assert accelerator.optimizer_step_was_skipped and accelerator.scaler.get_scale() == 128
+    torch.testing.assert_close(tpembed.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.ranks
+def test_an_fp16_overflow_skips_the_step_on_every_rank():
+    run_ranks(overflow_on_one_rank, 2)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return 5
+
+
+class MovesInPlace:
+    """As a tokenizer's `BatchEncoding` does."""
+
+    def to(self, device, non_blocking=False):
+        self.device = device
+        return self
+
+
+def read_batches():
+    accelerator = sharded_accelerator(dp_shard=dist.get_world_size() // 2)
+    peers = accelerator.mesh.get_group("tp")
+    torch.manual_seed(dist.get_rank())
+    for loader in (DataLoader(range(8), 2, shuffle=True), DataLoader(SizedStream(), 2), DataLoader(range(7), 2)):
+        seen, names = [], []
+        for batch in accelerator.prepare(accelerator.prepare(loader)):
+            assert batch.device.type == accelerator.device.type
+            assert_equal_across_ranks(batch, peers)
+            seen += accelerator.gather_for_metrics({"ids": batch})["ids"].tolist()
+            names += accelerator.gather_for_metrics(list(map(str, batch.tolist())))
+        assert sorted(seen) == list(loader.dataset) and names == list(map(str, seen))
+    with pytest.warns(match="__len__") if dist.get_world_size() > 2 else contextlib.nullcontext():
+        seen = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(Stream(), 2))]
+    assert torch.cat(seen)[:5].tolist() == list(Stream())
+    noisy = accelerator.prepare(DataLoader(NoisySamples(), 2))
+    for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
+        assert_equal_across_ranks(batch["input_ids"], peers)
+    (moved,) = from_first_peer(iter([MovesInPlace()]), Layout.of(accelerator.mesh), torch.device("meta"))
+    assert moved.device == torch.device("meta")
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_peers_share_batches_and_metrics_count_each_sample_once(ranks):
+    run_ranks(read_batches, ranks)
+
+
+def use_parameters_from_before_prepare():
+    accelerator, model = sharded_accelerator(2, tp=1), new_model()
+    parameters = list(model.parameters())
+    optimizer, model = torch.optim.SGD(parameters), accelerator.prepare(model)
+    ids = torch.arange(8, device=accelerator.device)[None]
+    accelerator.backward(model(input_ids=ids, labels=ids).loss)
+    assert accelerator.clip_grad_norm_(parameters, 0.5) > 1
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5).item() == pytest.approx(0.5, rel=1e-4)
+    accelerator.clip_grad_value_(parameters, 0)
+    assert accelerator.clip_grad_norm_(model.parameters(), 0.5) == 0
+    with pytest.raises(ValueError, match="SGD would update nothing"):
+        optimizer.step()
+    accelerator.prepare(optimizer).step()
+
+
+@pytest.mark.ranks
+def test_parameters_listed_before_prepare_are_clipped_and_never_stepped():
+    run_ranks(use_parameters_from_before_prepare, 2)
+
+
+def resume_replicas_as_peers(folder):
+    saving = sharded_accelerator(2, tp=1)
+    saving.prepare(new_model())
+    torch.manual_seed(dist.get_rank())
+    saving.save_state(folder)
+    loading = sharded_accelerator()
+    loading.prepare(tpembed.parallelize(new_model(1), loading.mesh))
+    torch.manual_seed(7)
+    loading.load_state(folder)
+    return torch.initial_seed()
+
+
+@pytest.mark.ranks
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    assert run_ranks(resume_replicas_as_peers, 2, args=[tmp_path]) == [0, 0]
+
+
+def keep_two_models(folder):
+    project = accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=1)
+    accelerator = sharded_accelerator(project_config=project, mixed_precision="bf16")
+    student, teacher = tpembed.parallelize(new_model(), accelerator.mesh), new_model(1).requires_grad_(False)
+    student, teacher, _ = accelerator.prepare(student, teacher, torch.optim.SGD(student.parameters(), lr=1))
+    saved = [tpembed.full_state_dict(model) for model in (student, teacher)]
+    accelerator.save_state()
+    accelerator.save_state()
+    with torch.no_grad():
+        for parameter in (*student.parameters(), *teacher.parameters()):
+            parameter.zero_()
+    accelerator.load_state()
+    torch.testing.assert_close([tpembed.full_state_dict(model) for model in (student, teacher)], saved, rtol=0, atol=0)
+
+    ids = torch.arange(8, device=accelerator.device)[None]
+    plain = accelerator.unwrap_model(student, keep_fp32_wrapper=False)
+    output = plain(input_ids=ids, labels=ids)
+    assert output.logits is None
+    expected = new_model()(input_ids=ids.cpu(), labels=ids.cpu()).loss
+    torch.testing.assert_close(output.loss.cpu(), expected, rtol=1e-5, atol=0)
+    output.loss.backward()
+    accelerator.clip_grad_value_(student.parameters(), 1e-3)
+    assert max(whole(parameter.grad).abs().max().item() for parameter in student.parameters()) == pytest.approx(1e-3)
+    accelerator.save_model(student, folder / "model")
+
+
+@pytest.mark.ranks
+def test_named_checkpoints_of_two_models_and_the_whole_weights(tmp_path):
+    run_ranks(keep_two_models, 2, args=[tmp_path])
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_1"]
+    torch.testing.assert_close(load_file(tmp_path / "model/model.safetensors"), dict(new_model().named_parameters()))
+
+
+def refuse():
+    config, loading = accelerate.ParallelismConfig, accelerate.DataLoaderConfiguration
+    for options, message in [
+        ({"mixed_precision": "fp8"}, "mixed_precision='fp8'"),
+        ({"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)}, "fsdp_plugin"),
+        ({"project_config": accelerate.utils.ProjectConfiguration(save_on_each_node=True)}, "save_on_each_node"),
+        ({"parallelism_config": config(cp_size=2, tp_size=2)}, "cp_size=2"),
+        ({"parallelism_config": config(tp_size=2)}, "tp=2, but the job has 4"),
+        ({"parallelism_config": config(tp_size=4), "mesh": tpembed.init_mesh(2)}, "tp=4, but the mesh is .*tp=2"),
+        ({"mesh": tpembed.init_mesh(2)["tp"]}, "must have the dimensions"),
+    ]:
+        with pytest.raises((ValueError, NotImplementedError), match=message):
+            Accelerator(**options)
+    for name, value in (("dispatch_batches", True), ("even_batches", False)):
+        with pytest.raises(NotImplementedError, match=name):
+            sharded_accelerator(2, dataloader_config=loading(**{name: value})).prepare(DataLoader(range(8)))
+
+    accelerator, model = sharded_accelerator(2), new_model()
+    with pytest.raises(ValueError, match="is not sharded"):
+        accelerator.prepare(model)
+    with pytest.raises(ValueError, match="the accelerator's mesh is"):
+        accelerator.prepare(tpembed.parallelize(new_model(), tpembed.init_mesh(2, dp_shard=2)))
+    with pytest.raises(NotImplementedError, match="split_between_processes"):
+        accelerator.split_between_processes([1, 2, 3, 4])
+    too_early = torch.optim.AdamW(model.parameters())
+    with_state = torch.optim.Adagrad(tpembed.parallelize(model, accelerator.mesh).parameters())
+    with pytest.raises(ValueError, match=r"build the optimizer after tpembed\.parallelize"):
+        accelerator.prepare(model, too_early)
+    with pytest.raises(ValueError, match="Adagrad already has state"):
+        accelerator.prepare(with_state)
+    ids = torch.arange(8, device=accelerator.device).roll(dist.get_rank())[None]
+    with pytest.raises(ValueError, match="got different batches"):
+        model(input_ids=ids, labels=ids)
+
+
+@pytest.mark.ranks
+def test_what_cannot_work_is_refused_on_every_rank():
+    run_ranks(refuse, 4)
+
+
+def use_private_names():
+    accelerator = sharded_accelerator(mixed_precision="bf16")
+    model = tpembed.parallelize(new_model(), accelerator.mesh)
+    fused = model.forward
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    assert accelerator._models == [model] and accelerator._optimizers == [optimizer]
+    assert model._original_forward == fused
+    assert accelerator.mesh["tp"]._get_root_mesh() == accelerator.mesh
+    # What `_is_accelerate_prepared` is set for.
+    assert accelerator.prepare(optimizer) is optimizer
+    accelerator.prepare(optimizer.optimizer).step()
+    assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.ranks
+def test_private_names_are_where_they_were():
+    run_ranks(use_private_names, 2)

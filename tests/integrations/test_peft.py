@@ -1,0 +1,320 @@
+"""LoRA under tensor parallelism, against unmodified PEFT in a single process."""
+
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpembed
+from support import assert_equal_across_ranks, run_as_user, seeded_mesh
+from support.tiny_models import batch, randomised, tiny_model
+from support.training_oracle import assert_trains_alike, gradients
+from tpembed.testing import run_ranks
+
+peft = pytest.importorskip("peft")
+from tpembed.integrations import peft as sharded_peft  # noqa: E402
+
+close = torch.testing.assert_close
+ORDERS = ["adapter first", "parallelize first"]
+
+
+def lora(**changes):
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(**{**settings, **changes})
+
+
+def adapted(order, base, mesh, config, **options):
+    if order == "adapter first":
+        return tpembed.parallelize(peft.get_peft_model(base, config), mesh, **options)
+    return sharded_peft.get_peft_model(tpembed.parallelize(base, mesh, **options), config)
+
+
+def pair(order, base, mesh, changes, **options):
+    """The sharded model and the plain one, with the same weights and no zero factor."""
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**changes)))
+    model = adapted(order, base, mesh, lora(**changes), **options)
+    model.load_state_dict(dense.state_dict())
+    return model, dense.to("cpu" if mesh is None else mesh.device_type)
+
+
+def trains_and_saves(folder, order, tp, dp_shard, family, changes):
+    mesh, device = seeded_mesh(tp=tp, dp_shard=dp_shard)
+    base = tiny_model(family, attention_bias=True, mlp_bias=True)
+    if order == "adapter first":
+        base.gradient_checkpointing_enable()
+    model, dense = pair(order, base, mesh, changes, recompute=order != "adapter first")
+    assert_trains_alike(tpembed.data_parallel(model, mesh), dense, mesh, steps=2)
+    prompt = {"input_ids": batch(device)["input_ids"][:1, :4], "max_new_tokens": 2}
+    assert torch.equal(model.eval().generate(**prompt), dense.eval().generate(**prompt))
+    model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    close(peft.load_peft_weights(str(folder), device), peft.get_peft_model_state_dict(dense), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("order", "tp", "dp_shard", "family", "changes"),
+    [
+        *((order, 2, dp_shard, "qwen3", {}) for order in ORDERS for dp_shard in (1, 2)),
+        ("parallelize first", 2, 1, "llama", {"bias": "all", "lora_bias": True, "modules_to_save": ["norm"]}),
+        ("parallelize first", 4, 1, "llama", {"target_modules": ["q_proj", "up_proj"], "use_rslora": True}),
+        ("adapter first", 2, 1, "phi3", {}),
+        ("parallelize first", 3, 1, "qwen3", {"lora_bias": True, "modules_to_save": ["q_norm"]}),
+        ("adapter first", 3, 1, "olmo2", {"modules_to_save": ["k_norm"]}),
+        ("parallelize first", 2, 1, "phi3", {"target_modules": ["qkv_proj", "down_proj"]}),
+        ("parallelize first", 2, 1, "gpt2", {"fan_in_fan_out": True}),
+    ],
+    ids=str,
+)
+def test_trains_and_saves_as_peft_does(order, tp, dp_shard, family, changes, tmp_path):
+    run_ranks(trains_and_saves, tp * dp_shard, args=[tmp_path, order, tp, dp_shard, family, changes])
+
+
+def loads_disables_and_merges(folder):
+    mesh, device = seeded_mesh()
+    ids = batch(device)["input_ids"]
+    model = sharded_peft.from_pretrained(tpembed.from_pretrained(folder / "base", mesh), folder / "adapter")
+    base = type(model.get_base_model()).from_pretrained(folder / "base")
+    dense = peft.PeftModel.from_pretrained(base, folder / "adapter").to(device)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    close(model(ids).logits, dense(ids).logits)
+    with pytest.raises(NotImplementedError, match="adapter_names is not supported"):
+        model(ids, adapter_names=["default", "__base__"] * 2)
+    with model.disable_adapter(), dense.disable_adapter():
+        close(model(ids).logits, dense(ids).logits)
+    merged, expected = model.merge_and_unload(), dense.merge_and_unload()
+    close(merged(ids).logits, expected(ids).logits)
+    tpembed.checkpoint.export_hf(folder / "merged", merged)
+    close(type(base).from_pretrained(folder / "merged").state_dict(), expected.cpu().state_dict())
+
+
+@pytest.mark.ranks
+def test_loads_disables_and_merges(tmp_path):
+    base = tiny_model()
+    base.save_pretrained(tmp_path / "base")
+    randomised(peft.get_peft_model(base, lora())).save_pretrained(tmp_path / "adapter")
+    run_ranks(loads_disables_and_merges, 2, args=[tmp_path])
+
+
+def replicas_stay_equal(order):
+    mesh, device = seeded_mesh()
+    inputs = batch(device)
+    torch.manual_seed(dist.get_rank())
+    # In eval mode, as from_pretrained leaves it, only the adapter's dropout is active.
+    base = tiny_model(attention_dropout=0.1).bfloat16().eval()
+    model = adapted(order, base, mesh, lora(lora_dropout=0.3, init_lora_weights=False))
+    masks = {}
+    for name in ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj"):
+        dropout = base.model.layers[0].get_submodule(name).lora_dropout["default"]
+        dropout.register_forward_hook(lambda _, __, y, name=name: masks.update({name: (y == 0).flatten().tolist()}))
+    optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
+    for _ in range(2):
+        model(**inputs).loss.backward()
+        optimizer.step()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            assert_equal_across_ranks(parameter)
+    return masks
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("order", ORDERS)
+def test_fp32_factors_on_bf16_weights_stay_equal_despite_seeds_and_dropout(order):
+    first, second = run_ranks(replicas_stay_equal, 2, args=[order])
+    assert all(any(mask) for mask in first.values())
+    assert [name for name in first if first[name] == second[name]] == ["self_attn.q_proj", "mlp.up_proj"]
+
+
+def after_data_parallel():
+    mesh, _ = seeded_mesh(tp=1)
+    with pytest.raises(ValueError, match=r"before tpembed\.data_parallel"):
+        sharded_peft.get_peft_model(tpembed.data_parallel(tpembed.parallelize(tiny_model(), mesh), mesh), lora())
+    model = adapted("parallelize first", tiny_model().bfloat16(), mesh, lora())
+    tpembed.data_parallel(model, mesh, param_dtype=torch.bfloat16)(**batch(mesh.device_type)).loss.backward()
+    assert {grad.dtype for grad in gradients(model).values()} == {torch.float32}
+    with pytest.raises(NotImplementedError, match="cannot be merged after data_parallel"):
+        model.merge_and_unload()
+    with pytest.raises(NotImplementedError, match="lora_bias cannot be merged"):
+        adapted(
+            "adapter first", tiny_model(attention_bias=True, mlp_bias=True), mesh, lora(lora_bias=True)
+        ).merge_adapter()
+
+
+@pytest.mark.ranks
+def test_bf16_weights_under_fsdp_and_what_must_come_before_it():
+    run_ranks(after_data_parallel, 2)
+
+
+def compiled():
+    mesh, device = seeded_mesh()
+    model, dense = pair("adapter first", tiny_model(num_hidden_layers=1), mesh, {})
+    model.get_base_model().model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    inputs = batch(device)
+    torch.autograd.backward([model(**inputs, use_cache=False).loss, dense(**inputs).loss])
+    close(gradients(model), gradients(dense))
+
+
+@pytest.mark.ranks
+@pytest.mark.slow
+def test_an_adapted_layer_compiles_whole():
+    run_ranks(compiled, 2)
+
+
+def bias_gradient_under_autocast(compiles):
+    mesh, device = seeded_mesh()
+    model = adapted("adapter first", tiny_model(num_hidden_layers=1, mlp_bias=True), mesh, lora()).float()
+    mlp = model.get_base_model().model.layers[0].mlp
+    bias = mlp.down_proj.base_layer.bias.requires_grad_()
+    if compiles:
+        mlp.compile(fullgraph=True, backend="aot_eager")
+    x, upstream = torch.randn(2, 50, mlp.hidden_size, device=device)
+    with torch.autocast(device, torch.float16):
+        out = mlp(x)
+    out.backward(upstream.half())
+    close(bias.grad, upstream.half().double().sum(0).float())
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_autocast_does_not_round_the_down_bias_gradient(compiles):
+    run_ranks(bias_gradient_under_autocast, 2, args=[compiles])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_without_a_mesh(order):
+    model, dense = pair(order, tiny_model(), None, {})
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    inputs = batch("cpu")
+    torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
+    close(gradients(model), gradients(dense))
+
+
+def condition(model):
+    return list(model.modules()), [p.requires_grad for p in model.parameters()], set(vars(model))
+
+
+REFUSED = [
+    (lambda: lora(target_modules=["q_proj", "lm_head"]), "PEFT adapts lm_head"),
+    (lambda: lora(target_modules=["embed_tokens"]), r"PEFT adapts model\.embed_tokens"),
+    (lambda: lora(modules_to_save=["lm_head"]), "PEFT adapts lm_head"),
+    (lambda: lora(target_modules=["q_proj"], modules_to_save=["mlp"]), r"layers\.0\.mlp"),
+    (lambda: lora(use_dora=True), "DoraLinearVariant, but only plain LoRA"),
+    (lambda: peft.IA3Config(), "only LoRA, not IA3Config"),
+    (lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "not PromptTuningConfig"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(("config", "message"), REFUSED)
+def test_refusals_in_either_order(config, message):
+    first, second = peft.get_peft_model(tiny_model(), config()), tpembed.parallelize(tiny_model())
+    before = condition(first), condition(second)
+    with pytest.raises(NotImplementedError, match=message):
+        tpembed.parallelize(first)
+    with pytest.raises(NotImplementedError, match=message):
+        sharded_peft.get_peft_model(second, config())
+    assert (condition(first), condition(second)) == before
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "changes", "message"),
+    [
+        ("phi3", {}, {}, "gate_up_proj has been split in two.* before tpembed.parallelize"),
+        ("llama", {}, {"init_lora_weights": "pissa"}, "'pissa' needs whole weights"),
+        ("llama", {}, {"layer_replication": [(0, 2), (0, 1)]}, "layer_replication"),
+        ("llama", {"fp8": True}, {}, "no fp8=True"),
+    ],
+)
+def test_refusals_after_parallelize(family, options, changes, message):
+    model = tpembed.parallelize(tiny_model(family), **options)
+    before = condition(model)
+    with pytest.raises(NotImplementedError, match=message):
+        sharded_peft.get_peft_model(model, lora(**changes))
+    assert condition(model) == before
+
+
+def added_by_peft_alone():
+    mesh, device = seeded_mesh()
+    inputs, base, targets = batch(device), tiny_model(), {"target_modules": ["q_proj", "o_proj"]}
+
+    def late(mesh, **options):
+        return peft.get_peft_model(tpembed.parallelize(copy.deepcopy(base), mesh, **options), lora(**targets))
+
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**targets))).to(device)
+    dense(**inputs).loss.backward()
+    for model in (late(None).to(device), late(mesh, attention=False)):
+        model.load_state_dict(dense.state_dict())
+        model(**inputs).loss.backward()
+        close(gradients(model), gradients(dense))
+
+    second = adapted("adapter first", tiny_model(), mesh, lora())
+    second.add_adapter("other", lora())
+    torch.manual_seed(dist.get_rank())
+    for model, why in ((late(mesh), "is sharded"), (second, "is sharded"), (late(mesh, attention=False), "differs")):
+        with pytest.raises(NotImplementedError, match=rf"added after tpembed\.parallelize.*{why}.*integrations\.peft"):
+            model(**inputs)
+
+
+@pytest.mark.ranks
+def test_peft_alone_adapts_only_replicated_layers():
+    run_ranks(added_by_peft_alone, 2)
+
+
+def test_without_a_mesh_peft_alone_adapts_the_mlp_but_not_the_embedding():
+    base, inputs = tiny_model(), batch("cpu")
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora()))
+    model = peft.get_peft_model(tpembed.parallelize(base), lora())
+    model.load_state_dict(dense.state_dict())
+    torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
+    close(gradients(model), gradients(dense))
+    model = peft.get_peft_model(tpembed.parallelize(tiny_model("gemma2")), lora(target_modules=["embed_tokens"]))
+    with pytest.raises(NotImplementedError, match=r"embed_tokens is sharded.*tpembed\.integrations\.peft"):
+        model(**inputs)
+
+
+def adapted_outside_the_layers():
+    mesh, device = seeded_mesh()
+    model = tpembed.parallelize(tiny_model(tie_word_embeddings=False), mesh, attention=False)
+    before = condition(model)
+    for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
+        with pytest.raises(NotImplementedError, match="not prompt or prefix tuning"):
+            peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert condition(model) == before
+    model = peft.get_peft_model(model, lora(target_modules=["q_proj"], target_parameters=["lm_head.weight"]))
+    with pytest.raises(NotImplementedError, match="lm_head is sharded"):
+        model(**batch(device))
+
+
+@pytest.mark.ranks
+def test_peft_alone_adds_no_prompt_and_adapts_no_head():
+    run_ranks(adapted_outside_the_layers, 2)
+
+
+def test_a_wrong_order_of_calls_is_refused():
+    for model, message in (
+        (tiny_model(), "not parallelized"),
+        (adapted("parallelize first", tiny_model(), None, lora()), "already has an adapter"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sharded_peft.get_peft_model(model, lora())
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.slow
+def test_the_example(tmp_path):
+    gpu = ["--share-gpu"] if torch.cuda.is_available() else []
+    tiny_model(vocab_size=256).save_pretrained(tmp_path / "base")
+    # Every batch is the same, so the loss must fall.
+    (tmp_path / "text").write_text("a" * 100)
+    paths = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--save", tmp_path / "adapter"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, "--"]
+    run = run_as_user([*torchrun, "examples/lora.py", *paths, "--bytes", "--steps", "3", *gpu])
+    assert run.returncode == 0, run.stderr
+    losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)

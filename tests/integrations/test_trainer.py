@@ -1,0 +1,364 @@
+"""tpembed's Trainer on several ranks, against the stock one in one process."""
+
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import tpembed
+from support.stacks import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
+from support.tiny_models import VOCAB, transformers
+from tpembed.integrations.accelerate import Accelerator, mesh_from_config
+from tpembed.integrations.transformers import Trainer
+from tpembed.integrations.transformers._private import PrivateOverrides
+from tpembed.testing import run_ranks
+
+# Within the second epoch, whose order differs from the first's.
+SAVED_STEP = 4
+FIGURES = ("loss", "grad_norm", "learning_rate", "num_input_tokens_seen")
+
+
+def arguments(folder, replicas=1, **changes):
+    forget_accelerate()
+    settings = {
+        "per_device_train_batch_size": 4 // replicas,
+        "per_device_eval_batch_size": 4 // replicas,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "learning_rate": 0.01,
+        # A large eps keeps the gradients' scale visible in the weights.
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "save_steps": SAVED_STEP,
+        "include_num_input_tokens_seen": "non_padding",
+        "disable_tqdm": True,
+        "use_cpu": not torch.cuda.is_available(),
+    }
+    return transformers.TrainingArguments(str(folder), **{**settings, **changes})
+
+
+def with_lora(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+def new_trainer(folder, layout, seed=0, lora=False, **changes):
+    """`layout` is `(tp, dp_shard)`, or `None` for the stock trainer."""
+    model = with_lora(new_model(seed)) if lora else new_model(seed)
+    data = {"train_dataset": samples(), "eval_dataset": samples(8)}
+    if layout is None:
+        return transformers.Trainer(model, arguments(folder, use_cpu=True, **changes), **data)
+    tp, dp_shard = layout
+    if dp_shard > 1:
+        changes["parallelism_config"] = accelerate.ParallelismConfig(tp_size=tp, dp_shard_size=dp_shard)
+        mesh = mesh_from_config(changes["parallelism_config"])
+    else:
+        mesh = tpembed.init_mesh(tp)
+    args = arguments(folder, tpembed.data_rank(mesh)[1], **changes)
+    return Trainer(tpembed.parallelize(model, mesh), args, **data)
+
+
+def lower_loss_scale(trainer):
+    """At the default scale, the first steps in fp16 could overflow and be skipped."""
+    if scaler := trainer.accelerator.scaler:
+        scaler.load_state_dict({**scaler.state_dict(), "scale": 256.0})
+
+
+def train(folder, layout=None, resume=None, **changes):
+    trainer = new_trainer(folder, layout, seed=int(resume is not None), **changes)
+    lower_loss_scale(trainer)
+    # Evaluation prepares the model too, but must not keep training from making it data-parallel.
+    trainer.evaluate()
+    trainer.train(resume_from_checkpoint=resume)
+    steps = [[entry[name] for name in FIGURES] for entry in trainer.state.log_history if "loss" in entry]
+    trainer.save_model()
+    return {
+        "steps": steps[SAVED_STEP if resume else 0 :],
+        "weights": tpembed.full_state_dict(trainer.model),
+        "eval_loss": trainer.evaluate()["eval_loss"],
+        "logits": torch.from_numpy(trainer.predict(samples(7)).predictions),
+        "flos": trainer.state.total_flos,
+    }
+
+
+def stock_run(folder, **changes):
+    run = train(folder, **changes)
+    forget_accelerate()
+    assert all(norm > 0.5 for _, norm, *_ in run["steps"])
+    return run
+
+
+def assert_same_results(run, stock, first_step=0):
+    assert_same_run(run, stock, first_step)
+    assert (run["eval_loss"], run["flos"]) == pytest.approx((stock["eval_loss"], stock["flos"]), rel=1e-5)
+    torch.testing.assert_close(run["logits"], stock["logits"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return stock_run(tmp_path_factory.mktemp("stock"))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("saving", "resuming"),
+    [((2, (2, 1)), (4, (2, 1))), ((4, (2, 2)), (2, (2, 1)))],
+    ids=["tp2_then_replicate2_tp2", "shard2_tp2_then_tp2"],
+)
+def test_training_saving_and_resuming_match_one_process(stock, tmp_path, saving, resuming):
+    ranks, layout = saving
+    for run in run_ranks(train, ranks, args=[tmp_path, layout]):
+        assert_same_results(run, stock)
+    for folder in (tmp_path, tmp_path / "checkpoint-6"):
+        exported = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(dict(exported.state_dict()), run["weights"], rtol=0, atol=0)
+    ranks, layout = resuming
+    saved = str(tmp_path / f"checkpoint-{SAVED_STEP}")
+    for run in run_ranks(train, ranks, args=[tmp_path / "resumed", layout, saved]):
+        assert_same_results(run, stock, SAVED_STEP)
+
+
+@pytest.mark.ranks
+def test_smoothing_recomputation_and_the_best_model_match_one_process(tmp_path):
+    # The "best" model is then the first one saved, and not the last.
+    best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}
+    changes = {"label_smoothing_factor": 0.1, "gradient_checkpointing": True, "save_only_model": True, **best}
+    changes.update(save_steps=1, max_steps=3, save_total_limit=1, learning_rate=0.03)
+    stock = stock_run(tmp_path / "stock", **changes)
+    (kept,) = (path.name for path in (tmp_path / "stock").glob("checkpoint-*"))
+    assert kept != "checkpoint-3"
+    for run in run_ranks(train, 4, args=[tmp_path / "ours", (2, 1)], kwargs=changes):
+        assert_same_results(run, stock)
+    assert [path.name for path in (tmp_path / "ours").glob("checkpoint-*")] == [kept]
+
+
+@pytest.mark.ranks
+def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
+    peft = pytest.importorskip("peft")
+    stock = stock_run(tmp_path / "stock", lora=True, max_steps=2)
+    for run in run_ranks(train, 4, args=[tmp_path / "ours", (2, 2)], kwargs={"lora": True, "max_steps": 2}):
+        assert_same_results(run, stock)
+    loaded = peft.PeftModel.from_pretrained(new_model(), tmp_path / "ours", torch_device="cpu")
+    torch.testing.assert_close(dict(loaded.state_dict()), run["weights"], rtol=0, atol=0)
+
+
+def save_an_added_adapter(folder):
+    import peft
+
+    model = new_model()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    Trainer(tpembed.parallelize(model, tpembed.init_mesh(2)), arguments(folder)).save_model()
+    loaded = peft.PeftModel.from_pretrained(new_model(), folder, torch_device="cpu").get_base_model()
+    torch.testing.assert_close(dict(loaded.state_dict()), tpembed.full_state_dict(model), rtol=0, atol=0)
+
+
+@pytest.mark.ranks
+def test_an_adapter_from_add_adapter_saves_in_pefts_format(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(save_an_added_adapter, 2, args=[tmp_path])
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(stock, tmp_path, precision):
+    run, _ = run_ranks(train, 2, args=[tmp_path, (2, 1)], kwargs={precision: True, "save_strategy": "no"})
+    assert run["steps"][0] != pytest.approx(stock["steps"][0], rel=2e-6)
+    torch.testing.assert_close(torch.tensor(run["steps"]), torch.tensor(stock["steps"]), rtol=0.05, atol=0)
+
+
+class Bigrams(torch.nn.Module):
+    def __init__(self, mesh=None):
+        super().__init__()
+        self.embedding = tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh)
+        self.head = tpembed.VocabParallelLMHead(8, VOCAB, mesh=mesh)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.head(self.embedding(input_ids[:, :-1]), labels[:, 1:])}
+
+
+def train_own_module(folder):
+    """Adagrad creates its state at once, and compiling keeps the stock trainer from preparing the model twice."""
+    # In any other precision, compiling would turn TF32 on for the later tests in these ranks.
+    args = arguments(folder, 2, max_steps=2, optim="adagrad", torch_compile_backend="eager", fp16=True)
+    torch.manual_seed(0)
+    model = Bigrams(tpembed.init_mesh(1))
+    trainer = Trainer(model, args, train_dataset=samples(8), eval_dataset=samples(8))
+    lower_loss_scale(trainer)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    trainer.save_model()
+    return tpembed.full_state_dict(model)
+
+
+@pytest.mark.ranks
+def test_a_module_of_ones_own_trains_compiled_and_saves_its_weights(tmp_path):
+    for weights in run_ranks(train_own_module, 2, args=[tmp_path]):
+        torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), weights, rtol=0, atol=0)
+
+
+class Reseed(transformers.TrainerCallback):
+    def on_epoch_begin(self, *args, **kwargs):
+        torch.manual_seed(dist.get_rank())
+
+
+def train_on_random_data(folder):
+    """The model raises if its peers get different batches."""
+    for resume in (None, str(folder / "checkpoint-1")):
+        trainer = new_trainer(folder, (2, 1), per_device_train_batch_size=2, save_steps=1, max_steps=2)
+        trainer.train_dataset = NoisySamples()
+        trainer.add_callback(Reseed())
+        assert trainer.train(resume).global_step == 2
+    other = new_trainer(folder, (2, 1), seed=1)
+    other._load_from_checkpoint(str(folder / "checkpoint-2"))
+    torch.testing.assert_close(*(tpembed.full_state_dict(each.model) for each in (other, trainer)), rtol=0, atol=0)
+
+
+@pytest.mark.ranks
+def test_peers_share_random_data_also_after_resuming(tmp_path):
+    run_ranks(train_on_random_data, 2, args=[tmp_path])
+
+
+class Draw(transformers.TrainerCallback):
+    def on_step_end(self, *args, **kwargs):
+        self.last = torch.rand(()).item()
+
+
+def resume_replicas_as_peers(folder):
+    draws = []
+    for layout, resume in (((1, 1), None), ((2, 1), str(folder / "checkpoint-1"))):
+        trainer = new_trainer(folder, layout, save_steps=1, max_steps=2)
+        trainer.add_callback(draw := Draw())
+        trainer.add_callback(Reseed())
+        trainer.train(resume)
+        draws.append(draw.last)
+    return draws
+
+
+@pytest.mark.ranks
+def test_peers_resume_with_their_replicas_random_state(tmp_path):
+    (first, resumed), (second, resumed_peer) = run_ranks(resume_replicas_as_peers, 2, args=[tmp_path])
+    assert first == resumed == resumed_peer != second
+
+
+class OnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = dist.get_rank() == 0
+
+    def on_save(self, args, state, control, **kwargs):
+        control.should_training_stop = dist.get_rank() == 1
+
+
+def stop_on_one_rank(folder):
+    trainer = new_trainer(folder, (2, 1))
+    trainer.add_callback(OnOneRank())
+    return trainer.train().global_step
+
+
+@pytest.mark.ranks
+def test_all_ranks_do_what_a_callback_asks_of_one(tmp_path):
+    assert run_ranks(stop_on_one_rank, 2, args=[tmp_path], timeout=120) == [1, 1]
+    assert (tmp_path / "checkpoint-1/tpembed-checkpoint.json").is_file()
+
+
+def refuse(folder):
+    model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
+    for name, value in {
+        "optim": "adafactor",
+        "neftune_noise_alpha": 5.0,
+        "use_liger_kernel": True,
+        "auto_find_batch_size": True,
+        "save_on_each_node": True,
+        "bf16_full_eval": True,
+        "average_tokens_across_devices": False,
+        "train_sampling_strategy": "batch_rebalance",
+        "fsdp": True,
+    }.items():
+        with pytest.raises(NotImplementedError, match=f"does not support {name}"):
+            Trainer(model, arguments(folder, **{name: value}))
+    with pytest.raises(NotImplementedError, match="model_init"):
+        Trainer(model_init=new_model, args=arguments(folder))
+    with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):
+        Trainer(model, arguments(folder, parallelism_config=accelerate.ParallelismConfig(dp_shard_size=2)))
+    with pytest.raises(ValueError, match="use_cpu=True"):
+        Trainer(model, arguments(folder, use_cpu=torch.cuda.is_available()))
+    with pytest.raises(FileNotFoundError, match="Only a checkpoint that tpembed's Trainer saved"):
+        Trainer(model, arguments(folder), train_dataset=samples()).train(str(folder))
+    with pytest.raises(ValueError, match="is not sharded"):
+        args = arguments(folder, parallelism_config=accelerate.ParallelismConfig(tp_size=2))
+        Trainer(new_model(), args, train_dataset=samples()).train()
+
+
+@pytest.mark.ranks
+def test_what_cannot_work_is_refused_on_every_rank(tmp_path):
+    run_ranks(refuse, 2, args=[tmp_path])
+
+
+def use_stock_classes(folder):
+    mesh = tpembed.init_mesh(2)
+    model = tpembed.parallelize(with_lora(new_model()), mesh)
+    with pytest.raises(NotImplementedError, match=r"use tpembed\.integrations\.accelerate\.Accelerator"):
+        forget_accelerate()
+        accelerate.Accelerator().prepare(model)
+    with pytest.raises(NotImplementedError, match=r"tpembed\.integrations\.transformers\.Trainer"):
+        transformers.Trainer(model, arguments(folder), train_dataset=samples()).train()
+    assert Trainer(model, arguments(folder), eval_dataset=samples(4)).evaluate()["eval_loss"] > 0
+
+
+@pytest.mark.ranks
+def test_the_stock_classes_refuse_a_sharded_model_and_name_ours(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(use_stock_classes, 2, args=[tmp_path])
+
+
+def use_a_hand_built_model():
+    model = Bigrams(tpembed.init_mesh(2))
+    forget_accelerate()
+    try:
+        accelerate.Accelerator().prepare(model)
+    except Exception as error:
+        return repr(error)
+
+
+@pytest.mark.ranks
+def test_the_stock_accelerator_refuses_a_model_built_from_the_layers():
+    for error in run_ranks(use_a_hand_built_model, 2):
+        assert "use tpembed.integrations.accelerate.Accelerator" in str(error)
+
+
+def train_unequal_copies(folder):
+    torch.manual_seed(dist.get_rank())
+    model = Bigrams(mesh := tpembed.init_mesh(2))
+    model.embedding = torch.nn.Sequential(model.embedding, torch.nn.Linear(8, 8, device=mesh.device_type))
+    with pytest.raises(ValueError, match=r"embedding\.1\.weight is replicated, but differs"):
+        Trainer(model, arguments(folder), train_dataset=samples(8)).train()
+
+
+@pytest.mark.ranks
+def test_a_hand_built_model_from_different_seeds_is_refused(tmp_path):
+    run_ranks(train_unequal_copies, 2, args=[tmp_path])
+
+
+def test_the_subclasses_add_no_public_method():
+    for ours, stock in ((Trainer, transformers.Trainer), (Accelerator, accelerate.Accelerator)):
+        assert not [name for name in set(dir(ours)) - set(dir(stock)) if not name.startswith("_")]
+
+
+def test_private_names_are_where_they_were():
+    source = inspect.getsource(transformers.Trainer)
+    overridden = [name for name in vars(PrivateOverrides) if re.match("_[a-z]", name)]
+    assert overridden
+    for name in overridden:
+        assert f"def {name}(" in source and f"self.{name}(" in source, name
+        ours, theirs = (inspect.signature(getattr(each, name)) for each in (PrivateOverrides, transformers.Trainer))
+        assert "**" in str(ours) or len(ours.parameters) == len(theirs.parameters), name
+    needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
+    assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
+    assert "self._loss_shifts_labels =" in source

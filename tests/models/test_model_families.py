@@ -1,0 +1,194 @@
+"""The families that differ from Llama, against unmodified single-process transformers."""
+
+import copy
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import tpembed
+from support import assert_equal_across_ranks, seeded_mesh
+from support.tiny_models import batch, tiny_config, tiny_model, transformers
+from support.training_oracle import assert_trains_alike, gradients
+from tpembed.testing import run_ranks
+
+close = torch.testing.assert_close
+FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"]
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def loads_trains_and_exports(folder, dp_shard):
+    mesh, device = seeded_mesh(tp=2, dp_shard=dp_shard)
+    dense, model = load(folder / "in").to(device), tpembed.from_pretrained(folder / "in", mesh)
+    prompt = {"input_ids": batch(device)["input_ids"][:1, :4], "max_new_tokens": 3}
+    assert torch.equal(model.generate(**prompt), dense.generate(**prompt))
+    close(model(prompt["input_ids"]).logits, dense(prompt["input_ids"]).logits)
+    sharded = {name.split(".")[-2] for name, weight in model.named_parameters() if isinstance(weight, DTensor)}
+    assert_trains_alike(tpembed.data_parallel(model.train(), mesh), dense.train(), mesh, steps=2)
+    tpembed.checkpoint.export_hf(folder / "out", model)
+    close(load(folder / "out").state_dict(), tpembed.full_state_dict(model), rtol=0, atol=0)
+    return sorted(sharded)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("dp_shard", "family"),
+    [
+        *((1, family) for family in FAMILIES),
+        *(
+            pytest.param(2, family, marks=() if family in ("qwen3", "phi3") else pytest.mark.slow)
+            for family in FAMILIES
+        ),
+    ],
+)
+def test_loads_trains_and_exports(dp_shard, family, tmp_path):
+    tied = (dp_shard + FAMILIES.index(family)) % 2 == 0
+    tiny_model(family, tie_word_embeddings=tied).save_pretrained(tmp_path / "in")
+    expected = ["wte" if family == "gpt2" else "embed_tokens"] + ["lm_head"] * (not tied)
+    if family not in ("gpt2", "opt"):
+        expected += ["gate_proj", "up_proj", "down_proj"] + [
+            f"{x}_proj" for x in (["qkv", "o"] if family == "phi3" else "qkvo")
+        ]
+    assert run_ranks(loads_trains_and_exports, 2 * dp_shard, args=[tmp_path, dp_shard])[0] == sorted(expected)
+
+
+def with_frozen_parameters(family):
+    mesh, device = seeded_mesh()
+    dense = tiny_model(family)
+    for name, parameter in dense.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in ("embed", "0.mlp.gate", "1.mlp.down", "q_", "wte")))
+    model = copy.deepcopy(dense)
+    model.gradient_checkpointing_enable()
+    assert_trains_alike(tpembed.parallelize(model, mesh), dense.to(device), mesh, steps=2)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "gpt2"])
+def test_frozen_parameters_under_gradient_checkpointing(family):
+    run_ranks(with_frozen_parameters, 2, args=[family])
+
+
+def dropout_is_shared_and_replayed(family, rates):
+    mesh, device = seeded_mesh()
+    model, inputs = tpembed.parallelize(tiny_model(family, **rates), mesh), batch(device)
+    results = []
+    for _ in range(2):
+        torch.manual_seed(dist.get_rank())
+        output = model(**inputs, output_hidden_states=True, use_cache=False)
+        assert_equal_across_ranks(output.hidden_states[-1])
+        output.loss.backward()
+        results.append(gradients(model))
+        model.zero_grad()
+        model.gradient_checkpointing_enable()
+    close(*results)
+    assert output.loss != model(**inputs).loss
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("family", "rates"),
+    [
+        ("gpt2", {"attn_pdrop": 0.3}),
+        ("opt", {"dropout": 0.3}),
+        ("phi3", {"resid_pdrop": 0.3}),
+        ("granite", {"attention_dropout": 0.3}),
+    ],
+    ids=str,
+)
+def test_dropout_matches_across_tp_despite_seeds(family, rates):
+    run_ranks(dropout_is_shared_and_replayed, 2, args=[family, rates])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gemmas_scale_is_rounded_as_gemma_rounds_it(dtype):
+    dense, ids = tiny_model("gemma3_text"), batch("cpu")["input_ids"]
+    model = tpembed.parallelize(copy.deepcopy(dense))
+    assert torch.equal(model.to(dtype).model.embed_tokens(ids), dense.to(dtype).model.embed_tokens(ids))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3", "opt"])
+def test_built_on_the_meta_device(family):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
+    tpembed.parallelize(model).to_empty(device="cpu")
+    for parameter in model.parameters():
+        parameter.detach().fill_(torch.nan)
+    model.init_weights()
+    dense, inputs = transformers.AutoModelForCausalLM.from_config(model.config), batch("cpu")
+    dense.load_state_dict(tpembed.full_state_dict(model))
+    close(model(**inputs).loss, dense(**inputs).loss)
+
+
+def test_init_weights_restores_gemmas_scale():
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config("gemma3_text"))
+    model.to_empty(device="cpu").model.embed_tokens.embed_scale.zero_()
+    tpembed.parallelize(model).init_weights()
+    assert model.model.embed_tokens.scale == pytest.approx(32**0.5)
+
+
+def phi3_round_trips(folder):
+    mesh, _ = seeded_mesh()
+    dense, model = tiny_model("phi3"), tpembed.parallelize(tiny_model("phi3"), mesh)
+    model.load_state_dict(dense.state_dict())
+    assert list(tpembed.full_state_dict(model)) == list(dense.state_dict())
+    tpembed.checkpoint.save(folder, model)
+    alone = tpembed.parallelize(tiny_model("phi3"), mesh)
+    tpembed.checkpoint.load(folder, alone)
+    close(tpembed.full_state_dict(alone), dense.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks
+def test_phi3s_matrix_is_split_and_joined(tmp_path):
+    run_ranks(phi3_round_trips, 3, args=[tmp_path / "checkpoint"])
+    dense = tiny_model("phi3")
+    tpembed.parallelize(copy.deepcopy(dense)).save_pretrained(tmp_path / "plain")
+    close(load(tmp_path / "plain").state_dict(), dense.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"gate_up_proj\.weight has shape \(100, 32\) in the checkpoint"):
+        tpembed.from_pretrained(tmp_path / "plain", config=tiny_config("phi3", intermediate_size=40))
+
+
+def test_gpt2s_original_files(tmp_path):
+    dense = tiny_model("gpt2")
+    dense.config.save_pretrained(tmp_path)
+    state = {**dense.transformer.state_dict(), "h.0.attn.bias": torch.ones(1, 1, 32, 32)}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    close(tpembed.full_state_dict(tpembed.from_pretrained(tmp_path)), dense.state_dict(), rtol=0, atol=0)
+
+
+def test_gemma3_with_a_vision_tower_is_refused():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    with torch.device("meta"):
+        config = transformers.Gemma3Config(text_config=tiny_config("gemma3_text"), vision_config=vision)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(NotImplementedError, match="only text models, not Gemma3ForConditionalGeneration"):
+        tpembed.parallelize(model)
+
+
+def test_the_layers_embedding_and_head_compile_whole():
+    dense, inputs = tiny_model("gemma3_text", num_hidden_layers=1, layer_types=["full_attention"]), batch("cpu")
+    model = tpembed.parallelize(copy.deepcopy(dense))
+    for module in (model.model.embed_tokens, *model.model.layers):
+        module.compile(fullgraph=True, backend="aot_eager")
+    model.lm_head = torch.compile(model.lm_head, fullgraph=True, backend="aot_eager")
+    close(model(**inputs, use_cache=False).loss, dense(**inputs).loss)
+
+
+def summary_of_phi3():
+    mesh, _ = seeded_mesh()
+    model = tpembed.parallelize(tiny_model("phi3"), mesh, attention=False)
+    model.lm_head.requires_grad_(False)
+    return tpembed.summary(model)
+
+
+@pytest.mark.ranks
+def test_summary():
+    assert run_ranks(summary_of_phi3, 2)[0].splitlines() == [
+        "Sharded over 2 TP ranks (50.1 KiB): embed_tokens, mlp.gate_proj, mlp.up_proj, mlp.down_proj",
+        "Not sharded over TP (24.6 KiB): self_attn.o_proj, self_attn.qkv_proj, input_layernorm, "
+        "post_attention_layernorm, norm",
+        "  attention stays replicated, because attention=False",
+        "Weights on this rank: 49.8 KiB of 74.8 KiB, 43.4 KiB of them trainable",
+    ]

@@ -1,0 +1,95 @@
+"""PyTorch's own checks of the layers' operators and gradients."""
+
+import pytest
+import torch
+from torch.func import functional_call
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from support import ACTIVATIONS
+from support.layer_problems import VARIANTS, variant
+from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
+
+MODULES = tuple(f"tpembed.ops.{name}" for name in ("activation", "loss", "matmul", "mlp", "lookup._rows"))
+
+
+class Calls(TorchDispatchMode):
+    """The arguments with which the layers call tpembed's operators, once for each set of shapes and settings."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tpembed":
+            kind = repr(tree_map_only(torch.Tensor, lambda tensor: (tensor.shape, tensor.dtype), (args, kwargs)))
+            self.seen[operator, kind] = tree_map_only(
+                torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs)
+            )
+        return operator(*args, **(kwargs or {}))
+
+
+def test_every_operator_passes_opcheck(backend, device, monkeypatch):
+    # Triton's interpreter rounds fp8 wrongly.
+    with_fp8 = backend == "torch" or device == "cuda"
+    with monkeypatch.context() as patch, Calls() as calls:
+        patch.setattr("tpembed.ops._dispatch.is_traced", lambda: True)
+        for name in [name for name in VARIANTS if with_fp8 or "fp8" not in name]:
+            problem = variant(name, device)
+            problem.results(problem.upstream())
+            # Other dtypes, no tokens and fewer gradients all change what an operator returns.
+            problem = variant(name, device, batch=(0,) if name in ("embedding", "mlp") else (3,))
+            if name in ("mlp, recomputed", "mlp, fp8", "mean loss"):
+                problem.module.requires_grad_(False)
+            problem.results(problem.upstream(), torch.autocast(device, torch.float16)(problem.forward))
+        x, (scale, amax) = torch.randn(6, 3, device=device).T, torch.ones(2, 1, device=device)
+        swiglu(x.requires_grad_(), out_dtype=torch.float16).sum().backward()
+        swiglu(x.detach(), out_dtype=torch.float8_e4m3fn, scale=scale, amax=amax)
+
+    registered = {
+        name
+        for name, definition in torch._library.custom_ops.OPDEFS.items()
+        if definition._init_fn.__module__.startswith(MODULES) and (with_fp8 or "fp8" not in name)
+    }
+    assert {operator.name() for operator, _ in calls.seen} == registered
+    # opcheck compares inputs with this, which lacks fp8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
+    not_yet_traced = set(registered) if backend == "torch" else set()
+    for (operator, _), (args, kwargs) in calls.seen.items():
+        checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+        # This one is slow, and the same for every backend.
+        checks += ["test_aot_dispatch_dynamic"] if operator.name() in not_yet_traced else []
+        not_yet_traced.discard(operator.name())
+        torch.library.opcheck(operator, args, kwargs, test_utils=checks)
+
+
+def gradcheck(backend, function, *inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=backend == "triton")
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if "fp8" not in name])
+def test_gradcheck_of_a_layer(backend, device, name):
+    problem = variant(name, device, torch.float64, batch=(4,), width=3, rows=5)
+    keys, parameters = zip(*problem.module.named_parameters(), strict=True)
+
+    def forward(x, *parameters):
+        return functional_call(problem.module, dict(zip(keys, parameters, strict=True)), x, problem.options)
+
+    if problem.x.is_floating_point():
+        gradcheck(backend, forward, problem.x, *parameters)
+    else:
+        # The padding row, which is 1, changes the output but gets no gradient.
+        gradcheck(backend, lambda weight: forward(torch.tensor([4, 0, 4], device=device), weight), *parameters)
+
+
+def test_gradcheck_of_the_functions(backend, device):
+    x, weight = torch.randn(2, 3, 4, device=device, dtype=torch.float64)
+    ids = torch.tensor([2, 0, 2], device=device)
+    gradcheck(backend, lambda weight: sharded_embedding(ids, weight, 1), weight)
+    gradcheck(
+        backend, lambda x, weight: linear_cross_entropy(x, weight, ids, reduction="sum", ignore_index=0), x, weight
+    )
+    for activation in ACTIVATIONS:
+        gradcheck(backend, lambda x, activation=activation: swiglu(x, activation=activation), x)

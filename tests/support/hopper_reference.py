@@ -1,0 +1,31 @@
+"""The Hopper matmul's launchers in PyTorch, so that the code around them is tested where there is no GPU."""
+
+import torch
+import torch.nn.functional as F
+
+from support import ACTIVATIONS, dense_logits
+from tpembed_kernels.loss.exp_matmul import TILE_COLS
+
+
+def exp_matmul(x, weight, out, columns, reference, partials, wanted, scale, softcap):
+    if not wanted:
+        return
+    logits = dense_logits(x.detach().float(), weight.detach().float(), None, scale, softcap)
+    slope = scale if softcap is None else scale * (1 - (logits / softcap).square())
+    others = logits.masked_fill(torch.arange(len(weight), device=x.device) == columns[:, None], -torch.inf)
+    if out is not None:
+        out.copy_((others - reference[:, None]).exp() * slope)
+    tiles = F.pad(others, (0, -len(weight) % TILE_COLS), value=-torch.inf).unflatten(1, (-1, TILE_COLS)).transpose(0, 1)
+    partials[0].copy_((tiles - reference[:, None]).exp().sum(2))
+    partials[1].copy_(tiles.amax(2))
+
+
+def project_up(x, gate, up, activation, keep):
+    hidden = ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)
+    return torch.cat((x @ gate.T, hidden), 1) if keep else hidden
+
+
+def project_down_backward(grad, down, kept, activation):
+    assert activation == "silu"
+    (a, hidden), grad = kept.chunk(2, 1), grad @ down
+    return torch.cat((grad * hidden * (1 / a + torch.sigmoid(-a)), grad * F.silu(a)), 1)

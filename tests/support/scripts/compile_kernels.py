@@ -1,0 +1,83 @@
+"""Run as a script with a compute capability: compiles every launch that the operations make, without a GPU."""
+
+import ctypes
+import json
+import sys
+from importlib import import_module
+from importlib.metadata import files
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, SwiGLUMLP, VocabParallelEmbedding, functional
+from tpembed.ops import _dispatch
+from tpembed.ops.matmul import _gemm
+from tpembed_kernels.runtime.launcher import Launcher
+
+CAPABILITY = int(sys.argv[1])
+shared_memory = {}
+
+
+class AbsentGPU:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(launcher, programs, device, args):
+    kernel = launcher.kernel
+    compiled = kernel.warmup(*args, grid=(programs,), **launcher.options)
+    assert compiled.asm["cubin"]
+    name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+    shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
+
+
+def compile_matmul(matmul, *args):
+    from tpembed_kernels.runtime.driver import compile_for_hopper
+
+    # NVRTC finds its builtins only if they are loaded, as a CUDA build of PyTorch sees to.
+    paths = sorted(
+        file.locate() for file in files("nvidia-cuda-nvrtc") if ".so." in file.name and ".alt" not in file.name
+    )
+    _builtins, nvrtc = map(ctypes.CDLL, paths)
+    assert compile_for_hopper(matmul.source(), nvrtc)
+    shared_memory[matmul.epilogue.partition("<")[0]] = 0
+
+
+def run_operations(dtype):
+    def leaf(*shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    ids = torch.zeros(16, dtype=torch.long)
+    VocabParallelEmbedding(32, 2048, scale=2.0, dtype=dtype)(ids).sum().backward()
+    functional.ragged_embedding(ids, RaggedBatch.from_lengths([16]), leaf(32, 768), leaf(8, 768))
+    for layout, width in (("paddle8", 1024), ("torch8", 1023), ("torch4", 1024)):
+        QuantizedEmbedding(32, width, layout=layout, dtype=dtype)(ids)
+    KeyedEmbedding.from_rows(torch.arange(32), leaf(32, 128), padding_idx=0)(ids)
+    for activation in ("silu", "gelu", "gelu_tanh"):
+        functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
+    for tokens in (16, 8192):
+        SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
+    for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
+        functional.linear_cross_entropy(leaf(16, 1024), leaf(4096, 1024), ids, **options).backward()
+    if CAPABILITY >= 89:
+        SwiGLUMLP(64, 128, bias=dtype == torch.float32, fp8=True, dtype=dtype)(leaf(16, 64)).sum().backward()
+        for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):
+            functional.swiglu(leaf(16, 2048).detach(), out_dtype=fp8, scale=torch.ones(1), amax=torch.ones(1))
+
+
+triton.runtime.driver.set_active(AbsentGPU())
+Launcher.launch_through_triton = compile_only
+hopper = import_module("tpembed_kernels.matmul.hopper")
+hopper.Matmul.launch, hopper._clusters = compile_matmul, lambda device: 66
+_dispatch.uses_kernels = lambda tensor: True
+_gemm.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
+for name in sys.argv[2:]:
+    run_operations(getattr(torch, name))
+print(json.dumps(shared_memory))

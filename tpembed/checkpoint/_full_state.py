@@ -1,0 +1,37 @@
+"""A sharded model's weights, whole."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.checkpoint._joined import join_parts
+from tpembed.distributed._layout import wrap_like
+from tpembed.distributed._ranks import sendable
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """The model's state as plain CPU tensors, which the unsharded model loads. Call it on every rank.
+
+    Tied weights stay one tensor. With `rank0_only`, the other ranks get an empty dict.
+    """
+    keep = not (rank0_only and dist.is_initialized() and dist.get_rank() != 0)
+    gathered: dict[int, Any] = {}
+    state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor):
+            if id(value) not in gathered:
+                whole = _whole(value) if isinstance(value, DTensor) else value
+                gathered[id(value)] = whole.detach().to("cpu", copy=True) if keep else None
+            value = gathered[id(value)]
+        state[key] = value
+    return join_parts(state, model) if keep else {}
+
+
+def _whole(tensor: DTensor) -> torch.Tensor:
+    if tensor.dtype != torch.int16:
+        return tensor.full_tensor()
+    return wrap_like(sendable(tensor.to_local()), tensor).full_tensor().view(tensor.dtype)

@@ -1,0 +1,71 @@
+"""A rendezvous in a key-value store, which may still hold the keys of dead or restarted ranks."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+
+from tpembed.distributed.agreement._protocol import MissingRanksError
+
+
+class Rendezvous:
+    """The constructor returns once all ranks have come. They then share a `token` that no earlier rendezvous had."""
+
+    def __init__(self, operation: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self._operation, self._rank, self._size, self._timeout = operation, rank, size, timeout
+        self._last_sign = time.monotonic()
+        self.store = dist.PrefixStore("tpembed", store)
+        self.token = secrets.token_hex(8)
+        if rank == 0:
+            self._welcome(dict.fromkeys(range(1, size), ""))
+        else:
+            self._greet()
+
+    def peek(self, key: str) -> str:
+        # A blocking `get` would hold the store's connection, which other threads share.
+        return self.store.get(key).decode() if self.store.check([key]) else ""
+
+    def poll(self, awaited: Callable[[], list[int]]) -> Iterator[None]:
+        """Yields again and again, and raises once no rank has shown a sign of life for the whole timeout."""
+        signs, since, pause = None, time.monotonic(), 0.0005
+        while True:
+            yield
+            if (now := self.peek("heartbeat")) != signs:
+                signs, since = now, time.monotonic()
+            if time.monotonic() - since > self._timeout:
+                raise MissingRanksError(
+                    f"{self._operation} must be called on every rank, but rank {self._rank} "
+                    f"heard nothing from rank(s) {awaited()} for {self._timeout:g} s"
+                )
+            time.sleep(pause)
+            pause = min(pause * 1.3, 0.1)
+
+    def heartbeat(self) -> None:
+        """Restart the others' timeouts, which are for ranks that are gone and not for slow disks."""
+        if time.monotonic() - self._last_sign > min(self._timeout / 4, 5):
+            self.store.add("heartbeat", 1)
+            self._last_sign = time.monotonic()
+
+    def _greet(self) -> None:
+        """An answer counts only if it repeats this rank's new greeting."""
+        greeting = self.token
+        self.store.set(f"hello/{self._rank}", greeting)
+        for _ in self.poll(lambda: [0]):
+            answered, _space, token = self.peek(f"welcome/{self._rank}").partition(" ")
+            if answered == greeting:
+                self.token = token
+                self.store.set(f"met/{self._rank}", token)
+                return
+
+    def _welcome(self, absent: dict[int, str]) -> None:
+        """`absent` has the greeting last answered for each rank, which may be a stale one."""
+        for _ in self.poll(lambda: list(absent)):
+            for rank in list(absent):
+                if self.peek(f"met/{rank}") == self.token:
+                    del absent[rank]
+                elif (greeting := self.peek(f"hello/{rank}")) != absent[rank]:
+                    absent[rank] = greeting
+                    self.store.set(f"welcome/{rank}", f"{greeting} {self.token}")
+            if not absent:
+                return

@@ -1,0 +1,60 @@
+"""What Accelerate's DeepSpeed plugin gets wrong when not every process is a replica."""
+
+import math
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import DummyScheduler
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpembed.distributed._mesh import data_rank
+from tpembed.integrations.accelerate._peers import PeerAware
+from tpembed.integrations.accelerate._private import prepared_loaders
+from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
+
+
+def check_accelerator(accelerator: Any) -> None:
+    if accelerator.deepspeed_plugin is None:
+        raise ValueError("the Accelerator has no DeepSpeed plugin")
+    if accelerator.num_processes != dist.get_world_size():
+        raise ValueError(
+            f"the Accelerator knows of {accelerator.num_processes} of the {dist.get_world_size()} processes; "
+            "on CPUs, call accelerate.PartialState(cpu=True) before you create it"
+        )
+    if not isinstance(accelerator, PeerAware) and prepared_loaders(accelerator):
+        raise ValueError(
+            "the Accelerator has already split a loader among all processes, TP peers included; "
+            "prepare loaders with the model, or after it"
+        )
+    for problem, present in {
+        "a parallelism_config; the mesh takes its place": accelerator.parallelism_config is not None,
+        "mixed_precision='fp8'": accelerator.mixed_precision == "fp8",
+        "split_batches=True": accelerator.split_batches,
+    }.items():
+        if present:
+            raise NotImplementedError(f"tpembed's DeepSpeed integration does not support {problem}")
+
+
+def make_peer_aware(accelerator: Any, mesh: DeviceMesh) -> None:
+    """The user has built the accelerator, so it gets its further base class in place, as FSDP's modules do."""
+    if not isinstance(accelerator, PeerAware):
+        kind = type(accelerator)
+        accelerator.__class__ = type(kind.__name__, (PeerAware, kind), {})
+    accelerator.mesh = mesh
+
+
+def count_replicas_in_config(
+    config: dict[str, Any], given: dict[str, Any], objects: tuple[Any, ...], mesh: DeviceMesh
+) -> None:
+    """Correct the values that were `"auto"` as `given`, which Accelerate has filled in from the number of processes."""
+    if given.get("train_batch_size") == "auto":
+        config["train_batch_size"] //= mesh["tp"].size()
+    if given.get("scheduler", {}).get("params", {}).get("total_num_steps") == "auto":
+        (total,) = (each.total_num_steps for each in objects if isinstance(each, DummyScheduler))
+        config["scheduler"]["params"]["total_num_steps"] = math.ceil(total / data_rank(mesh)[1])
+
+
+def count_replicas_in_schedule(prepared: Any, mesh: DeviceMesh) -> Any:
+    """The plugin goes around `prepare_scheduler`. A scheduler that the engine steps has another class."""
+    return ReplicaScheduler(prepared, data_rank(mesh)[1]) if type(prepared) is AcceleratedScheduler else prepared

@@ -1,0 +1,132 @@
+"""All that tpembed relies on of DeepSpeed and Accelerate beyond their documented interfaces."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device
+from tpembed.integrations.deepspeed._checkpoint import ZeroEngine
+from tpembed.integrations.deepspeed._partitions import Span
+from tpembed.nn._stock_guard import has_device_map
+
+_logger = logging.getLogger("tpembed")
+_stock_initialize = deepspeed.initialize
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_DYNAMIC_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def model_parallel_unit(mesh: DeviceMesh) -> SimpleNamespace:
+    """DeepSpeed's `mpu`. Without one, it takes all ranks for replicas, and broadcasts rank 0's shards to them."""
+    tp, data = mesh.get_group("tp"), mesh.get_group(max(DATA_DIMS, key=lambda dim: mesh[dim].size()))
+    methods: dict[str, Any] = {}
+    for kind, group in (("data", data), ("model", tp), ("tensor_model", tp)):
+        methods[f"get_{kind}_parallel_group"] = lambda group=group: group
+        methods[f"get_{kind}_parallel_rank"] = group.rank
+        methods[f"get_{kind}_parallel_world_size"] = group.size
+    return SimpleNamespace(**methods)
+
+
+def read_config(config: Any) -> dict[str, Any]:
+    if isinstance(config, dict):
+        return config
+    if not os.path.isfile(os.fspath(config)):
+        raise FileNotFoundError(f"the DeepSpeed config {config} does not exist")
+    return deepspeed.load_ds_config(os.fspath(config))
+
+
+def validate(config: dict[str, Any], mesh: DeviceMesh) -> None:
+    """Make DeepSpeed's own checks early, while the model is still untouched."""
+    if (device_type := deepspeed.get_accelerator().device_name()) != mesh.device_type:
+        raise ValueError(
+            f"the mesh is on {mesh.device_type}, but DeepSpeed is on {device_type}; "
+            f"set DS_ACCELERATOR={mesh.device_type}"
+        )
+    # On a CPU, it would compile a shared-memory all-reduce for a minute, which only its inference uses.
+    with _replaced(deepspeed.ops, "__compatible_ops__", {}):
+        deepspeed.init_distributed(dist_init_required=False)
+    try:
+        deepspeed.DeepSpeedConfig(config, model_parallel_unit(mesh))
+    except AssertionError as error:
+        raise ValueError(f"DeepSpeed refuses the config: {error}") from error
+
+
+def start_engine(mesh: DeviceMesh, **arguments: Any) -> tuple[Any, Any, Any, Any]:
+    # It needs LOCAL_RANK, and would take it for the GPU's index if there were no `device_rank`.
+    index = mesh_device(mesh).index or 0
+    os.environ.setdefault("LOCAL_RANK", str(index))
+    return _stock_initialize(args=SimpleNamespace(device_rank=index), mpu=model_parallel_unit(mesh), **arguments)
+
+
+def find_partitions(engine: Any, model: nn.Module, mesh: DeviceMesh, sizes: dict[torch.Tensor, int]) -> ZeroEngine:
+    """`sizes` has the number of elements, without padding, of each shard."""
+    zero, spans = engine.optimizer, {}
+    for group, (parameters, flat) in enumerate(zip(zero.bit16_groups, zero.bit16_groups_flat, strict=True)):
+        for parameter in parameters:
+            # Each is a view of the flat tensor. DeepSpeed's own map is wrong under `round_robin_gradients`.
+            start = parameter.storage_offset() - flat.storage_offset()
+            spans[parameter] = Span(group, start, sizes.get(parameter, parameter.numel()))
+    return ZeroEngine(model, mesh, zero.dp_process_group, zero.optimizer, spans, _EngineState(engine))
+
+
+class _EngineState:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def describe(self) -> dict[str, Any]:
+        scaler, scheduler = self._engine.optimizer.loss_scaler, self._engine.lr_scheduler
+        state = {name: getattr(self._engine, name) for name in _COUNTERS}
+        if scaler.dynamic:
+            state["loss_scale"] = {name: getattr(scaler, name) for name in _DYNAMIC_SCALE}
+        if scheduler is not None:
+            state["scheduler"] = {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
+        return state
+
+    def plan(self, saved: dict[str, Any] | None) -> Callable[[], None]:
+        engine, scheduler, state = self._engine, self._engine.lr_scheduler, saved or {}
+        scaler, schedule = engine.optimizer.loss_scaler, state.get("scheduler")
+        if scheduler is not None and schedule is not None and schedule["class"] != type(scheduler).__name__:
+            raise ValueError(f"the checkpoint's scheduler is {schedule['class']}, not {type(scheduler).__name__}")
+        values = [(engine, name, state[name]) for name in _COUNTERS if state]
+        if scaler.dynamic and "loss_scale" in state:
+            values += [(scaler, name, state["loss_scale"][name]) for name in _DYNAMIC_SCALE]
+
+        def restore() -> None:
+            for owner, name, value in values:
+                setattr(owner, name, value)
+            if scheduler is not None and schedule is not None:
+                scheduler.load_state_dict(schedule["state"])
+            elif scheduler is not None and engine.global_rank == 0:
+                _logger.warning("tpembed: the checkpoint has no state for the engine's scheduler; restore it yourself")
+            # `safe_get_full_optimizer_state` reads through views of the state tensors, which may be new.
+            engine.optimizer._relink_hp_params_optimizer_state()
+
+        return restore
+
+
+@contextmanager
+def accelerate_redirected(accelerator: Any, mesh: DeviceMesh, initialize: Callable[..., Any]) -> Iterator[None]:
+    """`Accelerator.prepare` has no way to pass an `mpu`, so its one call to `deepspeed.initialize` comes to us."""
+    # By this mesh, Accelerate gives TP peers the same batches, also from loaders that are prepared later.
+    accelerator.state.ds_device_mesh = mesh
+    with _replaced(deepspeed, "initialize", initialize), _replaced(accelerator, "verify_device_map", has_device_map):
+        yield
+
+
+@contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    # Through `vars`, since reading `__compatible_ops__` would start a compiler for each of DeepSpeed's ops.
+    before = {name: vars(module)[name]} if name in vars(module) else {}
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        delattr(module, name)
+        vars(module).update(before)

@@ -1,0 +1,57 @@
+"""The engine's own ways to save, which know nothing of the shards. They are replaced on the instance."""
+
+import os
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+from tpembed import checkpoint
+from tpembed.checkpoint._model import store_group
+from tpembed.distributed.agreement._protocol import agree
+
+_LATEST = "latest"
+
+
+def adapt(engine: Any) -> None:
+    engine.save_checkpoint = MethodType(_save_checkpoint, engine)
+    engine.load_checkpoint = MethodType(_load_checkpoint, engine)
+    engine.save_16bit_model = _refuse_16bit_model
+
+
+def _save_checkpoint(
+    engine: Any, save_dir: str | os.PathLike[str], tag: Any = None, client_state: Any = None, save_latest: bool = True
+) -> bool:
+    tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    checkpoint.save(Path(save_dir, tag), engine, engine.optimizer, extra=client_state or {})
+
+    def point_to_it(results: object) -> None:
+        draft = Path(save_dir, f"{_LATEST}.draft")
+        draft.write_text(tag, encoding="utf-8")
+        draft.replace(Path(save_dir, _LATEST))
+
+    if save_latest:
+        agree(store_group("save_checkpoint", engine), lambda: None, point_to_it)
+    return True
+
+
+def _load_checkpoint(
+    engine: Any, load_dir: str | os.PathLike[str], tag: Any = None, *, load_module_only: bool = False
+) -> tuple[str | None, Any]:
+    if tag is None:
+        latest = Path(load_dir, _LATEST)
+        tag = agree(
+            store_group("load_checkpoint", engine),
+            lambda: None,
+            lambda _: latest.read_text(encoding="utf-8").strip() if latest.exists() else None,
+        )
+    if tag is None:
+        # How DeepSpeed says that a run is new.
+        return None, None
+    path = Path(load_dir, str(tag))
+    return str(path), checkpoint.load(path, engine, None if load_module_only else engine.optimizer)
+
+
+def _refuse_16bit_model(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        "save_16bit_model would write one rank's shards; call tpembed.checkpoint.export_hf(path, engine) on every rank"
+    )

@@ -1,0 +1,114 @@
+"""PEFT's LoRA layers around sharded projections. PEFT's own `forward` runs them.
+
+Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
+projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
+
+This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
+`get_delta_weight` and `_mixed_batch_forward`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.distributed._collectives import ReduceFromShards
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._parameters import shard_like
+from tpembed.distributed._random import Seeding
+from tpembed.distributed._redistribution import Spans, take_spans
+from tpembed.models._attention import has_dropout
+from tpembed.nn import ColumnParallelLinear
+from tpembed.nn._region import RegionMember, mix_in
+
+
+def check_plain_lora(layer: Any, path: str) -> None:
+    import peft
+
+    if not (type(layer) is peft.tuners.lora.Linear or isinstance(layer, _ShardedLora)) or layer.lora_variant:
+        kinds = [type(variant) for variant in getattr(layer, "lora_variant", {}).values()] or [type(layer)]
+        raise NotImplementedError(f"{path} has PEFT's {kinds[0].__name__}, but only plain LoRA can be sharded")
+
+
+def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
+    """Make a LoRA layer right for the sharded projection that it wraps."""
+    # The fused MLP refuses any other wrapper.
+    layer._adapts_a_shard = True
+    if layout.mesh is None or isinstance(layer, _ShardedLora):
+        return
+    base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
+    mix_in(layer, _ShardedLora)._layout = layout
+    layer._belongs_to_region = by_output and base._belongs_to_region
+    for name in layer.lora_A if layout.size > 1 else ():
+        factors = {_Factor: layer.lora_A, _OwnOutputs: layer.lora_B} if by_output else {_OwnInputs: layer.lora_A}
+        for kind, by_name in factors.items():
+            vars(mix_in(by_name[name], kind)).update(_layout=layout, _spans=base._spans())
+        # Attention with dropout of its own gives each rank other random numbers, but its input is replicated.
+        if isinstance(dropout := layer.lora_dropout[name], nn.Dropout) and (not by_output or has_dropout(parent)):
+            mix_in(dropout, _SeededDropout)._seeding = Seeding(layout, sharded=not by_output)
+
+
+class _ShardedLora(RegionMember):
+    base_layer: Any
+    lora_A: Any
+    lora_B: Any
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        stock_forward, by_output = super().forward, isinstance(self.base_layer, ColumnParallelLinear)
+        return self._run_region(lambda x: stock_forward(x, *args, **kwargs), x, whole_input=by_output)
+
+    def get_delta_weight(self, adapter: str) -> torch.Tensor:
+        """What merging adds to the base weight."""
+        if isinstance(self.lora_A[adapter].weight, DTensor):
+            raise NotImplementedError(
+                "adapters cannot be merged after data_parallel; save them, and merge them elsewhere"
+            )
+        if self.lora_B[adapter].bias is not None:
+            raise NotImplementedError(
+                "lora_bias cannot be merged into shards; save the adapter, and merge it elsewhere"
+            )
+        return shard_like(super().get_delta_weight(adapter), self.base_layer.weight)  # type: ignore[misc]
+
+    def _mixed_batch_forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # PEFT walks a set of the names, whose order differs between processes, so ranks would sum different adapters.
+        if self._layout.size > 1:
+            raise NotImplementedError(
+                "adapter_names is not supported on sharded projections; use set_adapter for each batch"
+            )
+        return super()._mixed_batch_forward(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Factor(RegionMember):
+    """A factor that serves only this rank's part of the projection."""
+
+    # The projection's features that this rank computes with.
+    _spans: Spans
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def _partial_parameters(self) -> Iterable[str]:
+        return ("weight", "bias")
+
+
+class _OwnOutputs(_Factor):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bias = None if self.bias is None else take_spans(self.bias, 0, self._spans)
+        return F.linear(input, take_spans(self.weight, 0, self._spans), bias)
+
+
+class _OwnInputs(_Factor):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = take_spans(self.weight, 1, self._spans)
+        # A spare rank's input is a repeated head, and it has no columns for that.
+        return ReduceFromShards.apply(F.linear(input[..., : weight.shape[1]], weight), self._layout)
+
+
+class _SeededDropout(nn.Module):
+    _seeding: Seeding
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with self._seeding.during(self):
+            return super().forward(input)

@@ -1,0 +1,108 @@
+"""Every private name of transformers that tpembed's `Trainer` overrides or uses. There is no public way to do these."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from tpembed import checkpoint
+from tpembed.checkpoint._folder import absolute, read_manifest
+from tpembed.distributed._layout import Layout
+from tpembed.integrations.accelerate._data import from_first_peer
+from tpembed.integrations.accelerate._state import keep_random_state
+
+_CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
+    """From the model's `add_adapter` or `load_adapter`. PEFT's `peft_config` can outlast a merge."""
+    return model._hf_peft_config_loaded
+
+
+class PrivateOverrides(transformers.Trainer):
+    __resuming_mid_epoch = False
+    label_smoother: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The stock trainer knows a causal model by its class's name, which FSDP changes.
+        if self.label_smoother is not None and self._loss_shifts_labels:
+            self.label_smoother = functools.partial(self.label_smoother, shift_labels=True)
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """Sharding has placed the model, and `prepare` places one that is not sharded."""
+
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        # The stock clipping for such gradients knows only one-dimensional meshes. The accelerator's knows all.
+        return False
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        before = self.state.num_input_tokens_seen
+        super()._track_num_input_tokens(inputs)
+        self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self.get_tp_size()
+
+    def _run_epoch(self, **options: Any) -> None:
+        # To skip batches, the stock method builds another loader, which does not share them among TP peers.
+        first = options["epoch"] == options["epochs_trained"]
+        self.__resuming_mid_epoch = first and options["steps_trained_in_current_epoch"] > 0
+        super()._run_epoch(**options)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        if self.__resuming_mid_epoch:
+            epoch_iterator = from_first_peer(epoch_iterator, Layout.of(self.accelerator.mesh), device)
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        acts = self.__agree_on_control()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if acts:
+            # Callbacks have run again, and may have asked to stop.
+            self.__agree_on_control()
+
+    def __agree_on_control(self) -> bool:
+        """What a callback asks for on one rank, say by its clock, all do: each takes collectives, or ends them."""
+        wishes = torch.tensor([int(getattr(self.control, name)) for name in _CONTROLS], device=self.accelerator.device)
+        dist.all_reduce(wishes)
+        for name, ranks in zip(_CONTROLS, counts := wishes.tolist(), strict=True):
+            setattr(self.control, name, ranks > 0)
+        return any(counts)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            folder = os.path.join(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            checkpoint.save(folder, self.model)
+        super()._save_checkpoint(model, trial)
+        # The first rank writes the trainer's state last, and the others may be about to read it.
+        self.accelerator.wait_for_everyone()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"scheduler": self.lr_scheduler.state_dict()}
+        checkpoint.save(output_dir, self.model, self.optimizer.optimizer, extra=extra)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        try:
+            read_manifest(absolute(resume_from_checkpoint))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{error}. Only a checkpoint that tpembed's Trainer saved without save_only_model can be resumed; "
+                "to start from another's weights, load them with tpembed.from_pretrained"
+            ) from error
+        # `train` loads the weights with the optimizer, once that exists.
+        if not self.is_in_train:
+            checkpoint.load(resume_from_checkpoint, self.model if model is None else model)
+
+    def _load_optimizer_and_scheduler(self, folder: str) -> None:
+        extra = checkpoint.load(folder, self.model, self.optimizer.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.__restore_random_state = keep_random_state(self.accelerator.device)
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        self.__restore_random_state()
+
+    def _load_best_model(self) -> None:
+        checkpoint.load(self.state.best_model_checkpoint, self.model)

@@ -1,0 +1,125 @@
+"""Opening the layers and models that release 0.1 pickled, whose pickles name private classes that have since moved.
+
+    model = torch.load(path, weights_only=False, pickle_module=tpembed.migrate)
+    model = tpembed.migrate.load(file)  # for a file from pickle.dump
+
+Other pickles load as usual. As with any pickle, open only files that you trust.
+"""
+
+import pickle
+from dataclasses import replace
+from types import MethodType
+from typing import IO, Any
+
+from torch import nn
+
+from tpembed import nn as layers
+from tpembed.distributed._key_exchange import Replicas
+from tpembed.distributed._layout import Layout
+from tpembed.models import families
+from tpembed.models._plan import ModelPlan
+from tpembed.models._state import ParallelState
+
+__all__ = ["Unpickler", "load"]
+
+
+class Unpickler(pickle.Unpickler):
+    """`pickle.Unpickler`, which then converts the objects of release 0.1. `torch.load` finds it by this name."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("tpembed.") and "._" in module:
+            return getattr(layers, name) if name in layers.__all__ else _RELEASED.get(name, _removed)
+        return super().find_class(module, name)
+
+    def load(self) -> Any:
+        result = super().load()
+        # The memo holds every object that was loaded.
+        loaded: Any = self.memo.copy()
+        modules = [value for value in loaded.values() if isinstance(value, nn.Module)]
+        for module in modules:
+            _convert_layer(module)
+        logits = {module: _remove_patches(module) for module in modules}
+        for module in modules:
+            if "_tpembed_parts" in vars(module):
+                _convert_model(module, logits[module])
+        return result
+
+
+def load(file: IO[bytes], **options: Any) -> Any:
+    """As `pickle.load`."""
+    return Unpickler(file, **options).load()
+
+
+# These hold the state of objects whose class is gone, until they are converted.
+_LinearShard, _ScaledEmbedding, _SplitMLP = (type("Released", (nn.Module,), {}) for _ in range(3))
+_Parts = type("Released", (), {})
+
+
+class _Patch:
+    """A method that the release set on a model. The fused `forward` held the model's `logits` option."""
+
+    def __init__(self, logits: str | None = None) -> None:
+        self.logits = logits
+
+
+def _removed(*args: Any) -> None:
+    """Stands for any hook or method of the release."""
+
+
+_RELEASED: dict[str, Any] = {
+    "Layout": Layout,
+    "LinearShard": _LinearShard,
+    "Parts": _Parts,
+    "Replicas": Replicas,
+    "ScaledEmbedding": _ScaledEmbedding,
+    "SplitMLP": _SplitMLP,
+    # The user's own methods were stored in this way too.
+    "_bound": lambda function, module: _Patch() if function is _removed else MethodType(function, module),
+    "_remade": lambda remake, module: _Patch(logits=remake.args[1]),
+}
+
+
+def _convert_layer(layer: Any) -> None:
+    state = vars(layer)
+    if isinstance(layer, _LinearShard):
+        layer.__class__ = layers.RowParallelLinear if state["_dim"] else layers.ColumnParallelLinear
+        state.update(fp8=False, **({} if state["_dim"] else {"gather_output": False}))
+    elif isinstance(layer, _ScaledEmbedding):
+        layer.__class__ = layers.VocabParallelEmbedding
+        state.update(scale=state.pop("_scales"), _unrounded_scale=state.pop("_initial_scale"))
+    elif isinstance(layer, _SplitMLP):
+        layer.__class__, state["_joined"] = layers.SwiGLUMLP, "gate_up_proj"
+    if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear | layers.VocabParallelLMHead):
+        for name in ("_dim", "_bias_dim", "_adapted"):
+            state.pop(name, None)
+
+
+def _remove_patches(module: nn.Module) -> str:
+    """Returns the `logits` option."""
+    state = vars(module)
+    patches = [state.pop(name) for name, value in list(state.items()) if isinstance(value, _Patch)]
+    for hooks in (module._forward_pre_hooks, module._load_state_dict_pre_hooks):
+        # PyTorch wraps the second kind.
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is _removed]:
+            del hooks[key]
+    return next((patch.logits for patch in patches if patch.logits), "auto")
+
+
+def _convert_model(model: nn.Module, logits: str) -> None:
+    state = vars(model)
+    parts, adapters = vars(state.pop("_tpembed_parts")), state.pop("_tpembed_adapters", [])
+    del state["_tpembed_layout"]
+    family = None if parts["decoder"] is None else families.family_of(model.get_submodule(parts["decoder"]))
+    plan = replace(
+        ModelPlan() if family is None else families.FAMILIES[family],
+        decoder=parts["decoder"],
+        embedding=parts["embedding"],
+        head=parts["head"],
+        mlps=tuple(parts["mlps"]),
+        projections=parts["projections"],
+        attentions=(),
+        replicated=parts["left_alone"],
+    )
+    converted = ParallelState(Layout(), families.with_known_parts(plan, model), logits)
+    converted.install(model)
+    converted.adapters = adapters

@@ -1,0 +1,71 @@
+"""Initialising a model after it has been sharded, with code that was written for whole tensors.
+
+This uses transformers' private `_init_weights` and `_is_hf_initialized`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tpembed.checkpoint._model import groups_of
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._parameters import initialize, zero_row
+from tpembed.distributed._whole_writes import WholeTensorWrites
+from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
+
+INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
+
+
+@torch.no_grad()
+def init_weights(self: Any, module: Any) -> None:
+    """In place of a transformers model's `_init_weights`."""
+    if isinstance(module, VocabParallelEmbedding):
+        # The stock method would gather the whole table to zero its padding row.
+        deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
+        initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
+        if module.padding_idx is not None:
+            zero_row(module.weight, module.padding_idx)
+        if module._unrounded_scale is not None:
+            module.scale = module._unrounded_scale
+    elif not (isinstance(module, VocabParallelLMHead) and module.weight is self.get_input_embeddings().weight):
+        with WholeTensorWrites():
+            type(self)._init_weights(self, module)
+
+
+def replace_module(model: nn.Module, path: str, replacement: nn.Module, source: nn.Module | None = None) -> None:
+    """Put in the copy of the module at `path`, or of another `source` that stands for it."""
+    copy_initialized_marks(model.get_submodule(path) if source is None else source, replacement)
+    model.set_submodule(path, replacement)
+
+
+def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
+    """`init_weights` skips marked modules, and would otherwise overwrite pretrained weights in their replacements."""
+    for name, module in replacement.named_modules():
+        if getattr(source.get_submodule(name), "_is_hf_initialized", False):
+            module._is_hf_initialized = True  # type: ignore[assignment]
+
+
+def on_whole_tensors(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For `apply`. One rank may call that alone, so it does not communicate."""
+    with WholeTensorWrites():
+        return method(*args, **kwargs)
+
+
+def from_one_seed(layout: Layout, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run an initialiser so that it gives one model, whatever the ranks' seeds.
+
+    After `data_parallel`, the replicas share the seed too, since nothing would make their weights equal later.
+    """
+    device = layout.device(None)
+    seed = torch.randint(1 << 62, (1,), device="cpu").to(device)
+    for group in groups_of(module):
+        if group.size() > 1:
+            dist.broadcast(seed, group=group, group_src=0)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), WholeTensorWrites():
+        torch.default_generator.manual_seed(int(seed))
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(int(seed))
+        return method(*args, **kwargs)

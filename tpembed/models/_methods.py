@@ -1,0 +1,122 @@
+"""The methods of a model that sharding changes. They are set on the model and its decoder, not on each layer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.checkpoint._joined import join_parts
+from tpembed.checkpoint._model import is_transformers_model
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._random import share_random_state
+from tpembed.models import _initialization
+from tpembed.models._attention import local_cache_shape
+from tpembed.models._fused_forward import fused_forward
+from tpembed.models._patches import override, state_with_overrides, surround
+from tpembed.models._plan import ModelPlan
+from tpembed.models._vocabulary import keep_tie_on_assignment
+from tpembed.nn._base import ShardedModule
+
+
+def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
+    if plan.decoder is not None and plan.head is not None:
+        _override(model, "forward")
+    if plan.embedding is not None and plan.head is not None:
+        _override(model, "_load_from_state_dict")
+    if plan.attentions:
+        model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
+        surround(model, "_get_static_cache_init_shape", local_cache_shape)
+    for part in filter(is_transformers_model, model.modules()):
+        _override(part, "_init_weights", "resize_token_embeddings", "save_pretrained")
+    if layout.mesh is not None:
+        for holder in _holders_of_shards(model):
+            _adapt_to_mesh(holder, layout, is_outermost=holder is model)
+
+
+def bound(module: nn.Module, name: str) -> MethodType:
+    """One of the methods that a model gets with or without a mesh."""
+    return override(module, fused_forward(type(module)) if name == "forward" else _OVERRIDES[name])
+
+
+def _override(module: nn.Module, *names: str) -> None:
+    vars(module).update({name: bound(module, name) for name in (*names, "__getstate__")})
+
+
+def _holders_of_shards(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if not isinstance(module, ShardedModule) and any(isinstance(each, DTensor) for each in module.parameters()):
+            yield module
+
+
+def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
+    """A transformers decoder layer has none of these methods. tpembed's layers see to `apply` by themselves."""
+    for name in _initialization.INITIALIZERS:
+        surround(holder, name, partial(_initialization.from_one_seed, layout))
+    if layout.size > 1:
+        surround(holder, "generate", partial(_with_shared_random_state, layout))
+    if is_outermost or is_transformers_model(holder):
+        surround(holder, "apply", _initialization.on_whole_tensors)
+    if is_transformers_model(holder):
+        # Of the class as it is now. FSDP's subclass would count as custom code, of which `init_weights` skips some.
+        vars(holder)["is_custom_code"] = holder.is_custom_code
+        for side in ("input", "output"):
+            surround(holder, f"set_{side}_embeddings", partial(_set_only_sharded_embeddings, side))
+
+
+def _with_shared_random_state(
+    layout: Layout, model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Ranks that drew different tokens would add up parts of different sequences."""
+    share_random_state(layout)
+    return generate(*args, **kwargs)
+
+
+def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("call resize_token_embeddings before tpembed.parallelize, not after")
+
+
+def _set_only_sharded_embeddings(
+    side: str, model: Any, set_embeddings: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A plain layer could not be tied to a sharded one, and would differ between ranks with different seeds."""
+    replaces_a_shard = isinstance(getattr(model, f"get_{side}_embeddings")(), ShardedModule)
+    if replaces_a_shard and not any(isinstance(each, ShardedModule) for each in (*args, *kwargs.values())):
+        raise NotImplementedError(
+            f"call set_{side}_embeddings before tpembed.parallelize, or pass it a tpembed layer on the same mesh"
+        )
+    return set_embeddings(*args, **kwargs)
+
+
+def _save_unless_sharded(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+    state = self.state_dict() if state_dict is None else state_dict
+    if any(isinstance(value, DTensor) for value in state.values()):
+        raise NotImplementedError(
+            "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
+        )
+    return type(self).save_pretrained(self, *args, state_dict=join_parts(state, self), **kwargs)
+
+
+def _refuse_attention_maps(backbone: Any, args: object, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", backbone.config.output_attentions):
+        raise NotImplementedError(
+            "output_attentions would give only this rank's heads; parallelize with attention=False"
+        )
+
+
+def _load_keeping_the_tie(self: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+    if metadata.get("assign_to_params_buffers"):
+        keep_tie_on_assignment(self, self._tpembed_state.plan, state_dict, prefix)
+    type(self)._load_from_state_dict(self, state_dict, prefix, metadata, *args)
+
+
+# Pickles store these names.
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "__getstate__": state_with_overrides,
+    "_init_weights": _initialization.init_weights,
+    "_load_from_state_dict": _load_keeping_the_tie,
+    "resize_token_embeddings": _refuse_resizing,
+    "save_pretrained": _save_unless_sharded,
+}

@@ -1,0 +1,129 @@
+"""`parallelize`: find a model's plan, check it on every rank, and apply it."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from tpembed.distributed._layout import Layout, MeshLike
+from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.models import _adapters, _attention, _mlp, _vocabulary, families
+from tpembed.models._configs import config_settings
+from tpembed.models._plan import ModelPlan, plan_from_names
+from tpembed.models._state import ParallelState
+from tpembed.nn._base import ShardedModule
+from tpembed.nn._mlp_source import PROJECTIONS
+from tpembed.training._check_ranks import check_ranks, debug_requested
+from tpembed.training._model_settings import model_settings
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_logger = logging.getLogger("tpembed")
+
+
+def parallelize(
+    model: _Model,
+    mesh: MeshLike = None,
+    *,
+    attention: bool = True,
+    logits: str = "auto",
+    recompute: bool = False,
+    fp8: bool = False,
+    dedupe: bool = False,
+    fuse_grad_accumulation: bool = False,
+    sequence_parallel: bool = False,
+    embedding: str | None = None,
+    mlps: str | Sequence[str] = (),
+    head: str | None = None,
+    projections: Sequence[str] = PROJECTIONS,
+) -> _Model:
+    """Replace a model's embedding, MLPs and head by tpembed's, and shard its attention. In place, on every rank.
+
+    The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties stay as they are.
+    Parameters are replaced, so build the optimizer afterwards. A model that cannot be reproduced exactly is refused,
+    and left untouched, as is one whose shapes or settings differ between the mesh's ranks. It may have PEFT's LoRA
+    adapters.
+
+    Args:
+        attention: Whether to shard attention by heads.
+        logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
+        recompute, fp8: As for `SwiGLUMLP`.
+        dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
+        sequence_parallel: Refused, since a model's own code expects whole sequences.
+        embedding, mlps, head: For any other model, its parts as `named_modules` names them; `*` is a wildcard. Only
+            these are replaced, and the model's `forward` stays its own.
+        projections: What those MLPs call their gate, up and down projections.
+    """
+    layout = Layout.of(mesh)
+    with ExitStack() as lifted:
+        with ranks_agree("parallelize", Ranks.peers_and_replicas(mesh)) as settings:
+            _check_arguments(model, logits, sequence_parallel)
+            base = _adapters.library.base_model(model)
+            if embedding is None and head is None and not mlps:
+                plan = families.plan_for(base)
+            else:
+                plan = families.with_known_parts(plan_from_names(base, embedding, mlps, head, projections), base)
+            adapters = _adapters.library.find_adapters(base, plan, fp8)
+            settings.update(attention=attention, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
+            settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
+            settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
+            lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
+            lifted.enter_context(adapters.lifted())
+            plan = adapters.plan
+            _vocabulary.check(base, plan)
+            activations = _mlp.check(base, plan)
+            plan.check_ties(base)
+            plan = _with_shardable_attention(base, plan, layout, attention)
+            settings.update(_plan_settings(plan, activations))
+
+        # Nothing below may refuse.
+        _vocabulary.shard(base, plan, layout, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation)
+        _mlp.shard(base, plan, layout, activations, recompute=recompute, fp8=fp8)
+        for path in plan.attentions:
+            _attention.shard(base.get_submodule(path), plan.attention_roles, layout)
+    adapters.fit_to_shards(layout)
+    ParallelState(layout, plan, logits).install(base)
+    if debug_requested():
+        check_ranks(model, mesh)
+    return model
+
+
+def _check_arguments(model: object, logits: str, sequence_parallel: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if logits not in ("auto", "always", "never"):
+        raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
+    if sequence_parallel:
+        raise NotImplementedError(
+            "sequence_parallel=True is not supported on a whole model, whose positions, masks and attention need the "
+            "whole sequence; build the model from tpembed's layers, which take that option"
+        )
+    if any(isinstance(module, ShardedModule) for module in model.modules()):
+        raise ValueError("the model is already parallelized")
+
+
+def _with_shardable_attention(model: nn.Module, plan: ModelPlan, layout: Layout, wanted: bool) -> ModelPlan:
+    """The plan, without its attention if that is not to be sharded."""
+    if not plan.attentions or layout.size == 1:
+        return replace(plan, attentions=())
+    if not (obstacle := _attention.obstacle_to_sharding(model, plan) if wanted else "attention=False"):
+        return plan
+    if wanted and torch.distributed.get_rank() == 0:
+        _logger.warning("tpembed: attention stays replicated, because %s", obstacle)
+    return replace(plan, attentions=(), replicated={**plan.replicated, "attention": obstacle})
+
+
+def _plan_settings(plan: ModelPlan, activations: dict[str, str]) -> dict[str, object]:
+    """What is about to be done, for the ranks to compare."""
+    return {
+        "embedding": plan.embedding,
+        "head": plan.head,
+        "projections": plan.projections,
+        **{f"the fused activation of {path}": name for path, name in activations.items()},
+        "the order of the MLPs": plan.mlps,
+        "the number of attention modules to shard": len(plan.attentions),
+    }

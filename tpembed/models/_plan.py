@@ -1,0 +1,118 @@
+"""`ModelPlan`: which module of a model has which role. It is data, and `_parallelize.py` applies it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import permutations
+from typing import Literal
+
+from torch import nn
+
+from tpembed.nn._mlp_source import PROJECTIONS
+
+# What a child of an attention module is. The role decides how its parameters are split and their gradients summed.
+#   query, key_value    A linear layer whose outputs are these heads, one after another.
+#   query_key_value     A linear layer whose outputs are the query heads, then the key heads, then the value heads.
+#   output              A linear layer whose inputs are the query heads.
+#   head_norm           A module that treats each head alone. Its parameters are replicated.
+#   query_norm, key_norm  An RMSNorm over all these heads together.
+Role = Literal["query", "key_value", "query_key_value", "output", "head_norm", "query_norm", "key_norm"]
+LINEAR_ROLES = ("query", "key_value", "query_key_value", "output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """Modules are named by their paths, as `named_modules` gives them. Whatever has no role stays replicated."""
+
+    # The module that runs the embedding and the layers. Known only for a family, whose loss can then be fused.
+    decoder: str | None = None
+    embedding: str | None = None
+    # For an embedding that multiplies its output: the names of its buffer with that scale, and of the same as a number.
+    embedding_scale: tuple[str, str] | None = None
+    head: str | None = None
+
+    mlps: tuple[str, ...] = ()
+    # The names of the gate, up and down projections.
+    projections: tuple[str, ...] = PROJECTIONS
+    # The name of one projection that holds gate above up. It is split in two, and joined again for export.
+    joined_gate_up: str | None = None
+
+    attentions: tuple[str, ...] = ()
+    attention_roles: dict[str, Role] = field(default_factory=dict)
+
+    # The config's fields by which the model divides its logits, and at which it then caps them.
+    logit_divisor: str | None = None
+    logit_softcap: str | None = None
+    # The class in `transformers.modeling_outputs` that the model returns.
+    output_class: str = "CausalLMOutputWithPast"
+    # What stays replicated against expectation, and why, for `summary`.
+    replicated: dict[str, str] = field(default_factory=dict)
+
+    def paths(self) -> list[str]:
+        return [path for path in (self.embedding, self.head, *self.mlps, *self.attentions) if path is not None]
+
+    def attention_projections(self) -> list[str]:
+        names = [name for name, role in self.attention_roles.items() if role in LINEAR_ROLES]
+        return [f"{path}.{name}" for path in self.attentions for name in names]
+
+    def mlp_projections(self) -> list[str]:
+        return [f"{path}.{name}" for path in self.mlps for name in self.projections]
+
+    def is_tied(self, model: nn.Module) -> bool:
+        if self.embedding is None or self.head is None:
+            return False
+        return model.get_submodule(self.embedding).weight is model.get_submodule(self.head).weight
+
+    def check_ties(self, model: nn.Module) -> None:
+        parameters = list(model.named_parameters(remove_duplicate=False))
+        uses = Counter(id(parameter) for _, parameter in parameters)
+        if self.is_tied(model):
+            uses[id(model.get_parameter(f"{self.head}.weight"))] -= 1
+        replaced = {id(parameter) for path in self.paths() for parameter in model.get_submodule(path).parameters()}
+        if shared := [name for name, parameter in parameters if id(parameter) in replaced and uses[id(parameter)] > 1]:
+            raise NotImplementedError(
+                f"of the parts to shard, only the head and the embedding may be tied, and only to each other, "
+                f"but {', '.join(shared)} share weights"
+            )
+
+
+def plan_from_names(
+    model: nn.Module, embedding: str | None, mlps: str | Sequence[str], head: str | None, projections: Sequence[str]
+) -> ModelPlan:
+    """The plan for the parts that a user has named."""
+
+    def find(argument: str, pattern: object) -> list[str]:
+        if not isinstance(pattern, str):
+            kind = type(pattern).__name__
+            raise TypeError(f"{argument} takes a module's name, as named_modules gives it, not a {kind}")
+        if not (found := matches(model, pattern)):
+            raise ValueError(f"{argument}={pattern!r} names no submodule of {type(model).__name__}")
+        return found
+
+    def find_one(argument: str, pattern: str | None) -> str | None:
+        if pattern is None:
+            return None
+        first, *others = find(argument, pattern)
+        if others:
+            raise ValueError(f"{argument}={pattern!r} must name one module, but it names {first} and {others[0]}")
+        return first
+
+    patterns = mlps if isinstance(mlps, list | tuple) else [mlps]
+    plan = ModelPlan(
+        mlps=tuple(dict.fromkeys(path for pattern in patterns for path in find("mlps", pattern))),
+        embedding=find_one("embedding", embedding),
+        head=find_one("head", head),
+        projections=tuple(projections),
+    )
+    for outer, inner in permutations(plan.paths(), 2):
+        if f"{inner}.".startswith(f"{outer}."):
+            raise ValueError(f"{inner} is named twice, or lies within another part")
+    return plan
+
+
+def matches(model: nn.Module, pattern: str) -> list[str]:
+    """The paths that fit. A wildcard matches within one component, so `blocks.*` is not also what the blocks hold."""
+    wanted = pattern.split(".")
+    paths = [path.split(".") for path, _ in model.named_modules(remove_duplicate=False) if path]
+    return [".".join(path) for path in paths if len(path) == len(wanted) and all(map(fnmatchcase, path, wanted))]

@@ -1,0 +1,57 @@
+"""A few lines on how a model is laid out."""
+
+import re
+from collections import Counter
+
+from torch import nn
+
+from tpembed._units import in_units
+from tpembed.distributed._layout import layers_weights, local, tp_shards
+from tpembed.models._state import ParallelState
+
+_MOST_NAMES = 16
+
+
+def summary(model: nn.Module) -> str:
+    """What is sharded over the TP ranks, what is not and why, and the memory of this rank's weights.
+
+    It does not communicate, so one rank may call it alone.
+    """
+    sizes: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
+    held = trainable = 0
+    ranks = 1
+    for (name, weight), parameter in zip(layers_weights(model), model.parameters(), strict=True):
+        shards = tp_shards(weight)
+        ranks = max(ranks, shards)
+        sizes[shards > 1][_kind(name)] += weight.numel() * weight.element_size()
+        own = local(parameter.detach()).nbytes
+        held += own
+        trainable += own * parameter.requires_grad
+    lines = [
+        f"{title} ({in_units(kinds.total())}): {_listed(kinds)}"
+        for title, kinds in ((f"Sharded over {ranks} TP ranks", sizes[True]), ("Not sharded over TP", sizes[False]))
+        if kinds
+    ]
+    for module in model.modules():
+        if (state := ParallelState.of(module)) and state.plan:
+            lines += [f"  {what} stays replicated, because {why}" for what, why in state.plan.replicated.items()]
+    whole = sum(kinds.total() for kinds in sizes.values())
+    lines.append(
+        f"Weights on this rank: {in_units(held)} of {in_units(whole)}, {in_units(trainable)} of them trainable"
+    )
+    return "\n".join(lines)
+
+
+def _kind(name: str) -> str:
+    """A parameter's module, named so that all layers share the name: `model.layers.3.mlp.up_proj` is `mlp.up_proj`."""
+    if adapter := re.search(r"\.(lora_[AB])\.", name):
+        return adapter[1]
+    name = re.sub(r"(\.base_layer)?\.weight$", "", name).replace(".base_layer", "")
+    return re.sub(r"^.*\.[0-9]+\.|^(base_model\.|model\.)+", "", name)
+
+
+def _listed(kinds: Counter[str]) -> str:
+    """A bias goes without saying where its weight is listed."""
+    names = [name for name in kinds if not (name.endswith(".bias") and name.removesuffix(".bias") in kinds)]
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,32 @@
+"""Checking that a module does nothing more than the layer that is to replace it."""
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+
+def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
+    """Refuse a module that does more than `expected` does, since its replacement would silently do less."""
+    if not isinstance(module, expected):
+        raise NotImplementedError(f"{name} is a {type(module).__name__}, not an nn.{expected.__name__}")
+    if type(module).forward is not expected.forward:
+        raise NotImplementedError(f"{name} is a {type(module).__name__}, whose own forward cannot be reproduced")
+    check_unmodified(module, name)
+    if next(module.children(), None) is not None:
+        raise NotImplementedError(f"{name} has parametrizations or submodules, which cannot be reproduced")
+    if isinstance(module.weight, DTensor):
+        raise ValueError(f"{name} is already sharded")
+    if type(module.weight) is not nn.Parameter:
+        raise NotImplementedError(f"{name} has a {type(module.weight).__name__} weight, which cannot be sharded")
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
+        raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
+
+
+def call_hooks(module: nn.Module) -> list[tuple[int, object]]:
+    """The hooks that run in the module's forward and backward passes, each with its handle's id."""
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [item for hooks in kinds if hooks for item in hooks.items()]
+
+
+def check_unmodified(module: nn.Module, name: str) -> None:
+    if call_hooks(module) or "forward" in module.__dict__:
+        raise NotImplementedError(f"{name} has hooks or a patched forward, which the fused layer would skip")

@@ -1,0 +1,1 @@
+"""How attention is split over the ranks."""

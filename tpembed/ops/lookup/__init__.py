@@ -1,0 +1,1 @@
+"""Embedding lookups: plain, ragged, quantized and keyed."""

@@ -1,0 +1,65 @@
+"""The lookup whose backward pass adds straight into the touched rows of an existing gradient."""
+
+from typing import Any
+
+import torch
+
+from tpembed.distributed._collectives import all_gather_sequence, refuse_second_derivative
+from tpembed.distributed._layout import Layout, local
+from tpembed.ops._checks import checked_shard
+from tpembed.ops._dispatch import as_rows
+from tpembed.ops.lookup._embedding import check_lookup, look_up
+from tpembed.ops.lookup._rows import scatter, scatter_into, scatter_settings
+
+
+def can_accumulate(weight: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf and not torch.compiler.is_compiling()
+
+
+class AccumulatingEmbedding(torch.autograd.Function):
+    """Takes the parameter itself: `to_local` would turn the absent gradient back into a table of zeros."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        ids: torch.Tensor,
+        weight: torch.Tensor,
+        shape: tuple[int, int],
+        padding_idx: int | None,
+        scale: float | None,
+        layout: Layout,
+        dedupe: bool,
+    ) -> torch.Tensor:
+        shard, vocab_size = checked_shard("the weight", weight, shape, 0, layout), shape[0]
+        start, _ = layout.span(vocab_size)
+        check_lookup(ids, shard, layout)
+        ctx.save_for_backward(ids)
+        ctx.weight, ctx.layout = weight, layout
+        ctx.settings = scatter_settings(shard, start, padding_idx, scale)
+        return look_up(ids, shard, start, vocab_size, scale, layout, dedupe)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative("the embedding")
+        weight, ids = ctx.weight, ctx.saved_tensors[0].reshape(-1)
+        grad = as_rows(all_gather_sequence(grad, ctx.layout))
+        if _would_only_be_added(weight, ctx.next_functions[1][0]) and type(grad) is torch.Tensor:
+            scatter_into(local(weight.grad), grad, ids, *ctx.settings)
+            torch.autograd.graph.increment_version(weight.grad)
+            return (None,) * 7
+        return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), *[None] * 5
+
+
+def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:
+    """Whether autograd would add a returned gradient to `weight.grad`, and show it to no one."""
+    if not weight.requires_grad or weight.grad is None or weight.grad.is_sparse:
+        return False
+    if not local(weight.grad).is_contiguous():
+        return False
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
+    except RuntimeError:
+        # How PyTorch says that this is `autograd.grad`, which returns the gradient and leaves `.grad` alone.
+        return False

@@ -1,0 +1,1 @@
+"""The head's matmul and its loss, fused."""

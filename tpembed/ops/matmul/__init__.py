@@ -1,0 +1,1 @@
+"""The sharded matmul on which the linear layers, the MLP and the head stand."""

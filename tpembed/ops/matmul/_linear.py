@@ -1,0 +1,98 @@
+"""One rank's part of a linear layer, and the backward steps that the MLP shares with it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tpembed._dtypes import bias_gradient, gradient_dtype, matmul_dtype
+from tpembed.distributed._collectives import check_sequence_splits
+from tpembed.ops._checks import check_hidden_states
+from tpembed.ops._dispatch import as_rows, operator
+from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
+from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+
+Tensor = torch.Tensor
+
+
+def sharded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp8: bool, edges: Edges) -> Tensor:
+    """`F.linear` with this rank's `weight`. Where the ranks' outputs are summed, `bias` is whole and is added once."""
+    check_hidden_states(x, weight, bias)
+    x = x.to(matmul_dtype(x, weight, bias))
+    step = _Linear(choose_precision(fp8, x))
+    if not edges.leaves:
+        return sharded_matmul(step, edges, x, (weight, bias), None, weight.shape[0])
+    check_sequence_splits(x.shape[-2] if x.ndim > 1 else None, edges.layout)
+    return sharded_matmul(step, edges, x, (weight, None), bias, weight.shape[0])
+
+
+class _Linear(NamedTuple):
+    precision: str
+
+    @property
+    def is_linear(self) -> bool:
+        return self.precision == "native"
+
+    def needs_input(self, wanted: Sequence[bool]) -> bool:
+        return wanted[0]
+
+    def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
+        weight, bias = parameters
+        return _forward(x, weight, bias, self.precision)
+
+    def backward(
+        self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        weight, (wants_weight, wants_bias), scales = parameters[0], wanted, list(saved)
+        cast = PRECISIONS[self.precision].cast_gradient(grad, scales)
+
+        def of_parameters() -> tuple[Tensor | None, ...]:
+            dtype = gradient_dtype(grad.dtype, weight.dtype)
+            grad_weight = weight_gradient(cast, x, scales, dtype, None, self.precision) if wants_weight else None
+            return grad_weight, bias_gradient(grad) if wants_bias else None
+
+        return Gradients(lambda: input_gradient(cast, [weight], scales, grad.dtype, self.precision), of_parameters)
+
+
+def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:
+    scales = PRECISIONS[precision].empty_scales(as_rows(x), weight.shape[0])
+    return [x.new_empty((*x.shape[:-1], weight.shape[0])), *scales]
+
+
+@operator("linear_forward", fake=_fake_forward)
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:
+    """The output, then the scales."""
+    return multiply(x, PRECISIONS[precision].cast_input(as_rows(x)), weight, bias, precision)
+
+
+def multiply(like: Tensor, x: Sequence[Tensor], weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:
+    """The output for a cast input, with the dtype and leading dimensions of `like`, and then the scales."""
+    steps = PRECISIONS[precision]
+    # Not a view, so that the caller may add a residual in place.
+    out = like.new_empty((*like.shape[:-1], weight.shape[0]), dtype=steps.result_dtype(like.dtype))
+    scales = steps.forward(as_rows(out), x, (weight,), (bias,))
+    return [out if out.dtype == like.dtype else out.to(like.dtype), *scales]
+
+
+def _fake_input_gradient(grad: list[Tensor], weights: list[Tensor], _: Any, dtype: torch.dtype, __: str) -> Tensor:
+    return grad[0].new_empty((grad[0].shape[0], weights[0].shape[1]), dtype=dtype)
+
+
+@operator("input_gradient", fake=_fake_input_gradient)
+def input_gradient(
+    grad: list[Tensor], weights: list[Tensor], scales: list[Tensor], dtype: torch.dtype, precision: str
+) -> Tensor:
+    return PRECISIONS[precision].input_gradient(grad, weights, scales, dtype)
+
+
+def _fake_weight_gradient(grad: list[Tensor], x: Tensor, _: Any, dtype: torch.dtype, rows: Any, __: str) -> Tensor:
+    return x.new_empty((grad[0].shape[1] if rows is None else rows[1] - rows[0], x.shape[1]), dtype=dtype)
+
+
+@operator("weight_gradient", fake=_fake_weight_gradient)
+def weight_gradient(
+    grad: list[Tensor], x: Tensor, scales: list[Tensor], dtype: torch.dtype, rows: list[int] | None, precision: str
+) -> Tensor:
+    """The gradient of the stacked weights, or only of the `rows` from one number up to another."""
+    steps = PRECISIONS[precision]
+    return steps.weight_gradient(grad, steps.recast_input(x, scales), dtype, None if rows is None else slice(*rows))

@@ -1,0 +1,205 @@
+"""The gated MLP as one step of the sharded matmul, in any precision.
+
+For `h = activation(a) * b`, the forward pass keeps one matrix: `[a | h]` where the activation runs in the Hopper
+matmul's epilogue, and `[a | b]` elsewhere. The choice follows from shapes alone, so both passes make the same one.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
+from tpembed.ops._checks import check_hidden_states
+from tpembed.ops._dispatch import as_rows, needs_grad, operator
+from tpembed.ops.activation._swiglu import check_activation
+from tpembed.ops.matmul import _gemm
+from tpembed.ops.matmul._linear import input_gradient, multiply, weight_gradient
+from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
+from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+
+Tensor = torch.Tensor
+
+# Tokens times intermediate size. With less, the epilogue kernels' large tiles leave much of the GPU idle.
+SMALLEST_FOR_EPILOGUE = 1 << 22
+
+
+def swiglu_mlp(
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    biases: tuple[Tensor | None, ...],
+    activation: str,
+    recompute: bool,
+    fp8: bool,
+    edges: Edges,
+) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`, given this rank's shards in the order gate, up, down."""
+    check_activation(activation)
+    check_hidden_states(x, *weights, *biases)
+    gate, up, down = weights
+    if not gate.shape == up.shape == down.shape[::-1]:
+        raise ValueError(f"the MLP's projections do not fit together: {[tuple(each.shape) for each in weights]}")
+    x = x.to(matmul_dtype(x, *weights, *biases))
+    step = _MLP(choose_precision(fp8, x), activation, keep=not recompute and needs_grad(x, *weights, *biases))
+    return sharded_matmul(step, edges, x, (*weights, *biases[:2]), biases[2], x.shape[-1])
+
+
+class _MLP(NamedTuple):
+    """Its parameters are gate, up, down, and the biases of gate and up."""
+
+    precision: str
+    activation: str
+    # Whether the forward pass keeps its matrix. If not, the backward pass computes it again.
+    keep: bool
+
+    @property
+    def is_linear(self) -> bool:
+        return False
+
+    def needs_input(self, wanted: Sequence[bool]) -> bool:
+        return wanted[0] or wanted[1] or not self.keep
+
+    def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
+        gate, up, down, gate_bias, up_bias = parameters
+        return _forward(x, gate, up, down, gate_bias, up_bias, self.activation, self.keep, self.precision)
+
+    def backward(
+        self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        precision, activation = self.precision, self.activation
+        gate, up, down, gate_bias, up_bias = parameters
+        wants_gate, wants_up, wants_down, wants_gate_bias, wants_up_bias = wanted
+        kept, *scales = saved
+        up_scales, down_scales = scales[: len(scales) // 2], scales[len(scales) // 2 :]
+        if not self.keep:
+            kept = _recompute(x, gate, up, gate_bias, up_bias, activation, precision)
+        grad_down, grad_biases, *grad_both = _backward_through_down(
+            *(grad, down, kept, up_scales, down_scales, activation, precision),
+            biased=gate_bias is not None or up_bias is not None,
+            wants_down=wants_down,
+            wants_bias=wants_gate_bias or wants_up_bias,
+        )
+
+        def of_parameters() -> list[Tensor | None]:
+            dtype, width = gradient_dtype(grad.dtype, gate.dtype), gate.shape[0]
+            grad_gate = grad_up = grad_gate_bias = grad_up_bias = None
+            if wants_gate and wants_up:
+                grad_gate, grad_up = weight_gradient(grad_both, x, up_scales, dtype, None, precision).tensor_split(2)
+            elif wants_gate:
+                grad_gate = weight_gradient(grad_both, x, up_scales, dtype, [0, width], precision)
+            elif wants_up:
+                grad_up = weight_gradient(grad_both, x, up_scales, dtype, [width, 2 * width], precision)
+            if wants_gate_bias or wants_up_bias:
+                grad_gate_bias, grad_up_bias = grad_biases.tensor_split(2)
+            found = grad_gate, grad_up, grad_down, grad_gate_bias, grad_up_bias
+            return [each if wants else None for each, wants in zip(found, wanted, strict=True)]
+
+        return Gradients(lambda: input_gradient(grad_both, [gate, up], up_scales, grad.dtype, precision), of_parameters)
+
+
+def _in_epilogue(x: Tensor, width: int, biased: bool, precision: str) -> bool:
+    if precision != "native" or biased or len(x) * width < SMALLEST_FOR_EPILOGUE:
+        return False
+    return width % 8 == x.shape[1] % 8 == 0 and _gemm.has_epilogue_kernels(x)
+
+
+def _empty_kept(x: Tensor, gate: Tensor, precision: str) -> Tensor:
+    return x.new_empty((x.shape[0], 2 * gate.shape[0]), dtype=PRECISIONS[precision].result_dtype(x.dtype))
+
+
+def _project_up(
+    x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], activation: str, keep: bool, precision: str
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """The matrix to keep, h if the epilogue has computed it, and the scales."""
+    (gate, up), steps = weights, PRECISIONS[precision]
+    if _in_epilogue(x, len(gate), biases[0] is not None or biases[1] is not None, precision):
+        from tpembed_kernels.matmul import swiglu_matmuls
+
+        kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep)
+        return kept, kept[:, -len(gate) :], []
+    both = _empty_kept(x, gate, precision)
+    return both, None, steps.forward(both, steps.cast_input(x), weights, biases)
+
+
+def _fake_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> list[Tensor]:
+    *_, keep, precision = others
+    rows, steps = as_rows(x), PRECISIONS[precision]
+    scales = *steps.empty_scales(rows, 2 * gate.shape[0]), *steps.empty_scales(rows, down.shape[0])
+    return [x.new_empty(x.shape), _empty_kept(rows, gate, precision) if keep else x.new_empty(0), *scales]
+
+
+@operator("mlp_forward", fake=_fake_forward)
+def _forward(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    keep: bool,
+    precision: str,
+) -> list[Tensor]:
+    """This rank's part of the output, the kept matrix or an empty one, and the scales of both matmuls."""
+    steps = PRECISIONS[precision]
+    kept, hidden, up_scales = _project_up(as_rows(x), (gate, up), (gate_bias, up_bias), activation, keep, precision)
+    operand = steps.cast_input(kept, activation) if hidden is None else steps.cast_input(hidden)
+    if not keep:
+        kept = x.new_empty(0)
+    out, *down_scales = multiply(x, operand, down, None, precision)
+    return [out, kept, *up_scales, *down_scales]
+
+
+@operator("mlp_recompute", fake=lambda x, gate, *others: _empty_kept(x, gate, others[-1]))
+def _recompute(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    precision: str,
+) -> Tensor:
+    return _project_up(x, (gate, up), (gate_bias, up_bias), activation, True, precision)[0]
+
+
+def _fake_backward_through_down(grad: Tensor, down: Tensor, kept: Tensor, up_scales: Any, *others: Any) -> list[Tensor]:
+    *_, precision, _biased, wants_down, wants_bias = others
+    return [
+        down.new_empty(down.shape if wants_down else 0, dtype=gradient_dtype(grad.dtype, down.dtype)),
+        down.new_empty(kept.shape[1] if wants_bias else 0, dtype=math_dtype(grad.dtype)),
+        *PRECISIONS[precision].empty_gradient(kept, up_scales),
+    ]
+
+
+@operator("mlp_down_backward", fake=_fake_backward_through_down)
+def _backward_through_down(
+    grad: Tensor,
+    down: Tensor,
+    kept: Tensor,
+    up_scales: list[Tensor],
+    down_scales: list[Tensor],
+    activation: str,
+    precision: str,
+    biased: bool,
+    wants_down: bool,
+    wants_bias: bool,
+) -> list[Tensor]:
+    """The gradients of the down weight and of the two biases, empty unless wanted, then the cast one of `[a | b]`."""
+    steps, width, dtype = PRECISIONS[precision], down.shape[1], gradient_dtype(grad.dtype, down.dtype)
+    cast = steps.cast_gradient(grad, down_scales)
+    if _in_epilogue(grad, width, biased, precision):
+        from tpembed_kernels.matmul import swiglu_matmuls
+
+        grad_both = [swiglu_matmuls.project_down_backward(grad, down.to(grad.dtype), kept, activation)]
+        hidden, grad_biases = kept[:, width:], None
+    else:
+        grad_both, hidden, grad_biases = steps.backward_through_activation(
+            steps.input_gradient(cast, (down,), down_scales, kept.dtype),
+            *(kept, activation, (up_scales, down_scales), wants_bias),
+        )
+    return [
+        steps.weight_gradient(cast, hidden, dtype, None) if wants_down else down.new_empty(0, dtype=dtype),
+        down.new_empty(0, dtype=math_dtype(grad.dtype)) if grad_biases is None else grad_biases,
+        *grad_both,
+    ]

@@ -1,0 +1,172 @@
+"""Data parallelism beside tensor parallelism, on FSDP2."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_map_only
+
+from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._mesh import data_dims, data_rank
+from tpembed.distributed._parameters import take_own_parts
+from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.nn._base import Layer
+from tpembed.training._check_ranks import check_ranks, debug_requested
+from tpembed.training._model_settings import model_settings
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def data_parallel(
+    model: _Model,
+    mesh: DeviceMesh,
+    *,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = torch.float32,
+) -> _Model:
+    """Average gradients over the mesh's data-parallel ranks, and shard the weights over `dp_shard`. In place.
+
+    Every replica starts from the first one's weights. Parameters are replaced, so build the optimizer afterwards.
+    Call it on every rank.
+
+    Args:
+        param_dtype: The dtype to compute in. The weights and the optimizer keep their own.
+        reduce_dtype: The dtype in which gradients are averaged.
+    """
+    if "dp_shard" not in data_dims(mesh):
+        raise ValueError("data_parallel needs a mesh with a dimension named 'dp_shard', such as init_mesh returns")
+    needs_fsdp = data_rank(mesh)[1] > 1 or param_dtype is not None
+    with ranks_agree("data_parallel", Ranks.peers_and_replicas(mesh)) as settings:
+        if isinstance(model, FSDPModule):
+            raise ValueError("the model is already data-parallel")
+        if needs_fsdp:
+            _check_fsdp_can_take(model)
+        settings.update(param_dtype=param_dtype, reduce_dtype=reduce_dtype, TPEMBED_DEBUG=debug_requested())
+        settings.update(model_settings(model, set(map(id, _saved_buffers(model)))))
+    if needs_fsdp:
+        _copy_first_replica(model, mesh)
+        _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
+    if debug_requested():
+        check_ranks(model, mesh)
+    return model
+
+
+@contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Accumulate gradients without averaging them over replicas. Run a step's last backward pass outside it."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        with model.no_sync():
+            yield
+        return
+    sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for module in sharded:
+        module.set_requires_gradient_sync(False, recurse=False)
+    try:
+        yield
+    finally:
+        for module in sharded:
+            module.set_requires_gradient_sync(True, recurse=False)
+
+
+@torch.no_grad()
+def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
+    for module in model.modules():
+        # For a layer that keeps exchanging state with its replicas, as a keyed table does its keys.
+        if join_replicas := getattr(module, "_join_replicas", None):
+            join_replicas(mesh)
+    replicas = Ranks.replicas(mesh)
+    for tensor in (*model.parameters(), *_saved_buffers(model)):
+        if replicas.groups and 0 in tensor.stride():
+            # An expanded tensor cannot be written to.
+            tensor.data = tensor.contiguous()
+        replicas.broadcast_(local(tensor).detach())
+
+
+def _saved_buffers(model: nn.Module) -> list[torch.Tensor]:
+    """The dense buffers that a checkpoint would hold, such as a quantized table."""
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return [buffer for buffer in model.buffers() if id(buffer) in saved and buffer.layout == torch.strided]
+
+
+def _apply_fsdp(
+    model: nn.Module, mesh: DeviceMesh, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
+) -> None:
+    # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
+    options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
+    for block in _blocks(model):
+        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
+    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
+        # A PEFT model's `generate` goes around its `forward`, where FSDP gathers the embedding and the head.
+        register_fsdp_forward_method(model, "generate")
+    if param_dtype is not None:
+        model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
+    for module in model.modules():
+        # tpembed's layers do this by themselves.
+        if module._parameters and not isinstance(module, Layer):
+            module.register_load_state_dict_pre_hook(take_own_parts)
+    _allocate_outside_inference_mode(model)
+
+
+def _allocate_outside_inference_mode(model: nn.Module) -> None:
+    """FSDP keeps the buffers of its first call, and could not train with inference tensors."""
+
+    @torch.compiler.disable
+    def before_first_call(model: nn.Module, args: object) -> None:
+        hook.remove()
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                for module in model.modules():
+                    if isinstance(module, FSDPModule):
+                        module.unshard()
+                        module.reshard()
+
+    hook = model.register_forward_pre_hook(before_first_call, prepend=True)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The layers that FSDP gathers one at a time. Tied weights must share a group, so they stay with the root."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_layer = (
+                isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
+            )
+            if is_layer and {uses[id(parameter)] for parameter in child.parameters()} == {1}:
+                yield child
+            else:
+                yield from within(child)
+
+    return list(within(model))
+
+
+def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """FSDP's own cast would also round scalars, such as `num_items_in_batch`."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.ndim and tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, cast, (args, kwargs))
+
+
+def _check_fsdp_can_take(model: nn.Module) -> None:
+    """FSDP itself would fail halfway through the model, and for an empty shard only on the rank that holds it."""
+    if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
+        raise ValueError(f"data_parallel needs a model with a forward, and a {type(model).__name__} has none")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor) and isinstance(placement := parameter.placements[-1], Shard):
+            size, ranks = parameter.shape[placement.dim], parameter.device_mesh.size(-1)
+            if Layout(size=ranks).span(size, ranks - 1)[1] == 0:
+                raise ValueError(
+                    f"data_parallel cannot take an empty shard, and {name} leaves one when {size} is split "
+                    f"over {ranks} ranks; use a smaller tp"
+                )

@@ -1,0 +1,88 @@
+"""Optimizer groups and gradient clipping for any mix of sharded and plain parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpembed.distributed._collectives import all_gather
+from tpembed.distributed._layout import local, sharded_over
+from tpembed.distributed._mesh import tp_dim
+
+
+def param_groups(
+    model: nn.Module, *, no_decay: Callable[[str, nn.Parameter], bool] | None = None, **options: Any
+) -> list[dict[str, Any]]:
+    """The trainable parameters in groups that fused and foreach optimizers accept, since no group mixes meshes.
+
+    There are always two, possibly empty: those replicated over TP, then those sharded over it.
+
+    Args:
+        no_decay: Picks parameters by name and value for two more groups, with `weight_decay=0`.
+        **options: Set on every group, such as `lr`.
+    """
+    named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    meshes = {parameter.device_mesh for _, parameter in named if isinstance(parameter, DTensor)}
+    # Beside a dimension named tp, one of another name is FSDP's.
+    tp_meshes = {mesh for mesh in meshes if "tp" in (mesh.mesh_dim_names or ())}
+    tp_meshes = tp_meshes or {mesh for mesh in meshes if tp_dim(mesh) is not None}
+    groups = [{**options, "params": []} for _ in range(2)]
+    if no_decay is not None:
+        groups += [{**options, "weight_decay": 0.0, "params": []} for _ in range(2)]
+    for name, parameter in named:
+        exempt = no_decay is not None and bool(no_decay(name, parameter))
+        sharded = isinstance(parameter, DTensor) and parameter.device_mesh in tp_meshes
+        groups[2 * exempt + sharded]["params"].append(parameter)
+    return groups
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> torch.Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, over the whole model. Call it on every rank.
+
+    Returns the norm before clipping as a plain tensor, the same on every rank.
+    """
+    norm_type = float(norm_type)
+    if not norm_type > 0 or not max_norm >= 0:
+        raise ValueError(f"norm_type must be positive and max_norm not negative, but they are {norm_type}, {max_norm}")
+    by_layout: dict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
+    for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
+        if (grad := parameter.grad) is None:
+            continue
+        if isinstance(grad, DTensor) and isinstance(parameter, DTensor) and grad.placements != parameter.placements:
+            grad = parameter.grad = grad.redistribute(placements=parameter.placements)
+        if grad.is_sparse:
+            # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
+            parameter.grad = grad.coalesce()
+            grad = parameter.grad.values()
+        by_layout[sharded_over(grad), grad.device, grad.dtype].append(local(grad))
+    if not by_layout:
+        return torch.tensor(0.0)
+
+    norms = [_norm(shards, key[0], norm_type) for key, shards in by_layout.items()]
+    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the gradient norm is {float(total)}, so the gradients cannot be clipped")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for shards in by_layout.values():
+        torch._foreach_mul_(shards, factor.to(shards[0].device))
+    return total
+
+
+def _norm(shards: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], norm_type: float) -> torch.Tensor:
+    dtype = torch.promote_types(shards[0].dtype, torch.float32)
+    # The largest of no values is an error, so an empty shard counts as a zero.
+    filled = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(filled, norm_type, dtype=dtype)), norm_type)
+    for group in groups:
+        norm = torch.linalg.vector_norm(all_gather(norm, group, group.size()), norm_type)
+    return norm
