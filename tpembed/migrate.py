@@ -11,6 +11,7 @@ from dataclasses import replace
 from types import MethodType
 from typing import IO, Any
 
+import torch
 from torch import nn
 
 from tpembed import nn as layers
@@ -86,7 +87,7 @@ def _convert_layer(layer: Any) -> None:
         state.update(fp8=False, **({} if state["_dim"] else {"gather_output": False}))
     elif isinstance(layer, _ScaledEmbedding):
         layer.__class__ = layers.VocabParallelEmbedding
-        state.update(scale=state.pop("_scales"), _unrounded_scale=state.pop("_initial_scale"))
+        layer._set_rounded_scale(state.pop("_scales")[torch.float64])
     elif isinstance(layer, _SplitMLP):
         layer.__class__, state["_joined"] = layers.SwiGLUMLP, "gate_up_proj"
     if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear | layers.VocabParallelLMHead):

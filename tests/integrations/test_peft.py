@@ -150,7 +150,7 @@ def test_bf16_weights_under_fsdp_and_what_must_come_before_it():
 
 def compiled():
     mesh, device = seeded_mesh()
-    model, dense = pair("adapter first", tiny_model(num_hidden_layers=1), mesh, {})
+    model, dense = pair("adapter first", tiny_model(num_hidden_layers=1), mesh, {}, recompute=True)
     model.get_base_model().model.layers[0].compile(fullgraph=True, backend="aot_eager")
     inputs = batch(device)
     torch.autograd.backward([model(**inputs, use_cache=False).loss, dense(**inputs).loss])

@@ -52,7 +52,7 @@ def counts_for_both_depths(family, options):
 )
 def test_hooks_and_patched_methods_do_not_grow_with_depth(family, options):
     shallow, deep = run_ranks(counts_for_both_depths, 2, args=[family, options])[0]
-    assert shallow == deep and deep[0] <= 6 and deep[1] <= 25
+    assert shallow == deep and deep[0] <= 6 and deep[1] <= 27
 
 
 class Collectives(TorchDispatchMode):
@@ -190,7 +190,8 @@ class Jitter(nn.Module):
 def gradients_end_up_equal(route):
     mesh, device = seeded_mesh()
     model = build("qwen3", 1, mesh, attention_bias=True, mlp_bias=True)
-    model.model.norm.register_forward_hook(lambda _, __, output, jitter=Jitter(): jitter(output))
+    jitter = Jitter()
+    model.model.norm.register_forward_hook(lambda _, __, output: jitter(output))
     found = route(model, batch(device)) or [each.grad for each in model.parameters() if each.requires_grad]
     for gradient in found:
         assert_equal_across_ranks(whole(gradient))

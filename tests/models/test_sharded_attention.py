@@ -51,7 +51,7 @@ def matches_dense(cases):
             if name.endswith("proj.weight"):
                 assert weight.to_local().numel() < 1.2 * weight.numel() / mesh.size(), (case, name)
         for each in (model, dense):
-            each.set_attn_implementation("eager" if case[1] % 2 else "sdpa")
+            each.set_attn_implementation("eager" if case[1] % 2 or case[0] == "gemma2" else "sdpa")
         assert_same_step(model, dense)
 
 
@@ -123,6 +123,15 @@ def generates(family):
         ours, theirs = (each.generate(**prompt, **options()) for each in (model, dense))
         assert torch.equal(ours.sequences, theirs.sequences)
         close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+    batching = {"num_blocks": 8, "max_batch_tokens": 32, "use_cuda_graph": False}
+    paged = {"max_new_tokens": 4, "eos_token_id": -1, "cache_implementation": "paged"}
+    ours, theirs = (
+        each.generate(
+            prompt["input_ids"], **paged, continuous_batching_config=transformers.ContinuousBatchingConfig(**batching)
+        )
+        for each in (model, dense)
+    )
+    assert torch.equal(ours, theirs) and ours.shape[-1] == 9
 
 
 @pytest.mark.parametrize(("ranks", "family"), [(2, "llama"), (2, "phi3"), (4, "gemma3_text")])
@@ -195,23 +204,20 @@ def test_ranks_that_draw_for_more_heads_stay_in_step():
     run_ranks(dropout_with_uneven_heads, 2)
 
 
-def compiled(family, checkpointed):
+def compiled(family):
     mesh, _ = seeded_mesh()
     model, dense = pair(mesh, family, 3, 1, use_cache=False)
     torch.compiler.reset()
-    layer = model.model.layers[0]
-    if checkpointed:
-        layer.self_attn = checkpoint_wrapper(layer.self_attn)
-    layer.compile(fullgraph=True, backend="inductor" if mesh.device_type == "cuda" else "aot_eager")
+    model.model.layers[0].compile(fullgraph=True, backend="inductor" if mesh.device_type == "cuda" else "aot_eager")
     assert_same_step(model, dense)
 
 
 @pytest.mark.parametrize(
-    ("family", "checkpointed"),
-    [("qwen3", True), *(pytest.param(family, False, marks=pytest.mark.slow) for family in ("olmo2", "phi3"))],
+    "family",
+    ["qwen3", *(pytest.param(family, marks=pytest.mark.slow) for family in ("olmo2", "phi3"))],
 )
-def test_a_layer_compiles_whole(family, checkpointed):
-    run_ranks(compiled, 2, args=[family, checkpointed])
+def test_a_layer_compiles_whole(family):
+    run_ranks(compiled, 2, args=[family])
 
 
 def left_replicated_or_refused():

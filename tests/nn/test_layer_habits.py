@@ -385,7 +385,7 @@ TRANSFORMS = {
 }
 
 
-# For each of `functions`, the error that the transform gives. "PyTorch path" is right there, and refused by the kernels.
+# The error that each of `functions` gives. "PyTorch path" means dense's result there, and a refusal by the kernels.
 OUTCOMES = {
     "vmap": [NO_BATCHING, "PyTorch path", *[NO_FUNCTORCH] * 4],
     "gradient of vmap": [NO_BATCHING, "PyTorch path", *[NO_FUNCTORCH] * 4],

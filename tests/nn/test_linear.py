@@ -89,6 +89,11 @@ def test_built_directly_with_the_weights_of_one_device():
     close(run_ranks(built_directly, 2, args=[True])[0], run_ranks(built_directly, 1, args=[False])[0], rtol=0, atol=0)
 
 
+def test_compiles_without_gradients():
+    dense, x = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).requires_grad_(False), torch.randn(4, 3)
+    close(torch.compile(two_matrix_mlp(dense), fullgraph=True, backend="aot_eager")(x), dense(x))
+
+
 def test_the_layers_are_pytorchs_kinds():
     mlp, table = tpembed.SwiGLUMLP(2, 3), torch.randn(5, 2)
     assert all(isinstance(each, nn.Linear) for each in (*mlp.children(), tpembed.VocabParallelLMHead(2, 3)))

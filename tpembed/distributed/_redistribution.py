@@ -44,7 +44,8 @@ class Redistribution:
         received = tuple(total_length(_overlaps(wanted[layout.rank], span)) for span in stored)
         return cls(layout, dim, wanted[layout.rank], pieces, tuple(map(total_length, outgoing)), received)
 
-    def __call__(self, shard: torch.Tensor) -> torch.Tensor:
+    def rows_for(self, shard: torch.Tensor) -> torch.Tensor:
+        """The rows that this rank computes with, given the shard that it stores. Every rank must call it."""
         return _Redistribute.apply(shard, self)
 
 

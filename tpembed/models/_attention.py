@@ -120,14 +120,6 @@ def _spans(role: Role, own: Heads, heads: int, key_value_heads: int, head_dim: i
     return (features(own.key_values if role in ("key_value", "key_norm") else own.queries),)
 
 
-def local_cache_shape(model: nn.Module, whole_shape: Callable[[], Any]) -> Any:
-    """For `generate`, which may allocate a static cache early: this rank's key-value heads, and their width."""
-    counts = {len(each._heads.key_values) for each in model.modules() if isinstance(each, ShardedAttention)}
-    shape = whole_shape()
-    # With `None`, the cache takes its shape from the first keys.
-    return (*counts, shape[1]) if shape is not None and len(counts) == 1 else None
-
-
 class _RankConfig:
     """The model's config, whose later changes show through, with this rank's numbers of heads."""
 

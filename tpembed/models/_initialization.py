@@ -28,8 +28,8 @@ def init_weights(self: Any, module: Any) -> None:
         initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
         if module.padding_idx is not None:
             zero_row(module.weight, module.padding_idx)
-        if module._unrounded_scale is not None:
-            module.scale = module._unrounded_scale
+        if module._initial_scale is not None:
+            module._set_rounded_scale(module._initial_scale)
     elif not (isinstance(module, VocabParallelLMHead) and module.weight is self.get_input_embeddings().weight):
         with WholeTensorWrites():
             type(self)._init_weights(self, module)

@@ -11,9 +11,7 @@ from torch.distributed.tensor import DTensor
 from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._random import share_random_state
-from tpembed.models import _initialization
-from tpembed.models._attention import local_cache_shape
+from tpembed.models import _generation, _initialization
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
@@ -28,7 +26,6 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
         _override(model, "_load_from_state_dict")
     if plan.attentions:
         model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
-        surround(model, "_get_static_cache_init_shape", local_cache_shape)
     for part in filter(is_transformers_model, model.modules()):
         _override(part, "_init_weights", "resize_token_embeddings", "save_pretrained")
     if layout.mesh is not None:
@@ -56,7 +53,7 @@ def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
     for name in _initialization.INITIALIZERS:
         surround(holder, name, partial(_initialization.from_one_seed, layout))
     if layout.size > 1:
-        surround(holder, "generate", partial(_with_shared_random_state, layout))
+        _generation.adapt(holder, layout)
     if is_outermost or is_transformers_model(holder):
         surround(holder, "apply", _initialization.on_whole_tensors)
     if is_transformers_model(holder):
@@ -64,14 +61,6 @@ def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
         vars(holder)["is_custom_code"] = holder.is_custom_code
         for side in ("input", "output"):
             surround(holder, f"set_{side}_embeddings", partial(_set_only_sharded_embeddings, side))
-
-
-def _with_shared_random_state(
-    layout: Layout, model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Ranks that drew different tokens would add up parts of different sequences."""
-    share_random_state(layout)
-    return generate(*args, **kwargs)
 
 
 def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -33,8 +33,9 @@ def shard(model: nn.Module, plan: ModelPlan, layout: Layout, **embedding_options
         source, plain = model.get_submodule(plan.embedding), _without_scale(model, plan.embedding, plan)
         embedding = VocabParallelEmbedding.from_module(plain, mesh=layout.mesh, **embedding_options)
         if plain is not source and plan.embedding_scale is not None:
-            buffer, embedding._unrounded_scale = (getattr(source, name) for name in plan.embedding_scale)
-            embedding.scale = embedding._unrounded_scale if buffer.is_meta else buffer.item()
+            buffer, initial = (getattr(source, name) for name in plan.embedding_scale)
+            embedding._set_rounded_scale(initial if buffer.is_meta else buffer.item())
+            embedding._initial_scale = initial
         replace_module(model, plan.embedding, embedding)
     if plan.head is not None:
         head = VocabParallelLMHead.from_module(model.get_submodule(plan.head), mesh=layout.mesh)  # type: ignore[arg-type]

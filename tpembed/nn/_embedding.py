@@ -31,9 +31,8 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
 
     # nn.Embedding's other options, which code that inspects one may read.
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
-    # Set for a model that rounds its scale to the table's dtype, and was trained so: in bf16, 59.87 is 59.75. It is the
-    # value that initialising the model restores.
-    _unrounded_scale: float | None = None
+    # For a model that rounds its scale to the table's dtype: the scale that initialising the model restores.
+    _initial_scale: float | None = None
 
     def __init__(
         self,
@@ -76,20 +75,6 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
         self.reset_parameters()
 
-    @property
-    def scale(self) -> float | None:
-        scale = self.__dict__["scale"]
-        return scale if self._unrounded_scale is None else scale[self.weight.dtype]
-
-    @scale.setter
-    def scale(self, value: float | None) -> None:
-        if self._unrounded_scale is None:
-            self.__dict__["scale"] = value
-        else:
-            self.__dict__["scale"] = {
-                each: torch.tensor(value, dtype=each, device="cpu").item() for each in FLOAT_DTYPES
-            }
-
     @classmethod
     def from_pretrained(cls, embeddings: torch.Tensor, freeze: bool = True, **options: Any) -> "VocabParallelEmbedding":  # type: ignore[override]
         """As `nn.Embedding.from_pretrained`, but a copy. `options` are `padding_idx` and those of `from_module`."""
@@ -130,9 +115,17 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         if self.padding_idx is not None:
             zero_row(self.weight, self.padding_idx)
 
+    def _set_rounded_scale(self, scale: float) -> None:
+        """Multiply by `scale` as the table's dtype rounds it. Some models were trained so: in bf16, 59.87 is 59.75."""
+        rounded = {dtype: torch.tensor(scale, dtype=dtype, device="cpu").item() for dtype in FLOAT_DTYPES}
+        self.scale, self._rounded_scales = scale, (scale, rounded)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
-        settings = self.padding_idx, self.scale, layout, self.dedupe
+        scale = self.scale
+        if self._initial_scale is not None and scale == self._rounded_scales[0]:
+            scale = self._rounded_scales[1][weight.dtype]
+        settings = self.padding_idx, scale, layout, self.dedupe
         if self.fuse_grad_accumulation and can_accumulate(weight):
             return self._watched(AccumulatingEmbedding.apply(input, weight, shape, *settings))
         shard = checked_shard("the weight", weight, shape, 0, layout)

@@ -67,14 +67,14 @@ class ShardedLinear(Layer, nn.Linear):
 
     def _operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The weight and the bias that this rank computes with."""
-        (weight, bias), redistribute = self._shards(), self._redistribution
-        if redistribute is None:
+        (weight, bias), redistribution = self._shards(), self._redistribution
+        if redistribution is None:
             return weight, bias
         dtype = matmul_dtype(x, weight, bias)
         if bias is None or self._dim == 1:
-            return redistribute(weight.to(dtype)), bias
+            return redistribution.rows_for(weight.to(dtype)), bias
         # The bias travels as one more column.
-        both = redistribute(torch.cat((weight.to(dtype), bias.to(dtype)[:, None]), 1))
+        both = redistribution.rows_for(torch.cat((weight.to(dtype), bias.to(dtype)[:, None]), 1))
         return both[:, :-1].contiguous(), both[:, -1].contiguous()
 
     def _compute_with(self, spans: list[Spans]) -> None:

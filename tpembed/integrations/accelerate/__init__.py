@@ -10,7 +10,6 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-import tpembed
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import _private, _settings, _state
 from tpembed.integrations.accelerate._mesh import choose_mesh, config_of, mesh_from_config, mesh_of
@@ -19,6 +18,9 @@ from tpembed.integrations.accelerate._peers import PeerAware
 from tpembed.integrations.accelerate._replication import Replication
 from tpembed.models._state import ParallelState
 from tpembed.nn._stock_guard import has_device_map
+from tpembed.training._data_parallel import no_sync
+from tpembed.training._gradients import clip_grad_norm_
+from tpembed.training._scaler import GradScaler
 
 __all__ = ["Accelerator", "mesh_from_config"]
 
@@ -47,7 +49,7 @@ class Accelerator(PeerAware):
         super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
         if self.mixed_precision == "fp16":
             scaling = {} if self.scaler_handler is None else self.scaler_handler.to_kwargs()
-            self.native_amp, self.scaler = True, tpembed.GradScaler(self.mesh.device_type, **scaling)
+            self.native_amp, self.scaler = True, GradScaler(self.mesh.device_type, **scaling)
 
     # The stock class reads these two from state that keeps the values of the process's first accelerator.
     @property
@@ -104,12 +106,12 @@ class Accelerator(PeerAware):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with tpembed.no_sync(model):
+        with no_sync(model):
             yield
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         self.unscale_gradients()
-        return tpembed.clip_grad_norm_(self._replication.current(parameters), max_norm, norm_type)
+        return clip_grad_norm_(self._replication.current(parameters), max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         self.unscale_gradients()

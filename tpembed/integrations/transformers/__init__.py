@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from tpembed import checkpoint, full_state_dict
+from tpembed import checkpoint
+from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.integrations.accelerate._mesh import mesh_of

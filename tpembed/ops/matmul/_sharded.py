@@ -90,10 +90,9 @@ def sharded_matmul(
 
 class _ShardedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, step: LocalStep, edges: Edges, saves_x: bool, x: Tensor, output_bias: Tensor | None, *parameters: Any
-    ) -> Tensor:
-        layout = edges.layout
+    def forward(ctx: Any, step: LocalStep, edges: Edges, saves_x: bool, *tensors: Any) -> Tensor:
+        # Not named above: PyTorch 2.11 compiles a call wrongly if it has as many arguments as this has parameters.
+        (x, output_bias, *parameters), layout = tensors, edges.layout
         out, *saved = step.forward(all_gather_sequence(x, layout) if edges.enters else x, parameters)
         ctx.save_for_backward(x if saves_x else None, *parameters, *saved)
         ctx.step, ctx.edges = step, edges
