@@ -82,13 +82,14 @@ _RELEASED: dict[str, Any] = {
 
 def _convert_layer(layer: Any) -> None:
     state = vars(layer)
-    if isinstance(layer, _LinearShard):
+    kind = type(layer)
+    if kind is _LinearShard:
         layer.__class__ = layers.RowParallelLinear if state["_dim"] else layers.ColumnParallelLinear
         state.update(fp8=False, **({} if state["_dim"] else {"gather_output": False}))
-    elif isinstance(layer, _ScaledEmbedding):
+    elif kind is _ScaledEmbedding:
         layer.__class__ = layers.VocabParallelEmbedding
         layer._set_rounded_scale(state.pop("_scales")[torch.float64])
-    elif isinstance(layer, _SplitMLP):
+    elif kind is _SplitMLP:
         layer.__class__, state["_joined"] = layers.SwiGLUMLP, "gate_up_proj"
     if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear | layers.VocabParallelLMHead):
         for name in ("_dim", "_bias_dim", "_adapted"):

@@ -14,7 +14,7 @@ LEGEND = (
     "Range is the gap between the slowest and fastest samples, over the median. Memory is the peak beyond the inputs "
     "and weights, outputs and new gradients included. Error is the largest relative error against the reference, "
     "among the output and the gradients. The floor is the unavoidable work alone: writing a lookup's output, copying "
-    "as many bytes as SwiGLU moves, or a layer's cuBLAS products."
+    "as many bytes as SwiGLU moves, or a layer's cuBLAS matmuls."
 )
 
 

@@ -51,6 +51,9 @@ def signatures(name, value):
         return [f"tpembed.{name}"]
     if not inspect.isclass(value):
         return [as_documented(name, value)]
+    if name in ("ParallelState", "Unpickler"):
+        # Only pickle and torch.load call these.
+        return [name]
     is_layer = hasattr(value, "forward")
     implied = KEYWORDS_OF_EVERY_MODULE if is_layer else ()
     factories = [key for key in vars(value) if key.startswith("from_")]
@@ -60,7 +63,7 @@ def signatures(name, value):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".nn", ".functional", ".checkpoint", ".testing", *(f".integrations.{name}" for name in INTEGRATIONS)]
+    "module", ["", ".nn", ".functional", ".checkpoint", ".migrate", ".testing", *(f".integrations.{name}" for name in INTEGRATIONS)]
 )
 def test_the_reference_has_every_public_name_with_its_signature(module):
     if module.startswith(".integrations"):

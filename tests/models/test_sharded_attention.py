@@ -109,7 +109,12 @@ def test_resumes_at_another_size_and_exports(family, tmp_path):
 
 def generates(family):
     mesh, device = seeded_mesh()
-    model, dense = (each.eval() for each in pair(mesh, family, 6, 3, sliding_window=4))
+    windows = {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    changes = {"num_hidden_layers": 3, **(windows if family == "gemma3_text" else {})}
+    model, dense = (each.eval() for each in pair(mesh, family, 6, 3, **changes))
+    for layer in dense.model.layers if device == "cuda" else ():
+        # The oracle must not race with its own offloading.
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.synchronize())
     prompt = {"input_ids": torch.randint(4, VOCAB, (2, 5), device=device), "max_new_tokens": 5, "min_new_tokens": 5}
     prompt |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
     caches = ["dynamic", "static"] + ["offloaded", "offloaded_static"] * (device == "cuda")
@@ -121,7 +126,7 @@ def generates(family):
         lambda: {"use_cache": False},
     ):
         ours, theirs = (each.generate(**prompt, **options()) for each in (model, dense))
-        assert torch.equal(ours.sequences, theirs.sequences)
+        assert torch.equal(ours.sequences, theirs.sequences), options()
         close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
     batching = {"num_blocks": 8, "max_batch_tokens": 32, "use_cuda_graph": False}
     paged = {"max_new_tokens": 4, "eos_token_id": -1, "cache_implementation": "paged"}

@@ -212,7 +212,7 @@ def differentiate_twice(build):
     for x in (problem.input(), problem.input().detach()):
         out, weight = problem.forward(x), next(problem.module.parameters())
         if is_plain_pytorch(problem):
-            assert torch.autograd.grad(out.sum(), weight, create_graph=True)[0].requires_grad
+            assert torch.autograd.grad(out.sin().sum(), weight, create_graph=True)[0].requires_grad
             continue
         with pytest.raises(NotImplementedError, match="second derivative"):
             torch.autograd.grad(out.sum(), weight, create_graph=True)

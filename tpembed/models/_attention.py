@@ -37,6 +37,9 @@ class ShardedAttention(RegionMember, ShardedModule):
         def attend(x: torch.Tensor) -> Any:
             return forward(x, *args, **kwargs)
 
+        if getattr(cache := kwargs.get("past_key_values"), "offloading", False):
+            # transformers 5.17 may prefetch a layer that is still being offloaded, if collectives hold the GPU back.
+            cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())  # type: ignore[union-attr]
         if self._region_input is not None or not has_dropout(self):
             return self._run_region(attend, hidden_states)
         with Seeding(self._layout, sharded=True).during(self):

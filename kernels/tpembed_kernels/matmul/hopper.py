@@ -37,7 +37,7 @@ class Matmul(NamedTuple):
                 *(f"constexpr int {name} = {value};" for name, value in constants.items()),
                 self._multiply(),
                 *((files("tpembed_kernels") / name).read_text("utf-8") for name in ("matmul/matmul.cuh", self.file)),
-                f"using Chosen = {self.epilogue};\nPRODUCT_KERNEL(Chosen)",
+                f"using Chosen = {self.epilogue};\nMATMUL_KERNEL(Chosen)",
             ]
         )
 
