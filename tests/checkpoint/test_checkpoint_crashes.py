@@ -118,7 +118,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_fails_a_job_that_never_waits(t
     on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", tmp_path]
     if not shutil.which("unshare") or run_as_user([*on_small_disk, "true"]).returncode:
         pytest.skip("this user may not mount a private tmpfs")
-    program = "import pathlib, sys, test_checkpoint_crashes as test; test.fill_the_disk(pathlib.Path(sys.argv[1]))"
+    program = "import pathlib, sys, checkpoint.test_checkpoint_crashes as t; t.fill_the_disk(pathlib.Path(sys.argv[1]))"
     run = run_as_user([*on_small_disk, sys.executable, "-c", program, tmp_path])
     assert "reached the end" in run.stdout, run.stderr
     assert run.returncode == 1 and "background save failed" in run.stderr and "No space left" in run.stderr

@@ -71,9 +71,9 @@ def test_in_and_out(tmp_path, ranks, tp, dp_shard, family, changes, file_bytes):
     assert all(path.is_file() for path in (tmp_path / "out").iterdir())
 
 
-def one_step(folder, source, target):
+def one_step(folder, source, target, attention=True):
     mesh = tpembed.init_mesh()
-    model = tpembed.from_pretrained(folder, mesh).train()
+    model = tpembed.from_pretrained(folder, mesh, attention=attention).train()
     optimizer = torch.optim.AdamW(tpembed.param_groups(model, no_decay=lambda name, p: p.ndim == 1), fused=True)
     if source:
         checkpoint.load(source, model, optimizer)
@@ -88,7 +88,9 @@ def one_step(folder, source, target):
 def test_resuming_where_attention_is_sharded_otherwise(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     sharded, _, saved = run_ranks(one_step, 2, args=[tmp_path, None, tmp_path / "2"])[0]
-    still_sharded, loaded, saved_again = run_ranks(one_step, 3, args=[tmp_path, tmp_path / "2", tmp_path / "3"])[0]
+    still_sharded, loaded, saved_again = run_ranks(one_step, 3, args=[tmp_path, tmp_path / "2", tmp_path / "3", False])[
+        0
+    ]
     assert sharded and not still_sharded
     assert_identical(loaded, saved)
     assert_identical(run_ranks(one_step, 2, args=[tmp_path, tmp_path / "3", tmp_path / "2"])[0][1], saved_again)

@@ -80,7 +80,7 @@ def micro_batches_count_as_one(model, config, micro_batches):
     assert_same_gradients(model, dense, rtol=1e-3, atol=1e-5)
 
 
-@after("docs/fp8.md", "The MLP in fp8")
+@after("docs/fp8.md", "Matmuls in fp8")
 def output_is_rounded_to_fp8(mlp, x, y):
     dense = DenseMLP(256, 1024, device=x.device, dtype=torch.float64)
     dense.load_state_dict(tpembed.full_state_dict(mlp))

@@ -63,7 +63,16 @@ def signatures(name, value):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".nn", ".functional", ".checkpoint", ".migrate", ".testing", *(f".integrations.{name}" for name in INTEGRATIONS)]
+    "module",
+    [
+        "",
+        ".nn",
+        ".functional",
+        ".checkpoint",
+        ".migrate",
+        ".testing",
+        *(f".integrations.{name}" for name in INTEGRATIONS),
+    ],
 )
 def test_the_reference_has_every_public_name_with_its_signature(module):
     if module.startswith(".integrations"):

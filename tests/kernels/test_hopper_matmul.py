@@ -71,7 +71,6 @@ def test_strided_and_unaligned_operands():
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (1.5, 2.0)])
 def test_exponentials_match_their_reference(scale, softcap):
     from support import hopper_reference
-
     from tpembed_kernels.loss import exp_matmul
 
     x, weight = torch.randn(1300, 200, **BF16), torch.randn(9001, 200, **BF16) / 8

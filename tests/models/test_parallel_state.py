@@ -108,25 +108,34 @@ def process_hooks():
 
 
 def hooks_end_with_their_models():
-    from support.stacks import forget_accelerate
     from tpembed.integrations.accelerate import Accelerator
 
-    mesh, _ = seeded_mesh(tp=2)
-    forget_accelerate()
     assert process_hooks() == 0
+    mesh, device = seeded_mesh(tp=2)
     model = tpembed.parallelize(tiny_model(num_hidden_layers=1), mesh)
-    duplicate, stale = copy.deepcopy(model), torch.optim.SGD(model.parameters())
-    Accelerator(mesh=mesh).prepare(model)
-    assert process_hooks() == 2
-    del model, stale
+    duplicate = copy.deepcopy(model)
+    # A cycle through autograd's graph would never be collected.
+    model.last_output = model(**batch(device)).loss * 2
+    model.last_output.backward()
+    del model
     assert process_hooks() == 1
     del duplicate
     assert process_hooks() == 0
 
+    model = nn.Linear(2, 2)
+    stale = torch.optim.SGD(model.parameters())
+    Accelerator(mesh=tpembed.init_mesh(tp=1)).prepare(model)
+    assert process_hooks() == 1
+    del model, stale
+    assert process_hooks() == 0
 
-def test_the_process_keeps_no_hook_once_the_models_are_gone():
+
+def test_the_process_keeps_no_hook_once_the_models_are_gone(monkeypatch):
     pytest.importorskip("accelerate")
-    run_ranks(hooks_end_with_their_models, 4)
+    # New processes, since the shared ones may hold other tests' models in their compilers' caches.
+    monkeypatch.setattr("tpembed.testing._pools", pools := {})
+    run_ranks(hooks_end_with_their_models, 2)
+    pools.popitem()[1].close()
 
 
 def plain(model, inputs):

@@ -31,7 +31,7 @@ class GradientExchange:
         self._queued: weakref.ref[Any] | None = None
         with torch.inference_mode(False):
             self._signal = torch.empty(0, device=layout.device(None), requires_grad=True)
-        self._signal.register_hook(_WeakCall(self._queue))
+        self._signal.register_hook(_Trigger(self, holds=False))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GradientExchange":
         """The layers refer to this, so copying a part of the model must give an exchange for that part alone."""
@@ -46,7 +46,7 @@ class GradientExchange:
             # A compiled backward pass runs no Python, but autograd still calls the hook of this empty input.
             return out + self._signal.sum().to(out.dtype)
         if out.grad_fn is not None:
-            out.grad_fn.register_prehook(self._queue)
+            out.grad_fn.register_prehook(_Trigger(self, holds=True))
         return out
 
     def precede_early_steps(self) -> None:
@@ -59,7 +59,7 @@ class GradientExchange:
                 parameter.register_post_accumulate_grad_hook(self._broadcast_now)
                 hooks.update(others)
 
-    def _queue(self, _: object) -> None:
+    def _queue(self) -> None:
         # Autograd drops its callbacks when a backward pass ends or fails. Reentrant checkpointing nests passes, and
         # the outermost one's callback serves them all.
         if self._queued is not None and self._queued() is not None:
@@ -95,15 +95,19 @@ class GradientExchange:
         return list({id(each): each for each in found if each.requires_grad and tp_shards(each) == 1}.values())
 
 
-class _WeakCall:
-    """Python's garbage collector cannot see a cycle through a tensor's hooks."""
+class _Trigger:
+    """An autograd hook that queues the exchange.
 
-    def __init__(self, method: Any) -> None:
-        self._method = weakref.WeakMethod(method)
+    It `holds` the exchange at most until it has run, since Python cannot collect a cycle through autograd's graph.
+    """
 
-    def __call__(self, grad: torch.Tensor) -> None:
-        if method := self._method():
-            method(grad)
+    def __init__(self, exchange: GradientExchange, holds: bool) -> None:
+        self._exchange, self._held = weakref.ref(exchange), exchange if holds else None
+
+    def __call__(self, grad: object) -> None:
+        if exchange := self._exchange():
+            exchange._queue()
+        self._held = None
 
 
 def _all_parameters(module: nn.Module) -> Iterator[nn.Parameter]:

@@ -14,7 +14,7 @@ from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._source import check_plain
 from tpembed.ops._checks import FLOAT_DTYPES, check_numbers, checked_shard
 from tpembed.ops.lookup._accumulating_embedding import AccumulatingEmbedding, can_accumulate
-from tpembed.ops.lookup._embedding import embedding
+from tpembed.ops.lookup._embedding import Lookup, embedding
 
 
 class VocabParallelEmbedding(Layer, nn.Embedding):
@@ -125,11 +125,10 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         scale = self.scale
         if self._initial_scale is not None and scale == self._rounded_scales[0]:
             scale = self._rounded_scales[1][weight.dtype]
-        settings = self.padding_idx, scale, layout, self.dedupe
+        lookup = Lookup(layout.span(shape[0])[0], layout, shape[0], self.padding_idx, scale, self.dedupe)
         if self.fuse_grad_accumulation and can_accumulate(weight):
-            return self._watched(AccumulatingEmbedding.apply(input, weight, shape, *settings))
-        shard = checked_shard("the weight", weight, shape, 0, layout)
-        return self._watched(embedding(input, shard, layout.span(shape[0])[0], shape[0], *settings))
+            return self._watched(AccumulatingEmbedding.apply(input, weight, shape, lookup))
+        return self._watched(embedding(input, checked_shard("the weight", weight, shape, 0, layout), lookup))
 
     def extra_repr(self) -> str:
         options = {"padding_idx": self.padding_idx, "scale": self.scale}

@@ -66,7 +66,7 @@ class VocabParallelLMHead(ShardedLinear):
         return self.out_features
 
     @classmethod
-    def from_module(
+    def from_module(  # type: ignore[override]
         cls,
         module: nn.Linear,
         *,
@@ -118,8 +118,8 @@ class VocabParallelLMHead(ShardedLinear):
         )
         shard, bias = self._shards()
         if labels is not None:
-            options = LossOptions(ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-            loss = sharded_cross_entropy(x, shard, bias, labels, self.vocab_size, reduction, options, self._layout)
+            options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)
+            loss = sharded_cross_entropy(x, shard, bias, labels, reduction, options, self._layout)
             return self._watched(watch_parameters(loss, [self]))
 
         logits = sharded_linear(x, shard, bias, False, Edges(self._layout, enters=True, leaves=False))

@@ -7,7 +7,7 @@
 """
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -24,6 +24,8 @@ from tpembed.nn._source import check_plain
 from tpembed.ops._checks import checked_shard
 from tpembed.ops.matmul._linear import sharded_linear
 from tpembed.ops.matmul._sharded import Edges
+
+_Linear = TypeVar("_Linear", bound="ShardedLinear")
 
 
 class ShardedLinear(Layer, nn.Linear):
@@ -45,6 +47,23 @@ class ShardedLinear(Layer, nn.Linear):
             "bias", empty_parameter((out_features,), self._bias_split(), layout, device, dtype) if bias else None
         )
         self.reset_parameters()
+
+    @classmethod
+    def from_module(
+        cls: type[_Linear],
+        module: nn.Linear,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> _Linear:
+        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank.
+
+        `options` are the constructor's, such as `mesh`.
+        """
+        check_plain(module, nn.Linear, "the linear layer")
+        out_features, in_features = module.weight.shape
+        return cls(in_features, out_features, bias=False, device="meta", **options)._copy_from(module, device, dtype)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -139,22 +158,6 @@ class ColumnParallelLinear(RegionMember, ShardedLinear):
         super().__init__(in_features, out_features, bias, layout, device, dtype)
         self.gather_output, self.fp8 = gather_output, fp8
 
-    @classmethod
-    def from_module(
-        cls,
-        module: nn.Linear,
-        *,
-        gather_output: bool = False,
-        sequence_parallel: bool = False,
-        fp8: bool = False,
-        mesh: MeshLike = None,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> "ColumnParallelLinear":
-        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank."""
-        options: dict[str, Any] = {"gather_output": gather_output, "sequence_parallel": sequence_parallel, "fp8": fp8}
-        return cls(*_sizes_of(module), False, mesh=mesh, device="meta", **options)._copy_from(module, device, dtype)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         edges = Edges(self._layout, enters=self._sums_input_gradient(), leaves=False)
         out = watch_parameters(sharded_linear(input, *self._operands(input), self.fp8, edges), [self])
@@ -193,21 +196,6 @@ class RowParallelLinear(ShardedLinear):
         super().__init__(in_features, out_features, bias, layout, device, dtype)
         self.fp8 = fp8
 
-    @classmethod
-    def from_module(
-        cls,
-        module: nn.Linear,
-        *,
-        sequence_parallel: bool = False,
-        fp8: bool = False,
-        mesh: MeshLike = None,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> "RowParallelLinear":
-        """A copy of `module`, with the weights that it has on the first TP rank. Call it on every rank."""
-        options: dict[str, Any] = {"sequence_parallel": sequence_parallel, "fp8": fp8}
-        return cls(*_sizes_of(module), False, mesh=mesh, device="meta", **options)._copy_from(module, device, dtype)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self._spans():
             # This rank has only repeated another one's attention head.
@@ -221,9 +209,3 @@ def _check_arguments(
 ) -> None:
     check_sizes(in_features=in_features, out_features=out_features)
     check_peers_agree(subject, layout, in_features=in_features, out_features=out_features, **options)
-
-
-def _sizes_of(module: nn.Linear) -> tuple[int, int]:
-    check_plain(module, nn.Linear, "the linear layer")
-    out_features, in_features = module.weight.shape
-    return in_features, out_features

@@ -40,16 +40,21 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
             if forward_ad._current_level >= 0:
                 _refuse_tangents(name, args)
             for argument in args:
-                if type(argument) is list and argument:
-                    argument = argument[0]
-                # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
-                if isinstance(argument, torch.Tensor) and (type(argument) not in PLAIN_TYPES or argument.is_meta):
+                if isinstance(argument, torch.Tensor):
+                    if type(argument) not in PLAIN_TYPES or argument.is_meta:
+                        return registered(*args, **named)
+                elif type(argument) is list and any(map(_needs_dispatcher, argument)):
                     return registered(*args, **named)
             return function(*args, **named)
 
         return cast(_Function, call)
 
     return register
+
+
+def _needs_dispatcher(value: object) -> bool:
+    """Meta tensors do, and wrappers such as a pending collective's result. `call` spells this out to save time."""
+    return isinstance(value, torch.Tensor) and (type(value) not in PLAIN_TYPES or value.is_meta)
 
 
 def is_traced() -> bool:

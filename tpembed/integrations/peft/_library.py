@@ -91,8 +91,7 @@ class LoraLayers:
                 _lora.fit(layer, self._model.get_submodule(path.rpartition(".")[0]), layout)
 
 
-def find_adapters(model: nn.Module, plan: ModelPlan, fp8: bool) -> LoraLayers:
-    return LoraLayers(model, plan, fp8)
+find_adapters = LoraLayers
 
 
 def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from tpembed.distributed._collectives import all_gather_sequence, refuse_second_derivative
-from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._layout import local
 from tpembed.ops._checks import checked_shard
 from tpembed.ops._dispatch import as_rows
-from tpembed.ops.lookup._embedding import check_lookup, look_up
-from tpembed.ops.lookup._rows import scatter, scatter_into, scatter_settings
+from tpembed.ops.lookup._embedding import Lookup, check_lookup, look_up
+from tpembed.ops.lookup._rows import scatter, scatter_into
 
 
 def can_accumulate(weight: torch.Tensor) -> bool:
@@ -21,22 +21,13 @@ class AccumulatingEmbedding(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        ids: torch.Tensor,
-        weight: torch.Tensor,
-        shape: tuple[int, int],
-        padding_idx: int | None,
-        scale: float | None,
-        layout: Layout,
-        dedupe: bool,
+        ctx: Any, ids: torch.Tensor, weight: torch.Tensor, shape: tuple[int, int], lookup: Lookup
     ) -> torch.Tensor:
-        shard, vocab_size = checked_shard("the weight", weight, shape, 0, layout), shape[0]
-        start, _ = layout.span(vocab_size)
-        check_lookup(ids, shard, layout)
+        shard = checked_shard("the weight", weight, shape, 0, lookup.layout)
+        check_lookup(ids, shard, lookup.layout)
         ctx.save_for_backward(ids)
-        ctx.weight, ctx.layout = weight, layout
-        ctx.settings = scatter_settings(shard, start, padding_idx, scale)
-        return look_up(ids, shard, start, vocab_size, scale, layout, dedupe)
+        ctx.weight, ctx.layout, ctx.settings = weight, lookup.layout, lookup.scatter_settings(shard)
+        return look_up(ids, shard, lookup)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -46,8 +37,8 @@ class AccumulatingEmbedding(torch.autograd.Function):
         if _would_only_be_added(weight, ctx.next_functions[1][0]) and type(grad) is torch.Tensor:
             scatter_into(local(weight.grad), grad, ids, *ctx.settings)
             torch.autograd.graph.increment_version(weight.grad)
-            return (None,) * 7
-        return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), *[None] * 5
+            return (None,) * 4
+        return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), None, None
 
 
 def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:

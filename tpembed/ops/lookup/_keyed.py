@@ -8,7 +8,7 @@ from torch import Tensor
 from tpembed.distributed._collectives import reduce, refuse_second_derivative
 from tpembed.distributed._layout import Layout
 from tpembed.ops._dispatch import as_rows, needs_grad
-from tpembed.ops.lookup._embedding import embedding
+from tpembed.ops.lookup._embedding import Lookup, embedding
 from tpembed.ops.lookup._rows import gather, scatter
 
 
@@ -20,7 +20,7 @@ def keyed_rows(rows: Tensor, shard: Tensor, start: int, sparse: bool, layout: La
         return partial if layout.size == 1 else reduce(partial.view(torch.uint8), layout).view(shard.dtype)
     if sparse and needs_grad(shard):
         return _with_sparse_gradient(rows, shard)
-    return embedding(rows, shard, start, None, None, None, layout)
+    return embedding(rows, shard, Lookup(start, layout))
 
 
 @torch.compiler.disable(reason="KeyedEmbedding has sparse=True, and torch.compile has no sparse gradients")

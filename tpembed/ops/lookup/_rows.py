@@ -41,13 +41,6 @@ def gather_kernel() -> ModuleType:
     return importlib.import_module("tpembed_kernels.lookup.gather")
 
 
-def scatter_settings(
-    shard: torch.Tensor, start: int, padding_idx: int | None, scale: float | None
-) -> tuple[int, int, int, float | None]:
-    """The arguments of `scatter` after the ids."""
-    return start, shard.shape[0], -1 if padding_idx is None else padding_idx - start, scale
-
-
 @operator("scatter_rows", fake=lambda grad, ids, start, owned_rows, *_: grad.new_empty((owned_rows, grad.shape[1])))
 def scatter(
     grad: torch.Tensor, ids: torch.Tensor, start: int, owned_rows: int, padding_row: int, scale: float | None

@@ -34,6 +34,7 @@ Tensor = torch.Tensor
 
 
 class LossOptions(NamedTuple):
+    vocab_size: int
     ignore_index: int
     logit_scale: float
     softcap: float | None
@@ -65,8 +66,10 @@ def linear_cross_entropy(
         check_float("the bias", bias)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"the bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
-    options = LossOptions(ignore_index, *logit_transform(logit_scale, softcap), label_smoothing, z_loss)
-    return sharded_cross_entropy(x, weight, bias, labels, weight.shape[0], reduction, options, Layout())
+    options = LossOptions(
+        weight.shape[0], ignore_index, *logit_transform(logit_scale, softcap), label_smoothing, z_loss
+    )
+    return sharded_cross_entropy(x, weight, bias, labels, reduction, options, Layout())
 
 
 def logit_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
@@ -80,14 +83,7 @@ def logit_transform(logit_scale: float, softcap: float | None) -> tuple[float, f
 
 
 def sharded_cross_entropy(
-    x: Tensor,
-    shard: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    vocab_size: int,
-    reduction: str,
-    options: LossOptions,
-    layout: Layout,
+    x: Tensor, shard: Tensor, bias: Tensor | None, labels: Tensor, reduction: str, options: LossOptions, layout: Layout
 ) -> Tensor:
     check_hidden_states(x, shard, bias)
     check_ids("labels", labels)
@@ -108,7 +104,7 @@ def sharded_cross_entropy(
         raise ValueError(f"labels must have shape {tokens}, one for each token, not {tuple(labels.shape)}")
     x = x.to(matmul_dtype(x, shard, bias))
     wanted = Wanted(x=needs_grad(x), weight=needs_grad(shard), bias=needs_grad(bias))
-    return _Loss.apply(x, shard, bias, labels, vocab_size, reduction, options, layout, wanted)
+    return _Loss.apply(x, shard, bias, labels, reduction, options, layout, wanted)
 
 
 class _Loss(torch.autograd.Function):
@@ -125,19 +121,17 @@ class _Loss(torch.autograd.Function):
         shard: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        vocab_size: int,
         reduction: str,
         options: LossOptions,
         layout: Layout,
         wanted: Wanted,
     ) -> Tensor:
-        ctx.settings = (vocab_size, options, layout)
-        ctx.wanted = wanted
+        ctx.options, ctx.layout, ctx.wanted = options, layout, wanted
         weights = (labels != options.ignore_index).to(math_dtype(x.dtype))
         if reduction == "mean":
             weights = weights / weights.sum().clamp(min=1)
         early = any(wanted) and reduction != "none" and x.dtype != torch.float16
-        results = _sweep(x, shard, bias, labels, weights, wanted if early else Wanted(), *ctx.settings)
+        results = _sweep(x, shard, bias, labels, weights, wanted if early else Wanted(), options, layout)
         ctx.save_for_backward(x, shard, bias, labels, weights)
         ctx.results = list(results) if early else None
         if reduction == "none":
@@ -150,9 +144,9 @@ class _Loss(torch.autograd.Function):
         x, shard, bias, labels, weights = ctx.saved_tensors
         # Dividing by a count of 0 gives ignored tokens a gradient that is not finite.
         grad = grad.where(weights != 0 if grad.ndim else weights.any(), 0)
-        wanted, layout = ctx.wanted, ctx.settings[2]
+        wanted, layout = ctx.wanted, ctx.layout
         if ctx.results is None:
-            results = _sweep(x, shard, bias, labels, weights * grad, wanted, *ctx.settings)
+            results = _sweep(x, shard, bias, labels, weights * grad, wanted, ctx.options, layout)
             grad = grad.new_ones(())
         else:
             results = Results(*ctx.results)
@@ -165,7 +159,7 @@ class _Loss(torch.autograd.Function):
                 _rescale(results.grad_x, grad, results.row_factors).view(*labels.shape, x.shape[-1]), layout
             )
         grad_shard = _rescale(results.grad_weight, grad, None) if wanted.weight else None
-        return grad_x, grad_shard, results.grad_bias * grad if wanted.bias else None, *[None] * 6
+        return grad_x, grad_shard, results.grad_bias * grad if wanted.bias else None, *[None] * 5
 
 
 def _sweep(
@@ -175,7 +169,6 @@ def _sweep(
     labels: Tensor,
     token_weights: Tensor,
     wanted: Wanted,
-    vocab_size: int,
     options: LossOptions,
     layout: Layout,
 ) -> Results:
@@ -186,14 +179,9 @@ def _sweep(
         labels.reshape(-1).long(),
         token_weights.reshape(-1),
         wanted=list(wanted),
-        first_row=layout.span(vocab_size)[0],
-        vocab_size=vocab_size,
-        ignore_index=options.ignore_index,
-        logit_scale=options.logit_scale,
-        softcap=options.softcap,
-        label_smoothing=options.label_smoothing,
-        z_loss=options.z_loss,
+        first_row=layout.span(options.vocab_size)[0],
         group_name=layout.group.group_name if layout.size > 1 else None,
+        **options._asdict(),
     )
     return Results(*results)
 

@@ -26,8 +26,8 @@ SMALLEST_FOR_EPILOGUE = 1 << 22
 
 def swiglu_mlp(
     x: Tensor,
-    weights: tuple[Tensor, ...],
-    biases: tuple[Tensor | None, ...],
+    weights: Sequence[Tensor],
+    biases: Sequence[Any],
     activation: str,
     recompute: bool,
     fp8: bool,
@@ -60,8 +60,7 @@ class _MLP(NamedTuple):
         return wanted[0] or wanted[1] or not self.keep
 
     def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
-        gate, up, down, gate_bias, up_bias = parameters
-        return _forward(x, gate, up, down, gate_bias, up_bias, self.activation, self.keep, self.precision)
+        return _forward(x, list(parameters[:3]), list(parameters[3:]), self.activation, self.keep, self.precision)
 
     def backward(
         self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
@@ -72,7 +71,7 @@ class _MLP(NamedTuple):
         kept, *scales = saved
         up_scales, down_scales = scales[: len(scales) // 2], scales[len(scales) // 2 :]
         if not self.keep:
-            kept = _recompute(x, gate, up, gate_bias, up_bias, activation, precision)
+            kept = _recompute(x, [gate, up], [gate_bias, up_bias], activation, precision)
         grad_down, grad_biases, *grad_both = _backward_through_down(
             *(grad, down, kept, up_scales, down_scales, activation, precision),
             biased=gate_bias is not None or up_bias is not None,
@@ -108,7 +107,7 @@ def _empty_kept(x: Tensor, gate: Tensor, precision: str) -> Tensor:
 
 
 def _project_up(
-    x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], activation: str, keep: bool, precision: str
+    x: Tensor, weights: list[Tensor], biases: list[Any], activation: str, keep: bool, precision: str
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """The matrix to keep, h if the epilogue has computed it, and the scales."""
     (gate, up), steps = weights, PRECISIONS[precision]
@@ -121,46 +120,31 @@ def _project_up(
     return both, None, steps.forward(both, steps.cast_input(x), weights, biases)
 
 
-def _fake_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> list[Tensor]:
-    *_, keep, precision = others
-    rows, steps = as_rows(x), PRECISIONS[precision]
+def _fake_forward(x: Tensor, weights: list[Tensor], _: Any, __: str, keep: bool, precision: str) -> list[Tensor]:
+    (gate, _, down), rows, steps = weights, as_rows(x), PRECISIONS[precision]
     scales = *steps.empty_scales(rows, 2 * gate.shape[0]), *steps.empty_scales(rows, down.shape[0])
     return [x.new_empty(x.shape), _empty_kept(rows, gate, precision) if keep else x.new_empty(0), *scales]
 
 
 @operator("mlp_forward", fake=_fake_forward)
 def _forward(
-    x: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    activation: str,
-    keep: bool,
-    precision: str,
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, keep: bool, precision: str
 ) -> list[Tensor]:
     """This rank's part of the output, the kept matrix or an empty one, and the scales of both matmuls."""
     steps = PRECISIONS[precision]
-    kept, hidden, up_scales = _project_up(as_rows(x), (gate, up), (gate_bias, up_bias), activation, keep, precision)
+    kept, hidden, up_scales = _project_up(as_rows(x), weights[:2], biases, activation, keep, precision)
     operand = steps.cast_input(kept, activation) if hidden is None else steps.cast_input(hidden)
     if not keep:
         kept = x.new_empty(0)
-    out, *down_scales = multiply(x, operand, down, None, precision)
+    out, *down_scales = multiply(x, operand, weights[2], None, precision)
     return [out, kept, *up_scales, *down_scales]
 
 
-@operator("mlp_recompute", fake=lambda x, gate, *others: _empty_kept(x, gate, others[-1]))
+@operator("mlp_recompute", fake=lambda x, weights, *others: _empty_kept(x, weights[0], others[-1]))
 def _recompute(
-    x: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    activation: str,
-    precision: str,
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, precision: str
 ) -> Tensor:
-    return _project_up(x, (gate, up), (gate_bias, up_bias), activation, True, precision)[0]
+    return _project_up(x, weights, biases, activation, True, precision)[0]
 
 
 def _fake_backward_through_down(grad: Tensor, down: Tensor, kept: Tensor, up_scales: Any, *others: Any) -> list[Tensor]:
