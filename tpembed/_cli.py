@@ -132,5 +132,5 @@ def _shortened(text: str) -> str:
 
 
 def _printable(value: object) -> str:
-    """One line, on which a name from a file cannot act as a terminal's control code."""
+    """Escape newlines and other unprintable characters, so that a name from a file cannot control the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))

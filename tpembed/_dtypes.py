@@ -8,7 +8,7 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply these."""
+    """The dtype in which `F.linear` would multiply these, after autocast. Raises if their dtypes would differ."""
 
     def after_autocast(tensor: torch.Tensor) -> torch.dtype:
         device_type = tensor.device.type
@@ -23,10 +23,10 @@ def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dty
 
 
 def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:
-    """The dtype to produce a parameter's gradient in: under autocast, fp32 weights need no separate cast."""
+    """The dtype to write a parameter's gradient in: fp32 for fp32 weights, which saves a cast under autocast."""
     return torch.float32 if parameter == torch.float32 else compute
 
 
 def bias_gradient(grad: torch.Tensor) -> torch.Tensor:
-    """The sum over tokens. Without a dtype, it would be fp32 when compiled under CUDA's autocast, and only then."""
+    """Sum `grad` over tokens. The dtype is explicit, since the default is fp32 only if compiled under CUDA autocast."""
     return grad.sum(0, dtype=math_dtype(grad.dtype))

@@ -1,4 +1,4 @@
-"""Progress on standard error: one line that changes on a terminal, and a line now and then in a log."""
+"""A progress meter on standard error: one line that updates on a terminal, or a line every few seconds in a log."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Sharded checkpoints that resume at any size, and export to Hugging Face's format."""
+"""Sharded checkpoints that resume on any number of ranks, and export to Hugging Face's format."""
 
 from tpembed.checkpoint._background import wait
 from tpembed.checkpoint._export import export_hf

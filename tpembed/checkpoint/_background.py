@@ -35,7 +35,7 @@ def start(work: Callable[[], None]) -> None:
 
 @atexit.register
 def _fail_if_unnoticed() -> None:
-    """A job whose last checkpoint is missing must not look successful, and an exit handler cannot set the status."""
+    """Exit with status 1 if a background save failed unnoticed. Only `os._exit` can set the status this late."""
     if _failures:
         print("tpembed: a background save failed, and nothing waited for it", file=sys.stderr)
         traceback.print_exception(_failures[0])

@@ -24,12 +24,12 @@ class Contents:
         self._engine = engine
         self.shards: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, dict[str, Any]] = {}
-        # It holds the tensors too, so that no id is used again.
+        # Stored names by tensor id. The tensors are kept alive too, so that Python cannot reuse an id.
         self._seen: dict[int, tuple[str, torch.Tensor]] = {}
 
     def describe(self, model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[str, Any]:
         model = _model.unwrapped(model)
-        # First, since it makes FSDP put its shards back in place of gathered weights.
+        # `state_dict` comes first, since it makes FSDP put its shards back in place of all-gathered weights.
         state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
         random = _rank_state.random_state(_model.gpu_of(model))
         for key, values in self._engine.weights.items() if self._engine else ():
@@ -79,7 +79,7 @@ class Contents:
         self._tensors[name] = {"dtype": DTYPE_NAMES[dtype], "shape": list(like.shape), "piece": piece}
 
     def _add_by_content(self, where: str, tensor: torch.Tensor) -> str:
-        """Equal tensors get one name, so they are stored once, and values are equal exactly if their encodings are."""
+        """Add a tensor under a hash of its contents, so that equal tensors are stored once and encode equally."""
         if isinstance(tensor, DTensor):
             raise TypeError(f"{where} is a DTensor; make it a parameter or buffer of the model, or pass full_tensor()")
         _check_storable(where, tensor)
@@ -90,7 +90,7 @@ class Contents:
 
 
 def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any], list[dict[str, list[str]]]]:
-    """The index, and for each rank its files with their tensors. Of equal pieces, the lowest rank writes its own."""
+    """Build the index, and list each rank's files and their tensors. The lowest rank that has a piece writes it."""
     first = descriptions[0]
     tensors: dict[str, dict[str, Any]] = {}
     written = set()
@@ -120,7 +120,7 @@ def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any]
 
 
 def _check_alike(first: dict[str, Any], other: dict[str, Any], rank: int) -> None:
-    """Only the first rank's description of the model and optimizer is kept, so it must hold for the others."""
+    """Raise unless this rank describes the model and optimizer as rank 0 does, whose description alone is kept."""
     if (first["optimizer"] is None) != (other["optimizer"] is None):
         raise ValueError(f"only one of ranks 0 and {rank} passed an optimizer")
     pairs = {"model": (first["model"], other["model"])}

@@ -1,4 +1,4 @@
-"""The protocol for a training engine, such as DeepSpeed's, that keeps the true weights and the optimizer's state."""
+"""The protocol for a training engine, such as DeepSpeed's, that keeps the master weights and the optimizer's state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -38,10 +38,10 @@ class Engine(Protocol):
     def mesh(self) -> DeviceMesh: ...
 
     def check_optimizer(self, optimizer: Any) -> None:
-        """Raise unless it is the engine's."""
+        """Raise unless `optimizer` is the engine's own."""
 
     def start_save(self, with_optimizer: bool) -> EngineSave:
-        """It may use collectives."""
+        """Collect the state to save. This may run collectives, so call it on every rank."""
 
     def plan_load(self, reader: Reader, model_state: dict[str, Any], optimizer: Any) -> EngineLoad:
         """Check the checkpoint, and change nothing yet."""

@@ -62,7 +62,7 @@ def export_hf(
     agree(ranks, check)
     joins = joins_of(_model.unwrapped(model))
     with Export(ranks, path) as export:
-        # The shards meet on disk, so that no rank ever holds another's.
+        # Save a temporary checkpoint and join the shards from disk, so that no rank has to gather the model.
         Saving(ranks, lambda: export.stage, model, None, None).write()
         agree(ranks, lambda: export.plan(Reader(export.stage), joins, dtype, max_file_bytes))
         export.write(ranks.heartbeat)
@@ -76,7 +76,7 @@ def check_options(dtype: torch.dtype | None, max_file_bytes: int) -> None:
 
 
 class Export:
-    """Files are written in a hidden subfolder, and moved out of it when all are complete."""
+    """One export in progress. Files are written in a hidden subfolder, and moved out of it when all are complete."""
 
     def __init__(self, ranks: StoreGroup, path: str | os.PathLike[str]) -> None:
         self._ranks = ranks
@@ -96,7 +96,7 @@ class Export:
         groups: list[list[Outgoing]] = []
         seen, room = set(), 0
         for key, (name, *lower_parts) in grouped(reader.model_tensors(), joins).items():
-            # transformers ties them again if the config says so. A tie made by hand needs both copies.
+            # transformers ties the head to the embedding again if the config says so. Any other tie needs both copies.
             if name in seen and key == "lm_head.weight" and self._settings["config"].get("tie_word_embeddings"):
                 continue
             if _REPLACED_LAYER.search(key):
@@ -111,7 +111,7 @@ class Export:
                 room = max_file_bytes
             groups[-1].append(tensor)
             room -= tensor.bytes
-        # With the token in their names, shards never mix with those of the export that they replace.
+        # This export's unique token in the names keeps its files apart from those of the export that it replaces.
         names = [
             f"model-{n + 1:05}-of-{len(groups):05}-tpembed-{self._ranks.token}.safetensors" for n in range(len(groups))
         ]
@@ -152,7 +152,7 @@ class Export:
         for name in (*self._files, *documents):
             os.replace(self.stage / name, self._folder / name)
         sync_folder(self._folder)
-        # In reverse order of name, the entry points go before the shards that they list.
+        # Delete the old export's weights. Reverse name order deletes an index before the files that it lists.
         for path in sorted(self._folder.iterdir(), reverse=True):
             is_weights = path.name in (WEIGHTS, WEIGHTS_INDEX) or _OUR_SHARD.fullmatch(path.name)
             if is_weights and path.name not in self._files and path.name not in documents:

@@ -42,7 +42,7 @@ _BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Outgoing:
-    """A tensor to write. `blocks` are its consecutive runs of rows."""
+    """A tensor to write. `blocks` yields its rows in order, a block at a time."""
 
     name: str
     dtype: torch.dtype
@@ -69,7 +69,7 @@ class Entry:
         row = (*shape[1:], self.dtype.itemsize)
         columns = [slice(start, start + size) for start, size in zip(offset[1:], target.shape[1:], strict=True)]
         for first, count in row_blocks((len(target), *shape[1:]), self.dtype):
-            # A map for each block, since pages that have been read count as this process's memory until it closes.
+            # Map each block separately, since pages that were read count as this process's memory until unmapped.
             position = self.position + (offset[0] + first) * math.prod(row)
             rows = np.memmap(self.path, np.uint8, "r", position, (count, *row))
             block = torch.from_numpy(np.array(rows[(slice(None), *columns)], order="C"))
@@ -149,7 +149,7 @@ def sha256_of(path: Path, progress: Progress) -> str:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the folder's new and renamed entries outlast a power cut."""
+    """Call fsync on the folder, so that its new and renamed entries survive a power cut."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -159,7 +159,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    """Write a new file through to the disk, and return its size and checksum."""
+    """Write and fsync a new file, and return its size and checksum."""
     digest, size = hashlib.sha256(), 0
     try:
         with path.open("xb") as file:

@@ -1,4 +1,4 @@
-"""A checkpoint's folder: which files are tpembed's, and the rename that makes a new set of them the checkpoint."""
+"""A checkpoint's folder: which files are tpembed's, and the atomic rename of the manifest that commits a save."""
 
 import json
 import logging
@@ -60,7 +60,7 @@ def check_sizes(folder: Path, files: dict[str, Any]) -> None:
 
 
 def prepare(folder: Path) -> None:
-    """Make room for a save, leaving the checkpoint that is there loadable."""
+    """Create the folder and delete leftovers of failed saves. A checkpoint that is there stays loadable."""
     created = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in created:
@@ -88,7 +88,7 @@ def commit(folder: Path, token: str, index: dict[str, Any], files: dict[str, Any
 
 
 def sweep(folder: Path) -> None:
-    """Delete what failed and replaced saves have left. While the manifest is unreadable, anything may be needed."""
+    """Delete the files of failed and replaced saves. If the manifest is unreadable, keep all: any may be needed."""
     try:
         needed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
         for path in folder.iterdir():
@@ -115,6 +115,6 @@ def has_our_files(folder: Path) -> bool:
 def _is_record(name: str, record: Any) -> bool:
     match record:
         case {"bytes": int(), "sha256": str()}:
-            # The pattern also keeps a stranger's manifest from naming a file outside the folder.
+            # The pattern also keeps an untrusted manifest from naming a file outside the folder.
             return _OUR_FILE.fullmatch(name) is not None
     return False

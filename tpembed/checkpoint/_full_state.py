@@ -1,4 +1,4 @@
-"""A sharded model's weights, whole."""
+"""All-gathering a sharded model's weights into a plain state dict."""
 
 from typing import Any
 

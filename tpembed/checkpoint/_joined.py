@@ -1,4 +1,4 @@
-"""Matrices that the unsharded model stores as one, and tpembed's as several parameters, such as gate and up."""
+"""Matrices that the unsharded model stores as one, but tpembed splits into several parameters, such as gate and up."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from torch import nn
 from tpembed.checkpoint._stored import Stored
 from tpembed.nn._base import ShardedModule
 
-# By the end of a joined matrix's key, the ends of its parts' keys, from top to bottom.
+# Maps the suffix of a joined matrix's key to the suffixes of its parts' keys, from top to bottom.
 Joins = Mapping[str, tuple[str, ...]]
 
 
@@ -20,7 +20,7 @@ def joins_of(model: nn.Module) -> Joins:
 
 
 def grouped(state: dict[str, Any], joins: Joins) -> dict[str, list[Any]]:
-    """The values by the unsharded model's keys: a joined matrix's parts together, and any other value alone."""
+    """Group the values by the unsharded model's keys: a joined matrix's parts together, and any other value alone."""
     owners = {}
     for key in state:
         for joined, parts in joins.items():
@@ -32,14 +32,14 @@ def grouped(state: dict[str, Any], joins: Joins) -> dict[str, list[Any]]:
 
 
 def join_parts(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """A state of whole tensors, with the unsharded model's keys."""
+    """Concatenate the parts of joined matrices in a state dict of whole tensors, to get the unsharded model's keys."""
     if not (joins := joins_of(model)):
         return state
     return {key: torch.cat(parts) if len(parts) > 1 else parts[0] for key, parts in grouped(state, joins).items()}
 
 
 def split_stored(stored: dict[str, Stored], model: nn.Module) -> dict[str, Stored]:
-    """A Hugging Face file's tensors, with each joined matrix that the model has split listed as its parts."""
+    """Among a Hugging Face file's tensors, replace each joined matrix that the model has split with its parts."""
     stored = dict(stored)
     for key, parts in grouped({key: key for key, _ in model.named_parameters()}, joins_of(model)).items():
         if len(parts) > 1 and key in stored:

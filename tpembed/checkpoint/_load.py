@@ -1,4 +1,4 @@
-"""Loading: every check comes first, and only then is anything changed."""
+"""Loading a checkpoint. All checks pass on all ranks before anything is changed."""
 
 import os
 from pathlib import Path
@@ -48,7 +48,7 @@ class _Loading:
         self._engine_load: EngineLoad | None = None
 
     def verify(self, folder: Path) -> dict[str, Any]:
-        """Check this rank's share of the files."""
+        """Verify the checksums of this rank's share of the files, and report which checkpoint it sees."""
         self._model = _model.unwrapped(self._model)
         reader = self._reader = Reader(folder)
         largest_first = sorted(reader.files, key=lambda name: -reader.files[name]["bytes"])
@@ -67,7 +67,7 @@ class _Loading:
         self.extra = reader.value(extra)
         self._random = {name: reader.value(state) for name, state in random.items()}
         self._gpu = _model.gpu_of(self._model)
-        # Only the generators can tell whether they accept a state.
+        # Try the random state and then undo that, since only the generators can tell whether it is valid.
         before = _rank_state.random_state(self._gpu)
         try:
             _rank_state.set_random_state(self._random, self._gpu)
@@ -98,7 +98,7 @@ class _Loading:
             if first_key != key:
                 state[key] = state[first_key]
                 continue
-            # Parameters and shards are filled where they lie. Other buffers go through a copy, since a module's load
+            # Parameters and DTensors are filled in place. Other buffers go through a copy, since a module's load
             # hooks may check them or compare them with its own.
             if not isinstance(tensor, nn.Parameter | DTensor):
                 tensor = state[key] = torch.empty_like(tensor, device="cpu")

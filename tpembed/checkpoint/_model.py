@@ -47,20 +47,20 @@ def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> 
 
 
 def store_group(operation: str, model: nn.Module) -> StoreGroup:
-    """All the job's ranks, with the timeout of the model's groups."""
+    """A `StoreGroup` of all the job's ranks, with the timeout of the model's process groups."""
     return StoreGroup.of(operation, dist.group.WORLD if dist.is_initialized() else None, groups_of(model))
 
 
 def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
     """The process groups over which the model's tensors are sharded or replicated."""
-    # A DTensor may hold an earlier, equal mesh from PyTorch's caches, whose groups have another timeout.
+    # Ask the layers too: PyTorch's caches may give a DTensor an earlier, equal mesh, whose groups have another timeout.
     layers = model.modules() if isinstance(model, nn.Module) else ()
     own = [each._layout.group for each in layers if isinstance(each, ShardedModule) and each._layout.mesh is not None]
     return list(dict.fromkeys([*(group for mesh in _meshes(model) for group in mesh.get_all_groups()), *own]))
 
 
 def first_tp_peer(model: nn.Module) -> int:
-    """The lowest rank of those that share this rank's layers, and so its data."""
+    """The lowest global rank in this rank's TP group, which identifies its data-parallel replica."""
     for mesh in _meshes(model):
         if (dim := tp_dim(mesh)) is not None:
             return min(dist.get_process_group_ranks(mesh.get_group(dim)))
@@ -88,7 +88,7 @@ def transformers_files(model: Any) -> dict[str, Any] | None:
 
 
 def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None) -> None:
-    """Weights of the same shapes mean something else when they are cut into other heads."""
+    """Raise if the model type or attention heads differ from the saved ones, which equal shapes would not reveal."""
     own_files = transformers_files(model)
     if own_files is None or saved_files is None:
         return

@@ -1,4 +1,4 @@
-"""An optimizer's state by parameter name, since positions and groups change with the layout."""
+"""Saving and loading an optimizer's state by parameter name, since positions and groups change with the layout."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, empty_like
 
 _MEMBERSHIP = ("params", "param_names")
-# They pick an implementation for the hardware at hand, so the resuming optimizer keeps its own.
+# These options are not restored: they pick an implementation for the hardware at hand.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 
@@ -89,7 +89,7 @@ def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[s
 
 
 def restore_dtypes(optimizer: Optimizer, model: nn.Module, loaded: dict[str, Any], reader: Reader) -> None:
-    """`load_state_dict` casts all state to its parameter's dtype, also what was saved in another."""
+    """Undo `load_state_dict`'s cast to the parameter's dtype, for state that was saved in a dtype of its own."""
     stored = reader.model_tensors()
     members = [item for parameters in _members(optimizer, model) for item in parameters.items()]
     for number, values in loaded["state"].items():
@@ -135,7 +135,7 @@ def _shared_options(options_of: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _room_for(stored: Stored, parameter: torch.Tensor, present: Any) -> torch.Tensor:
-    """A tensor laid out as the parameter is: the optimizer's own if it has one, so that there are never two."""
+    """A tensor to load into, sharded like the parameter. Reuses the optimizer's own if it fits, to save memory."""
     reusable = (
         isinstance(present, torch.Tensor)
         and (present.shape, present.dtype, present.layout) == (parameter.shape, stored.dtype, torch.strided)

@@ -1,4 +1,4 @@
-"""What each rank has for itself, its random state and its `extra`, and who gets them at another layout."""
+"""Per-rank state (the random generators and `extra`), and which rank inherits it when the layout changes."""
 
 import logging
 import random
@@ -39,7 +39,7 @@ def replica_numbers(first_peers: list[int]) -> list[int]:
 
 
 def inherit(saved: list[dict[str, Any]], replicas: list[int], rank: int) -> tuple[Any, dict[str, Any]]:
-    """The encoded `extra` and generator states for `rank`, where `replicas` has every rank's replica."""
+    """Pick the saved `extra` and generator states that `rank` loads. `replicas` has every rank's replica number."""
     if [each["replica"] for each in saved] == replicas:
         return saved[rank]["extra"], saved[rank]["random"]
     firsts = {each["replica"]: each for each in reversed(saved)}

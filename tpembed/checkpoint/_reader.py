@@ -1,4 +1,4 @@
-"""A checkpoint on disk, checked before it is believed."""
+"""Reading a checkpoint from disk, and validating its index and files."""
 
 import json
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ class Reader:
         return {key: name for key, value in self.index["model"].items() if (name := _values.tensor_name(value))}
 
     def _check_index(self) -> None:
-        """A checksum shows that the index is as written, but a stranger may have written it."""
+        """Validate the index's structure. Its checksum shows only that it is undamaged, not that tpembed wrote it."""
         match self.index:
             case {"tensors": dict(), "model": dict(), "ranks": [_, *_], "transformers": None | {"config": dict()}}:
                 pass

@@ -15,7 +15,7 @@ _logger = logging.getLogger("tpembed")
 def latest(run: str | os.PathLike[str]) -> Path | None:
     """The complete checkpoint with the highest step in a run folder, or `None` if nothing has been saved there.
 
-    One that has lost files is passed over with a warning. If that leaves none, it is an error: starting afresh would
+    A checkpoint that has lost files is skipped with a warning. If that leaves none, this raises: starting afresh would
     overwrite the run.
     """
     wait()
@@ -60,7 +60,7 @@ def prune(run: Path, step: int, keep: int) -> None:
 
 
 def _steps(run: Path) -> list[tuple[int, Path]]:
-    """Highest first."""
+    """The run's step numbers and their folders, highest first."""
     paths = run.iterdir() if run.exists() else ()
     found = [(int(match[1]), path) for path in paths if (match := _STEP.fullmatch(path.name)) and path.is_dir()]
     return sorted(found, reverse=True)

@@ -1,4 +1,4 @@
-"""Saving: plan together, write apart, and let the first rank commit."""
+"""Saving a checkpoint: the ranks agree on a plan, each writes its own files, and the first rank commits them."""
 
 import os
 from collections.abc import Callable
@@ -61,7 +61,7 @@ def save(
 
 
 def _start_engine_save(ranks: StoreGroup, model: nn.Module, optimizer: Optimizer | None) -> EngineSave | None:
-    """This takes collectives, so the ranks first make sure that they will all enter the same ones."""
+    """Collect an engine's state to save. The ranks first check that they will all run the same collectives."""
     if (engine := engine_of(model)) is None:
         return None
 
@@ -102,7 +102,7 @@ class Saving:
         self._files = {file: {name: contents.shards[name] for name in names} for file, names in duties.items()}
 
     def copy_to_cpu(self) -> None:
-        """After this, training may change the originals, and writing makes no CUDA call."""
+        """Copy the shards to CPU memory, so that training may change the originals and writing makes no CUDA call."""
 
         def copy() -> None:
             for shards in self._files.values():
@@ -111,7 +111,7 @@ class Saving:
         agree(self._ranks, copy)
 
     def write(self, afterwards: Callable[[Path], None] = lambda folder: None) -> None:
-        """`afterwards` runs on the first rank, once the checkpoint is safe."""
+        """Write this rank's files and commit the checkpoint. `afterwards` then runs on the first rank."""
 
         def write_own_files() -> dict[str, Any]:
             records = {}

@@ -1,4 +1,4 @@
-"""A tensor that lies in files as rectangular pieces, and the reading of any part of it."""
+"""Reading any part of a tensor that is stored in files as rectangular pieces."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class Stored:
         return self.fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def blocks(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        """The whole tensor, as consecutive runs of rows."""
+        """Yield the whole tensor in `dtype`, a block of rows at a time."""
         if not self.shape:
             yield self.whole().to(dtype)
             return

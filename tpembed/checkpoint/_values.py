@@ -15,7 +15,7 @@ _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", defaultdict: "d
 
 
 def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str]) -> Any:
-    """`where` names the value in errors. `add_tensor` takes a tensor and its place, and returns its stored name."""
+    """Encode `value` as JSON. `where` names it in errors. `add_tensor(where, tensor)` returns a stored name."""
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
     kind = type(value)

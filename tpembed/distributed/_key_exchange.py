@@ -21,14 +21,14 @@ class Replicas:
 
     @classmethod
     def of(cls, mesh: MeshLike) -> "Replicas":
-        # `mesh["tp"]` has replicas too.
+        # Use the root mesh, so that a table built on `mesh["tp"]` still finds its replicas.
         return cls(root_mesh(mesh) if isinstance(mesh, DeviceMesh) else None)
 
     def __deepcopy__(self, memo: object) -> "Replicas":
         return self
 
     def concatenate(self, keys: torch.Tensor) -> torch.Tensor:
-        """Every replica's keys, in the order of `data_rank`."""
+        """All-gather the replicas' keys, which may differ in number, in the order of `data_rank`."""
         groups = Ranks.replicas(self.mesh).groups
         if not groups and (wrapper := DistributedDataParallel._get_active_ddp_module()) is not None:
             groups = (wrapper.process_group,)

@@ -36,7 +36,7 @@ class Layout:
         return self
 
     def __reduce__(self) -> NoReturn:
-        # Whichever rank loaded it would take itself for this one. A module with no mesh pickles without its layout.
+        # Any rank that unpickled this would believe it was this rank. A module with no mesh pickles without its layout.
         raise TypeError(
             "a module on a mesh cannot be pickled, since it holds one rank's shards and process groups; on every "
             "rank, call tpembed.checkpoint.save(path, model), or tpembed.full_state_dict(model) for plain tensors"
@@ -123,7 +123,7 @@ def tp_shards(weight: torch.Tensor) -> int:
 
 
 def layers_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters as the layers see them. Under DeepSpeed, `named_parameters` gives shards as plain tensors."""
+    """Yield the weights as the layers see them. Under DeepSpeed, `named_parameters` gives plain shards instead."""
     return ((name, attrgetter(name)(model)) for name, _ in model.named_parameters())
 
 

@@ -13,7 +13,7 @@ from tpembed.distributed.agreement._store import StoreGroup
 
 DATA_DIMS = ("dp_replicate", "dp_shard")
 
-# Each new group costs a rendezvous and, under NCCL, device memory.
+# Meshes are cached, since each new process group costs a rendezvous and, under NCCL, device memory.
 _meshes: dict[tuple[object, ...], DeviceMesh] = {}
 atexit.register(_meshes.clear)
 
@@ -38,7 +38,7 @@ def init_mesh(
     """
     timeout = _world.choose_timeout(timeout)
     store, rank, world_size = _world.find_job(timeout)
-    # Through the store, since ranks that chose different backends have no collective in common.
+    # Compare the settings through the store, since ranks that chose different backends have no collective in common.
     job = StoreGroup(
         "init_mesh", dist.PrefixStore("init_mesh", store), range(world_size), rank, timeout.total_seconds()
     )
@@ -51,8 +51,8 @@ def init_mesh(
         settings.update(dp_shard=dp_shard, tp=shape[-1], device_type=device_type, timeout=timeout.total_seconds())
 
     if not dist.is_initialized():
-        # torchrun keeps its store over restarts, so new ranks would read the addresses of dead ones. Its restart count
-        # is no remedy, since it differs between nodes.
+        # A fresh key prefix: torchrun keeps its store over restarts, so new ranks would read dead ranks' addresses.
+        # Its restart count cannot be the prefix, since that differs between nodes.
         _world.open_world(backend, timeout, dist.PrefixStore(job.token, store), rank, world_size)
     if not any(world is dist.group.WORLD for world, *_ in _meshes):
         _world.set_world_timeout(timeout)
@@ -124,7 +124,7 @@ def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta)
         for dim, size in enumerate(shape)
     ]
     mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=(*DATA_DIMS, "tp"))
-    # NCCL connects in a group's first collective, where no timeout holds. Now, all the ranks are known to be here.
+    # NCCL connects in a group's first collective, with no timeout. Do that now, while all ranks are known to be here.
     for group in (dist.group.WORLD, *groups):
         if backend == "nccl" and dist.get_world_size(group) > 1:
             dist.all_reduce(torch.zeros(1, device=mesh_device(mesh)), group=group)

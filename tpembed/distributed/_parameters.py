@@ -11,7 +11,7 @@ from tpembed.distributed._layout import Layout, local, wrap_like
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._peers import check_peers_agree
 
-# Part of what a seed means: changing it changes every layer's initial weights.
+# The size of a separately seeded block. Changing it changes every layer's initial weights for a given seed.
 _BLOCK_ELEMENTS = 1 << 18
 
 
@@ -20,7 +20,7 @@ def empty_parameter(
 ) -> nn.Parameter:
     """A parameter that is sharded along `dim`, or replicated and plain if that is `None`."""
     if dim is None:
-        # Its first values are broadcast, in which a rank on the meta device would take no part.
+        # The initial values will be broadcast, which would hang if only some ranks were on the meta device.
         check_peers_agree("a replicated parameter", layout, device=device.type)
     local_shape = [layout.span(size)[1] if index == dim else size for index, size in enumerate(shape)]
     data = torch.empty(local_shape, device=device, dtype=dtype)

@@ -20,7 +20,7 @@ class WholeTensorWrites(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        # By the copy's id: the copy, which keeps that id taken, the shard, and the row's place in the shard.
+        # For each row selected from a DTensor, by id: that copy (kept alive), the shard, and the row's index in it.
         self._copied_rows: dict[int, tuple[DTensor, torch.Tensor, int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:

@@ -16,7 +16,7 @@ _SHARED_GPU_HOST = "tpembed-shared-gpu"
 
 
 def find_job(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The store that the job's ranks share, this one's number, and how many there are."""
+    """Return the store that the job's ranks share, this process's rank, and the world size."""
     if dist.is_initialized():
         return _get_default_store(), dist.get_rank(), dist.get_world_size()
     if "WORLD_SIZE" in os.environ:
@@ -86,6 +86,6 @@ def set_world_timeout(timeout: timedelta) -> None:
 def _close_world(opened: dist.ProcessGroup | None) -> None:
     if not dist.is_initialized() or dist.group.WORLD is not opened:
         return
-    # NCCL would wait for peers that are waiting for this rank, and the launcher would not learn that it has raised.
+    # Skip this after an uncaught exception: NCCL would wait for blocked peers, and hide the failure from the launcher.
     if not (hasattr(sys, "last_value") and dist.get_backend() == "nccl"):
         dist.destroy_process_group()

@@ -24,7 +24,7 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.models._parallelize import parallelize
 
-# Old files hold rotary frequencies, and GPT-2's hold its causal masks.
+# Keys to ignore: old files hold rotary frequencies, and GPT-2's hold its causal masks.
 _FORMER_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
@@ -54,7 +54,7 @@ def from_pretrained(
         folder = _local_folder(name_or_path, revision)
         stored = _stored_tensors(folder)
         settings["dtype"] = dtype = dtype or _main_dtype(stored)
-        # Hosts may keep one model at different paths, or different models at one.
+        # Compare contents, not paths: hosts may keep one model at different paths, or different models at one.
         if ranks.groups:
             settings.update({f"the stored {key}": _sample(tensor) for key, tensor in stored.items()})
         signature(parallelize).bind(None, mesh, **options)
@@ -103,7 +103,7 @@ def _stored_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def _sample(tensor: Stored) -> str:
-    """Enough to tell two checkpoints of one architecture apart: a matrix's middle row, or all of a vector."""
+    """Describe a tensor by a checksum of its middle row, or all of a vector: enough to tell two checkpoints apart."""
     (entry,) = tensor.pieces.values()
     shape, offset = list(tensor.shape), [0] * len(tensor.shape)
     if len(shape) > 1:
@@ -122,7 +122,7 @@ def _main_dtype(stored: dict[str, Stored]) -> torch.dtype:
 
 
 def _without_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
-    """Parameters go to the meta device. Buffers stay real, since no file holds the rotary frequencies."""
+    """Build the model with meta parameters. Buffers stay real, since no file holds the rotary frequencies."""
     import transformers
 
     if config is None:
@@ -145,7 +145,7 @@ def _without_weights(folder: Path, config: Any, dtype: torch.dtype) -> Any:
 def _fill(model: Any, stored: dict[str, Stored], device: torch.device, source: str, peers: StoreGroup) -> None:
     state = model.state_dict(keep_vars=True)
     prefix = model.base_model_prefix + "."
-    # A base model's keys have no prefix.
+    # A file saved from the base model has keys without this prefix, so add it.
     in_base_model = tuple(f"{name}." for name, _ in model.base_model.named_children() if model.base_model is not model)
     stored = {prefix + key if key.startswith(in_base_model) else key: tensor for key, tensor in stored.items()}
     stored = split_stored(stored, model)
@@ -153,7 +153,7 @@ def _fill(model: Any, stored: dict[str, Stored], device: torch.device, source: s
     ties = defaultdict(list)
     for key, tensor in state.items():
         ties[id(tensor)].append(key)
-    # Of tied keys, any one will do.
+    # The file needs only one key of each set of tied keys.
     sources = {keys[0]: [key for key in keys if key in stored] or keys[:1] for keys in ties.values()}
     check_same_keys([key for keys in sources.values() for key in keys], stored, f"{source} does not match its config")
 

@@ -1,4 +1,4 @@
-"""A few lines on how a model is laid out."""
+"""A short text summary of how a model is sharded."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ _MOST_NAMES = 16
 
 
 def summary(model: nn.Module) -> str:
-    """What is sharded over the TP ranks, what is not and why, and the memory of this rank's weights.
+    """Describe what is sharded over the TP ranks, what is not and why, and the memory of this rank's weights.
 
     It does not communicate, so one rank may call it alone.
     """
@@ -51,7 +51,7 @@ def _kind(name: str) -> str:
 
 
 def _listed(kinds: Counter[str]) -> str:
-    """A bias goes without saying where its weight is listed."""
+    """Join the first `_MOST_NAMES` names, leaving out a bias whose weight is listed."""
     names = [name for name in kinds if not (name.endswith(".bias") and name.removesuffix(".bias") in kinds)]
     rest = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")

@@ -21,7 +21,7 @@ _NO_SHARDED_SPARSE = "KeyedEmbedding with sparse=True cannot be put on a mesh, s
 
 
 class KeyedEmbedding(KeyedTable):
-    """Up to `capacity` rows, each under any int64 key that is not negative. Rows are split over the TP ranks.
+    """An embedding of up to `capacity` rows, looked up by any non-negative int64 key. Rows are split over the TP ranks.
 
     Args:
         padding_idx: A key that gives zeros, gets no gradient and is never inserted.
@@ -29,7 +29,7 @@ class KeyedEmbedding(KeyedTable):
             and zeros in eval. `None` is an error in training and zeros in eval.
         sparse: Give `weight` a sparse gradient, for `SparseAdam` or SGD. Not with a mesh.
         mesh: A `DeviceMesh` or `ProcessGroup`. The mesh's data-parallel replicas exchange the keys that they insert.
-        dtype: Of the rows. int8 and int16 rows are only looked up.
+        dtype: The rows' dtype. int8 and int16 rows can be looked up, but not trained.
     """
 
     weight: Tensor
@@ -131,7 +131,7 @@ class KeyedEmbedding(KeyedTable):
         return module
 
     def reset_parameters(self) -> None:
-        """Forget every key, and draw all the rows anew."""
+        """Remove every key, and initialise all the rows again."""
         _key_index.clear(*self._index())
         if self.weight.is_floating_point():
             initialize(self.weight, lambda block, generator: block.normal_(generator=generator))
@@ -152,7 +152,7 @@ class KeyedEmbedding(KeyedTable):
         return keyed_rows(rows, shard, start, self.sparse, self._layout)
 
     def _join_replicas(self, mesh: DeviceMesh) -> None:
-        """Called by `data_parallel`, so that the replicas exchange the keys that they insert."""
+        """Make the mesh's replicas exchange the keys that they insert. `data_parallel` calls this."""
         if self.sparse:
             raise NotImplementedError(_NO_SHARDED_SPARSE)
         self._replicas = Replicas.of(mesh)

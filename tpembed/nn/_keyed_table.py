@@ -1,4 +1,4 @@
-"""The keys of a keyed embedding and their index, through insertions, loads and moves."""
+"""Keeping a keyed embedding's keys and hash index consistent through insertions, loads and device moves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from tpembed.ops.lookup import _key_index
 
 
 class KeyedTable(Layer):
-    """Every rank holds all the keys, in the buffer `row_keys`, so only the rows are resharded."""
+    """The keys of a keyed embedding. Every rank holds them all, in the buffer `row_keys`: only the rows are sharded."""
 
     row_keys: Tensor
     _slots: Tensor
@@ -30,13 +30,13 @@ class KeyedTable(Layer):
 
     @property
     def num_keys(self) -> int:
-        """The rows in use, which are the first ones."""
+        """The number of keys in the table. They occupy its first rows."""
         return _key_index.refresh(*self._index())
 
     def _index(self) -> tuple[Tensor, Tensor]:
         row_keys, slots = self.row_keys, self._slots
         if slots.device != row_keys.device:
-            # The keys were assigned, as to a module that was built on the meta device.
+            # `row_keys` was replaced by assignment, as when loading into a module built on the meta device.
             with torch.inference_mode(False):
                 slots = self._slots = _key_index.empty_slots(self.capacity, row_keys.device)
         return row_keys, slots
@@ -55,7 +55,7 @@ class KeyedTable(Layer):
             _key_index.append(*index, _key_index.first_appearances(unknown))
 
     def _leave_inference_mode(self) -> None:
-        """An inference tensor does not count its writes, so the index of such keys would be rebuilt for every call."""
+        """Replace inference tensors with copies. They have no version counter, so each call would rebuild the index."""
         with torch.inference_mode(False):
             for name in ("row_keys", "_slots"):
                 if (buffer := getattr(self, name)).is_inference():

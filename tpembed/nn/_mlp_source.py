@@ -15,7 +15,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 def mlp_activation(
     module: nn.Module, name: str, claimed: str | None = None, projections: Sequence[str] = PROJECTIONS
 ) -> str:
-    """The activation of a module that is `down_proj(activation(gate_proj(x)) * up_proj(x))`. Others are refused."""
+    """Name the activation of a module that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, or raise."""
     if isinstance(projections, str) or not len(projections) == len(set(projections)) == 3:
         raise ValueError(f"projections must be three names, for gate, up and down, not {projections!r}")
     for projection in projections:
@@ -51,7 +51,7 @@ class _Probe(nn.Module):
 
 @torch.no_grad()
 def _observed_activation(module: nn.Module, name: str, hidden_size: int, projections: Sequence[str]) -> str:
-    """Run the module's own `forward` around stand-in projections, which shows multipliers, clamps and dropout too."""
+    """Find the activation by running `forward` with stand-in projections, which exposes scaling, clamps and dropout."""
 
     def values(turn: float) -> torch.Tensor:
         # Both signs, from 0.01 to 10,000 in magnitude.

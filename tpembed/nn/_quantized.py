@@ -17,7 +17,7 @@ from tpembed.ops.lookup._quantized import dequantize, output_dtype
 
 
 class QuantizedEmbedding(Layer):
-    """A packed table, split by rows over the TP ranks. Only the rows that are asked for are decoded.
+    """A read-only quantized embedding, split by rows over the TP ranks. Only the rows that are looked up are decoded.
 
     `from_float` and `from_packed` fill one. The constructor gives zeros, to load a checkpoint into.
 
@@ -25,7 +25,7 @@ class QuantizedEmbedding(Layer):
         layout: `"torch8"` or `"torch4"`, PyTorch's row-wise formats, or `"paddle8"`.
         padding_idx: An id that gives zeros.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
-        dtype: The output's, fp32 by default. Casting the module changes this, and never the table.
+        dtype: The output's dtype, fp32 by default. Casting the module changes this, and never the table.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ from tpembed.ops.lookup._ragged_batch import RaggedBatch
 
 
 class RaggedEmbedding(Layer):
-    """Each token's row plus its position's row, in one launch. Token rows are split over the TP ranks.
+    """Adds token and position embeddings for a flat batch, in one kernel. Token rows are split over the TP ranks.
 
     Args:
         max_positions: Rows of the position table, which every rank holds whole. `None` means no such table.
@@ -83,7 +83,7 @@ class RaggedEmbedding(Layer):
     ) -> "RaggedEmbedding":
         """A copy of the two tables, as they are on the first TP rank. Call it on every rank.
 
-        A `padding_idx` row of either still gets no gradient. OPT's positions need `position_offset=2`.
+        The `padding_idx` row of either table still gets no gradient. OPT's positions need `position_offset=2`.
         """
         check_embedding(tokens, "the token table")
         if positions is not None:
@@ -164,7 +164,7 @@ def _check_positions(positions: nn.Embedding, position_offset: int) -> None:
 
 
 def _only_adds_offset(positions: nn.Embedding, offset: int) -> bool:
-    """Whether its own `forward`, tried on one sequence of tokens, returns the rows from `offset` on."""
+    """Whether the table's custom `forward`, tried on one sequence of tokens, just returns the rows from `offset` on."""
     rows = max(len(positions.weight), offset)
     table, probed = torch.linspace(-1000, 1000, 4 * rows, device="cpu").view(rows, 4), copy.copy(positions)
     probed._parameters, probed.training = {"weight": table}, True  # type: ignore[dict-item]

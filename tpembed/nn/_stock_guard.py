@@ -1,8 +1,8 @@
 """Making the stock `Accelerator` and `Trainer` refuse a sharded model. This imports neither package.
 
-They can give TP peers different batches, and leave replicas' gradients unaveraged, without an error. They have no hook
-for refusing. But before `prepare` does anything to a model, its `verify_device_map` takes the length of `hf_device_map`
-on every submodule, which finds that of tpembed's layers inside any wrapper.
+They can silently give TP peers different batches, and leave replicas' gradients unaveraged, and they have no hook for
+refusing a model. But `prepare` first calls `verify_device_map`, which takes `len(hf_device_map)` of every submodule.
+On tpembed's layers, inside any wrapper, that attribute is a `Refusal`, whose `__len__` raises.
 """
 
 from torch import nn
@@ -18,6 +18,6 @@ class Refusal:
 
 
 def has_device_map(model: nn.Module) -> bool:
-    """`verify_device_map` for the accelerators that may prepare a sharded model."""
+    """Accelerate's `verify_device_map`, but ignoring `Refusal`s, for the accelerators that support sharded models."""
     maps = [getattr(module, "hf_device_map", ()) for module in model.modules()]
     return any(not isinstance(each, Refusal) and len(each) > 1 for each in maps)

@@ -17,7 +17,7 @@ def zero_table(rows: int, width: int, layout: Layout, device: torch.device, dtyp
 
 
 def check_sources_agree(subject: str, layout: Layout, source: Tensor, device: torch.device) -> None:
-    """Call before copying the first TP rank's `source` to `device`: broadcasts that differ would hang or mix bytes."""
+    """Check that TP peers' `source` and `device` match. Otherwise, broadcasting it would hang or misread its bytes."""
     check_peers_agree(f"the source of {subject}", layout, shape=source.shape, dtype=source.dtype, device=device.type)
 
 
@@ -46,7 +46,7 @@ def copy_rows(
 
 
 def sparing_integers(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """For `Module._apply`: `module.type(dtype)` would cast packed bytes and keys along with the weights."""
+    """Wrap `Module._apply`'s function to move integer tensors but never cast them, as `module.type(dtype)` would."""
 
     def apply(tensor: Tensor) -> Tensor:
         converted = convert(tensor)

@@ -29,10 +29,10 @@ def check_same_device(name: str, tensor: torch.Tensor, other_name: str, other: t
 
 
 def check_hidden_states(x: torch.Tensor, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
-    """`weight` multiplies `x`, and `others` are the layer's other parameters."""
+    """Check a layer's input `x` against the `weight` that multiplies it, and the device of its other parameters."""
     check_float("the input", x)
     for parameter in (weight, *others):
-        # One that is still on the meta device would send the operator to its fake, whose result is uninitialised.
+        # A meta parameter would send the operator to its fake implementation, whose result is uninitialised.
         if parameter is not None:
             check_same_device("the input", x, "the weights", parameter)
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
@@ -46,7 +46,7 @@ def check_table(name: str, table: torch.Tensor) -> None:
 
 
 def check_padding(padding_idx: int | None, limit: int) -> None:
-    """For tables that may come from Paddle, where -1 means no padding and not the last row."""
+    """Check `padding_idx`. A negative one is refused: -1 means no padding in Paddle, but the last row in PyTorch."""
     if padding_idx is None:
         return
     if not isinstance(padding_idx, int) or padding_idx < 0:
@@ -58,7 +58,7 @@ def check_padding(padding_idx: int | None, limit: int) -> None:
 def checked_shard(
     name: str, parameter: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
 ) -> torch.Tensor:
-    """This rank's part of `parameter`, which a tie, an assignment or a parametrization may have replaced."""
+    """This rank's shard of `parameter`, checked because a tie, assignment or parametrization may have replaced it."""
     shard = layout.unwrap(parameter)
     check_shard(name, parameter, shard, shape, dim, layout)
     return shard
@@ -83,7 +83,7 @@ def check_fp8_device(device: torch.device) -> None:
 
 
 def check_in_range(name: str, ids: torch.Tensor, valid: torch.Tensor, limit: int) -> None:
-    """An `IndexError` on the CPU. On a GPU, a device-side assertion, so that the host need not wait."""
+    """Raise `IndexError` unless all ids are `valid`. A GPU asserts on the device, to avoid a host synchronization."""
     if ids.is_cuda:
         torch._assert_async(valid.all(), f"tpembed: a {name} is outside [0, {limit})")
     elif not valid.all():

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from tpembed.distributed._world import DEFAULT_TIMEOUT, backend_for, bind_gpu, set_world_timeout
 
-# A failure makes its peers fail too, so the first report to arrive may not be the cause.
+# How long to wait for more reports: one rank's failure makes its peers fail, so the first may not be the cause.
 _SECONDS_FOR_OTHER_FAILURES = 1.0
 
 
@@ -61,7 +61,7 @@ class RankPool:
                 connection.send((sys.path, task))
             return self._results(timeout)
         except BaseException:
-            # The others may be stuck in a collective.
+            # Kill all the ranks, since some may be stuck in a collective.
             self.close()
             raise
 
@@ -108,7 +108,7 @@ def _serve(connection: Connection, rank: int, world_size: int, backend: str, sto
                 if backend == "nccl":
                     bind_gpu(world_size, share_gpu=True)
                 dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=world_size)
-            # An earlier function's `init_mesh` may have shortened it.
+            # An earlier function's `init_mesh` may have shortened the timeout.
             set_world_timeout(DEFAULT_TIMEOUT)
             fn, args, kwargs = pickle.loads(task)
             result = fn(*args, **kwargs)

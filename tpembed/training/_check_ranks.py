@@ -1,4 +1,4 @@
-"""The debug switch: hooks that compare what TP peers are given, and the weights of which ranks hold copies."""
+"""`check_ranks`: debugging hooks that check that TP peers get the same inputs, and that replicated weights match."""
 
 import inspect
 import os
@@ -55,7 +55,7 @@ def check_ranks(model: nn.Module, mesh: MeshLike) -> RankCheckHandle:
         return RankCheckHandle([])
     replicas = Ranks.replicas(mesh).groups
     peers = Ranks(tuple(group for group in ranks.groups if group not in replicas), ranks.device)
-    # Before FSDP's hook, which would show the weights only as rounded to the dtype of compute.
+    # Run before FSDP's hook, after which the weights are visible only as rounded to the compute dtype.
     hooks = [model.register_forward_pre_hook(_ModelCheck(peers, ranks), with_kwargs=True, prepend=True)]
     if peers.groups:
         for path, layer in _layers(model):
@@ -105,14 +105,14 @@ class _ModelCheck(RankCheck):
         for group in ranks.groups:
             holders = Ranks((group,), ranks.device)
             problems.append(disagreement("replicated weights", _describe_copies(model, group), holders))
-        # Each comparison was within one group, and the other ranks would wait for those that raise.
+        # Raise on all ranks: each comparison was within one group, and ranks outside it would hang.
         with ranks_agree("the checks of the model", ranks):
             if problem := next(filter(None, problems), None):
                 raise problem
 
 
 def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """tpembed's layers, without their own parts."""
+    """Yield tpembed's layers with their paths, but not the modules inside them."""
     if isinstance(module, ShardedModule):
         yield path, module
         return
@@ -143,7 +143,7 @@ def _describe_inputs(
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Other objects are not opened: a cache, for one, holds only this rank's heads."""
+    """Flatten containers and ragged batches, but no other objects: a KV cache, say, holds only this rank's heads."""
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(f"{name}[{key!r}]", item)
@@ -154,7 +154,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _describe_copies(model: nn.Module, group: dist.ProcessGroup) -> dict[str, object]:
-    """The weights of which all the ranks of `group` hold the same part."""
+    """Checksum the weights, or shards of them, that are replicated over `group`."""
     others = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
     return {
         name: _describe_values(weight)

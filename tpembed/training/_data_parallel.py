@@ -79,7 +79,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
     for module in model.modules():
-        # For a layer that keeps exchanging state with its replicas, as a keyed table does its keys.
+        # Some layers keep exchanging state with their replicas, as a keyed table does with its keys.
         if join_replicas := getattr(module, "_join_replicas", None):
             join_replicas(mesh)
     replicas = Ranks.replicas(mesh)
@@ -99,13 +99,14 @@ def _saved_buffers(model: nn.Module) -> list[torch.Tensor]:
 def _apply_fsdp(
     model: nn.Module, mesh: DeviceMesh, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
 ) -> None:
-    # By default the root keeps its gathered copies until a backward pass, and with none, they are what gets trained.
+    # Reshard the root too. By default it keeps its all-gathered weights until a backward pass, and if none comes,
+    # those copies are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
     for block in _blocks(model):
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
     fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
     if hasattr(model, "get_base_model") and hasattr(model, "generate"):
-        # A PEFT model's `generate` goes around its `forward`, where FSDP gathers the embedding and the head.
+        # A PEFT model's `generate` bypasses its `forward`, where FSDP all-gathers the embedding and the head.
         register_fsdp_forward_method(model, "generate")
     if param_dtype is not None:
         model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
@@ -117,7 +118,7 @@ def _apply_fsdp(
 
 
 def _allocate_outside_inference_mode(model: nn.Module) -> None:
-    """FSDP keeps the buffers of its first call, and could not train with inference tensors."""
+    """Make FSDP allocate its buffers outside inference mode: it keeps those of its first call, for training too."""
 
     @torch.compiler.disable
     def before_first_call(model: nn.Module, args: object) -> None:
@@ -150,7 +151,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """FSDP's own cast would also round scalars, such as `num_items_in_batch`."""
+    """Cast floating-point inputs, except scalars such as `num_items_in_batch`, which FSDP's own cast would round."""
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(dtype) if tensor.ndim and tensor.is_floating_point() else tensor
@@ -159,7 +160,7 @@ def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -
 
 
 def _check_fsdp_can_take(model: nn.Module) -> None:
-    """FSDP itself would fail halfway through the model, and for an empty shard only on the rank that holds it."""
+    """Refuse a model early, since FSDP would fail halfway through it, and for an empty shard on only one rank."""
     if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
         raise ValueError(f"data_parallel needs a model with a forward, and a {type(model).__name__} has none")
     for name, parameter in model.named_parameters():

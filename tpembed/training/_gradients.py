@@ -19,7 +19,7 @@ def param_groups(
 ) -> list[dict[str, Any]]:
     """The trainable parameters in groups that fused and foreach optimizers accept, since no group mixes meshes.
 
-    There are always two, possibly empty: those replicated over TP, then those sharded over it.
+    There are always two groups, possibly empty: the parameters replicated over TP, then those sharded over it.
 
     Args:
         no_decay: Picks parameters by name and value for two more groups, with `weight_decay=0`.
@@ -27,7 +27,7 @@ def param_groups(
     """
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     meshes = {parameter.device_mesh for _, parameter in named if isinstance(parameter, DTensor)}
-    # Beside a dimension named tp, one of another name is FSDP's.
+    # If any mesh has a dimension named tp, a mesh without one is FSDP's.
     tp_meshes = {mesh for mesh in meshes if "tp" in (mesh.mesh_dim_names or ())}
     tp_meshes = tp_meshes or {mesh for mesh in meshes if tp_dim(mesh) is not None}
     groups = [{**options, "params": []} for _ in range(2)]
@@ -80,7 +80,7 @@ def clip_grad_norm_(
 
 def _norm(shards: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], norm_type: float) -> torch.Tensor:
     dtype = torch.promote_types(shards[0].dtype, torch.float32)
-    # The largest of no values is an error, so an empty shard counts as a zero.
+    # The infinity norm of an empty tensor is an error, so an empty shard counts as a zero.
     filled = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(filled, norm_type, dtype=dtype)), norm_type)
     for group in groups:

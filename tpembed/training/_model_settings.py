@@ -23,7 +23,7 @@ def check_models_agree(subject: str, model: nn.Module, ranks: Ranks) -> None:
 
 
 def model_settings(model: nn.Module, buffers: Container[int] | None = None) -> dict[str, object]:
-    """All that ranks must have in common of a model, other than its values. `buffers` picks buffers by their ids."""
+    """Describe what must match between the ranks' models, apart from values. `buffers` picks buffers by their ids."""
     settings: dict[str, object] = {}
     first_names: dict[int, str] = {}
     counted = [it for it in model.named_buffers(remove_duplicate=False) if buffers is None or id(it[1]) in buffers]
@@ -32,13 +32,13 @@ def model_settings(model: nn.Module, buffers: Container[int] | None = None) -> d
         settings[name] = _describe_tensor(tensor) if name == first_name else f"tied to {first_name}"
     for path, module in model.named_modules():
         settings[f"the module {path}" if path else "the model"] = _describe_module(module)
-    # Broadcasts go in this order.
+    # The order must match too, since tensors are broadcast in this order.
     settings["a checksum of the order of the names"] = zlib.crc32(" ".join(settings).encode())
     return settings
 
 
 def _describe_tensor(tensor: torch.Tensor) -> str:
-    """As in `frozen torch.float32 [3, 4] on the meta device`."""
+    """Describe a tensor, as in `frozen torch.float32 [3, 4] on the meta device`."""
     if nn.parameter.is_lazy(tensor):
         return "not initialised yet"
     frozen = "frozen " if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
@@ -48,7 +48,7 @@ def _describe_tensor(tensor: torch.Tensor) -> str:
 
 
 def _describe_module(module: nn.Module) -> str:
-    # Other classes may print what rightly differs, such as their device.
+    # Trust only tpembed's and PyTorch's `extra_repr`: others may print what rightly differs, such as their device.
     known = isinstance(module, ShardedModule) or type(module).extra_repr in _PYTORCHS_DESCRIPTIONS
     known &= not isinstance(module, nn.ParameterList | nn.ParameterDict)
     options = re.sub(r", tp_rank=\d+", "", module.extra_repr()) if known else ""

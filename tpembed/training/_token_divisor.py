@@ -1,4 +1,4 @@
-"""Weighing a step's micro-batches and replicas by their tokens."""
+"""The loss divisor that gives every token of a step the same weight, across micro-batches and replicas."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ def token_divisor(
     ignore_index: int = -100,
     shift: bool = True,
 ) -> torch.Tensor:
-    """A step's counted tokens over all replicas, divided by the number of replicas: pass it as `num_items_in_batch`.
+    """Count a step's labelled tokens, averaged over the replicas. Pass the result as `num_items_in_batch`.
 
     Args:
         labels: This replica's labels for the step: one tensor, or one for each micro-batch.

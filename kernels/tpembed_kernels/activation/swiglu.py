@@ -10,14 +10,14 @@ from tpembed_kernels.runtime.tiles import as_matrix, largest_magnitude_bits, mat
 
 @triton.jit
 def _sigmoid(u: tl.tensor) -> tl.tensor:
-    # Five instructions. With exp and a division it takes far more, which shows in a matmul's epilogue.
+    # rsqrt squared takes five instructions. With exp and a division it takes far more, which slows a fused epilogue.
     root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * u))
     return root * root
 
 
 @triton.jit
 def activate(a: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation and its slope. Each is `a * gate(a)` for a gate between 0 and 1."""
+    """The activation and its derivative. Every activation here is `a * gate(a)`, for a gate between 0 and 1."""
     if ACTIVATION == "silu":
         gate = _sigmoid(a)
         gate_slope = gate * (1 - gate)
@@ -123,7 +123,7 @@ def swiglu_forward(
 
 
 def swiglu_backward(grad: torch.Tensor, x: torch.Tensor, activation: str, output_over_grad: bool) -> torch.Tensor:
-    """The gradient of `x`. With `output_over_grad`, the same pass writes the forward output over a dense `grad`."""
+    """The gradient of `x`. With `output_over_grad`, also overwrite the contiguous `grad` with the forward output."""
     grad_x = x.new_empty(x.shape)
     grad, x = as_matrix(grad), as_matrix(x)
     tokens, width = grad.shape

@@ -14,7 +14,7 @@ from tpembed_kernels.lookup.packed_rows import decode_rows
 from tpembed_kernels.runtime.launcher import Launcher
 from tpembed_kernels.runtime.tiles import block_width, ceil_div, math_dtype
 
-# DeepSpeed's three buffers, the position table if there is one, and the position offset.
+# A `RaggedBatch`'s three buffers, the position table if there is one, and the position offset.
 Ragged = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, int]
 
 _SIZES = ["tokens", "start", "owned_rows", "vocab_size", "padding_id", "sequences", "positions", "position_offset"]
@@ -81,13 +81,13 @@ def _gather_kernel(
         owned &= ids != padding_id
         values = decode_rows(row_ptr, owned, strip, WIDTH, LAYOUT, ALIGNED_ROWS, MATH, BLOCK_COLS, COLS_A_STORE)
     if position_table_ptr is not None:
-        # Only the token's owner adds it, so that the sum over ranks has it once and rounds once.
+        # Only the rank that owns the token adds the position's row, so the all-reduce counts it once and rounds once.
         position = tl.minimum(tl.maximum(token - first + seen + position_offset, 0), positions - 1)
         position_ptr = position_table_ptr + position * POSITION_STRIDE
         values = values.to(MATH) + tl.load(position_ptr + cols[None, :], mask=owned & in_width, other=0).to(MATH)
     if SCALE is not None:
         values = values.to(MATH) * SCALE
-    # The output should not push the table's common rows out of L2. Strips of wide rows measure faster without the hint.
+    # Evict the output first, so that frequent table rows stay in L2. Wide rows with positions are faster without this.
     EVICTION: tl.constexpr = "" if position_table_ptr is not None and WIDTH > 1024 else "evict_first"
     tl.store(out_ptr + token * WIDTH + cols[None, :], values, mask=in_batch & in_width, eviction_policy=EVICTION)
 
@@ -100,7 +100,7 @@ def _gather_kernel(
 
 
 def _tile(width: int, itemsize: int, with_positions: bool) -> tuple[int, int, int]:
-    """A tile's rows and columns, and its warps."""
+    """Choose a tile's rows and columns, and the number of warps."""
     if with_positions:
         cols = block_width(width, 256)
         return 2048 // cols, cols, 4
@@ -122,7 +122,7 @@ def plan(
     check_ids: bool,
     scale: float | None,
 ) -> tuple[Launcher, int, int]:
-    """The launch, the rows in a tile, and the tiles across a row."""
+    """Return the gather's `Launcher` for these settings, the rows in a tile, and the tiles across a row."""
     rows, cols, warps = _tile(width, dtype.itemsize, position_stride > 0)
     launch = Launcher(
         _gather_kernel,
@@ -137,7 +137,7 @@ def plan(
         BLOCK_ROWS=rows,
         BLOCK_COLS=cols,
         num_warps=warps,
-        # Triton drops assertions outside debug mode, which would otherwise also check every integer sum.
+        # Triton keeps assertions only in debug mode, which by default also checks integer arithmetic for overflow.
         debug=True,
         sanitize_overflow=False,
     )
@@ -155,7 +155,7 @@ def gather_rows(
     layout: str | None = None,
     padding_id: int = -1,
 ) -> torch.Tensor:
-    """Row `id - start` of `table` for each id. Given `vocab_size`, an id outside it is a device-side assertion.
+    """Gather row `id - start` of `table` for each id. Given `vocab_size`, a device-side assertion checks the ids.
 
     `out` must be contiguous. With a `layout` the table is packed bytes, `out` is needed, and `padding_id` gives zeros.
     """

@@ -11,7 +11,7 @@ from tpembed_kernels.runtime.tiles import ceil_div
 
 _FREE = tl.constexpr(2**31 - 1)
 _MULTIPLIER = tl.constexpr(0x2545F4914F6CDD1D)
-# A program waits for its longest probe, so it is one warp with a key for each thread.
+# Keys for each program. Few, in a single warp, because a program runs until its longest probe ends.
 _BLOCK = 64
 
 
@@ -94,7 +94,7 @@ def find_rows(
     refuse_negative: bool,
     refuse_unknown: bool,
 ) -> torch.Tensor:
-    """Each key's row, or -1. A refusal is a device-side assertion."""
+    """Find each key's row, or -1. The `refuse_` flags make a negative or unknown key a device-side assertion."""
     rows = slots.new_empty(keys.shape)
     _find_launch(refuse_negative, refuse_unknown)(
         ceil_div(keys.numel(), _BLOCK),
@@ -106,6 +106,6 @@ def find_rows(
 
 
 def place_rows(row_keys: torch.Tensor, slots: torch.Tensor, first: int, last: int) -> None:
-    """Enter rows `[first, last)`, whose keys are distinct and not yet in the index."""
+    """Insert rows `[first, last)` into the index. Their keys must be distinct and not yet in it."""
     arguments = (row_keys.contiguous(), slots, first, last, slots.numel())
     launch(_place_kernel, ceil_div(last - first, _BLOCK), slots.device, *arguments, BLOCK=_BLOCK, num_warps=1)

@@ -30,7 +30,7 @@ def decode_rows(
     BLOCK_COLS: tl.constexpr,
     COLS_A_STORE: tl.constexpr,
 ) -> tl.tensor:
-    """One strip of columns of the rows that start at `row_ptr`, a column of pointers. Zeros where not `owned`."""
+    """Decode one strip of columns of the packed rows at `row_ptr`, a column of pointers. Zeros where not `owned`."""
     CODES_A_BYTE: tl.constexpr = 2 if LAYOUT == "torch4" else 1
     CODE_BYTES: tl.constexpr = WIDTH // CODES_A_BYTE
     BLOCK_BYTES: tl.constexpr = BLOCK_COLS // CODES_A_BYTE
@@ -45,7 +45,7 @@ def decode_rows(
         step = _load_float(row_ptr + CODE_BYTES, owned, tl.float16, ALIGNED).to(MATH)
         bias = _load_float(row_ptr + CODE_BYTES + 2, owned, tl.float16, ALIGNED).to(MATH)
     byte = strip * BLOCK_BYTES + tl.arange(0, BLOCK_BYTES)
-    # A thread that loaded more codes than it stores at once would trade them through shared memory.
+    # Limit a thread's load to what it stores at once, or threads would exchange codes through shared memory.
     codes_ptr = tl.max_contiguous(row_ptr + byte[None, :], [1, min(COLS_A_STORE // CODES_A_BYTE, BLOCK_BYTES)])
     codes = tl.load(codes_ptr, mask=owned & (byte < CODE_BYTES)[None, :], other=0)
     if LAYOUT == "torch4":

@@ -1,4 +1,4 @@
-"""The gather of a ragged batch, with everything that does not change between decode steps worked out once."""
+"""A fast relaunch of the ragged gather, which precomputes everything that stays the same between decode steps."""
 
 from collections.abc import Callable
 
@@ -18,9 +18,10 @@ def repeater(
     vocab_size: int | None,
     offset: int,
 ) -> Repeater | None:
-    """`gather_rows` for tables like these, on addresses. `None` until that has compiled the code for aligned ones.
+    """Build a version of `gather_rows` that takes raw addresses, for tables with these shapes, strides and dtypes.
 
-    The function returned says whether it could launch. It holds no tensor, so it keeps no memory alive.
+    Returns `None` until `gather_rows` has compiled the kernel for aligned pointers. The function that is built returns
+    whether it could launch. It holds no tensor, so it keeps no memory alive.
     """
     if table.stride(1) != 1 or (position_table is not None and position_table.stride(1) != 1):
         return None

@@ -82,7 +82,7 @@ def _scatter_kernel(
 
 @functools.cache
 def _plan(width: int, dtype: torch.dtype, scale: float | None) -> tuple[Launcher, Launcher, int]:
-    """The launch that sums the spills, the one that finishes the runs, and the tiles across a row."""
+    """Return the launcher that sums the spills, the one that finishes the runs, and the tiles across a row."""
     cols = block_width(width, 1024)
     shared = {"WIDTH": width, "SCALE": scale, "MATH": math_dtype(dtype), "BLOCK_COLS": cols}
     spill, finish = (
@@ -94,7 +94,7 @@ def _plan(width: int, dtype: torch.dtype, scale: float | None) -> tuple[Launcher
 def scatter_rows(
     out: torch.Tensor, grad: torch.Tensor, ids: torch.Tensor, start: int, padding_row: int, scale: float | None
 ) -> torch.Tensor:
-    """Add `grad[t]` to row `ids[t] - start` of the contiguous `out`, but for `padding_row` and rows that it lacks."""
+    """Add `grad[t]` to row `ids[t] - start` of the contiguous `out`, skipping `padding_row` and rows outside `out`."""
     grad = as_matrix(grad).contiguous()
     tokens, width = grad.shape
     owned_rows = out.shape[0]

@@ -1,4 +1,4 @@
-"""Sorts tokens by their row in a table, keeping the order of equal rows."""
+"""A stable sort of tokens by their row in a table."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from tpembed_kernels.runtime.launcher import Launcher
 from tpembed_kernels.runtime.tiles import ceil_div
 
-# Comparing all pairs takes one launch. Up to here, that beats the dozen launches of a radix sort.
+# Up to this many tokens, comparing all pairs in one launch beats the dozen launches of a radix sort.
 _MOST_TOKENS_IN_PAIRS = 16384
 _TOKENS_A_PROGRAM = 16
 
@@ -47,7 +47,7 @@ _order = Launcher(_order_kernel, BLOCK_TOKENS=_TOKENS_A_PROGRAM, BLOCK_OTHERS=51
 
 
 def order_by_row(ids: torch.Tensor, start: int, owned_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows `ids - start` in ascending order, and the token at each place. Rows that are not owned may be merged."""
+    """Stably sort the rows `ids - start`, and return them and their tokens. Rows outside the shard may be merged."""
     tokens = len(ids)
     if tokens > _MOST_TOKENS_IN_PAIRS:
         rows = ids.long() - start if start else ids

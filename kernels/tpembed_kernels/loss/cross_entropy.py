@@ -77,7 +77,7 @@ def _gradient_kernel(
 
 
 def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, softcap: float | None) -> torch.Tensor:
-    """Three numbers a token: the logsumexp without the label's column, the label's logit or 0, and the logits' sum."""
+    """Per token: the logsumexp without the label's column, the label's logit (0 if elsewhere), and the logits' sum."""
     tokens, width = logits.shape
     out = logits.new_empty((3, tokens), dtype=torch.promote_types(logits.dtype, torch.float32))
     launch(
@@ -100,7 +100,11 @@ def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, 
 def logits_to_gradient(
     logits: torch.Tensor, columns: torch.Tensor, terms: torch.Tensor, scale: float, softcap: float | None
 ) -> None:
-    """Replace `logits` by their gradient. `terms` has rows logsumexp, gain, at_label, weight and uniform."""
+    """Overwrite `logits` with their gradient.
+
+    `terms` has a column for each token, and the rows logsumexp, gain, at_label, weight and uniform. The gradient is
+    `at_label` at the label and `gain * softmax - uniform` elsewhere, times `weight` and the logit transform's slope.
+    """
     tokens, width = logits.shape
     programs, block_rows, block_cols = tiling(tokens, width, tile_size=2048, max_width=2048)
     launch(

@@ -1,9 +1,9 @@
-"""The loss with no pass over the logits: the small kernels around `exp_matmul`.
+"""Cross-entropy with no separate pass over the logits: the small kernels that run before and after `exp_matmul`.
 
 bf16 has fp32's range, so `exp(logit - reference)` can be stored before the row's maximum is known. The reference is
 one of the row's own logits plus _HEADROOM, so the row cannot underflow. If a logit exceeds the reference by more than
-_EXCESS, the matmul runs again with the true maximum. The stored row is then the gradient up to one factor a token,
-which moves to the small operands of the two backward matmuls.
+_EXCESS, the matmul runs again with the true maximum. The stored row is then the gradient up to a per-token factor,
+which is applied to the small matrices of the two backward matmuls instead.
 """
 
 import torch
@@ -17,7 +17,7 @@ from tpembed_kernels.runtime.tiles import block_width, ceil_div
 
 _HEADROOM = tl.constexpr(45.0)
 _EXCESS = tl.constexpr(15.0)
-# Keeps the label's entry finite. It adds at most exp(_EXCESS) times this to a probability.
+# A floor on the factor keeps the label's entry finite. It adds at most exp(_EXCESS) times this to a probability.
 _SMALLEST_FACTOR = tl.constexpr(4e-18)
 
 
@@ -116,7 +116,7 @@ def _factor_kernel(
         factor = tl.where(tl.abs(factor) < _SMALLEST_FACTOR, _SMALLEST_FACTOR, factor)
         entry = (at_label / factor).to(exps_ptr.dtype.element_ty)
         tl.store(exps_ptr + token * exps_stride + column, entry)
-        # The label's entry is the largest, so the factor absorbs its rounding.
+        # The label's entry is the largest, so adjust the factor to cancel that entry's rounding error.
         factor = tl.where(tl.abs(entry.to(tl.float32)) > 1e-30, at_label / entry.to(tl.float32), factor)
     factor *= tl.load(terms_ptr + token + 3 * tokens)
     tl.store(factors_ptr + token, factor)
@@ -128,7 +128,7 @@ def _factor_kernel(
 
 
 class Exponentials:
-    """One chunk's stored exponentials. `x` and `weight` are contiguous, and they and their rows are 16-byte aligned."""
+    """Computes and holds one chunk's exponentials. `x` and `weight` must be contiguous, with 16-byte aligned rows."""
 
     def __init__(
         self,
@@ -140,11 +140,11 @@ class Exponentials:
         softcap: float | None,
         only_above: tuple[torch.Tensor, int] | None = None,
     ) -> None:
-        """Given `only_above`, a count on the device and a bar, the matmul runs only if the count is above the bar."""
+        """With `only_above=(count, bar)`, the matmul runs only if `count`, a tensor on the device, exceeds `bar`."""
         (tokens, depth), width = x.shape, weight.shape[0]
         self._x, self._out, self._columns = x, out, columns
         self._block_depth = block_width(depth, 4096)
-        #: As from `cross_entropy.logit_statistics`, but with no sum of the logits.
+        #: The first two rows of what `cross_entropy.logit_statistics` returns.
         self.statistics = x.new_empty((2, tokens), dtype=torch.float32)
         self._reference, self._slope = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
         partials = [x.new_empty((ceil_div(width, TILE_COLS), tokens), dtype=torch.float32) for _ in range(2)]

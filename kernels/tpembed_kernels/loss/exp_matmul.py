@@ -22,8 +22,8 @@ def exp_matmul(
 ) -> None:
     """Fill `out` with `exp(logit - reference)` times the transform's slope, and zero in each label's column.
 
-    `out` has room after each row up to a multiple of 8 columns. `partials[0]` and `partials[1]` get each tile's row
-    sums of the exponentials and its largest logits, the label left out. It does nothing if `wanted` holds 0.
+    Rows of `out` must be padded to a multiple of 8 columns. `partials[0]` and `partials[1]` get each tile's row
+    sums of the exponentials and its largest logits, without the label's. Nothing runs if the flag `wanted` holds 0.
     """
     epilogue = f"Exponentials<{int(scale != 1)}, {int(softcap is not None)}, {int(out is not None)}>"
     addresses = map(address, (out, columns, reference, *partials))

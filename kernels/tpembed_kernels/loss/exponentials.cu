@@ -26,7 +26,7 @@ struct Exponentials {
         return rows;
     }
 
-    // As `transform_logits` in logit_transform.py, which gives the label's logit.
+    // The scale and soft cap. Must match `transform_logits` in logit_transform.py, which computes the label's logit.
     __device__ float transform(float raw, float& slope) const {
         slope = SCALED ? scale : 1;
         if (!CAPPED) return raw * slope;

@@ -1,4 +1,4 @@
-"""The head's scale and soft cap, on the device. Both are arguments, so that a changing temperature compiles nothing."""
+"""The head's scale and soft cap. Both are run-time arguments, so that a new temperature needs no recompilation."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ def transform_logits(
     logits = raw * slope
     if CAPPED:
         u, cap = logits, tl.full((), outer, raw.dtype)
-        # The exponential form cancels near zero, which a large cap would magnify.
+        # Use tanh's series near zero, where the exponential form has a cancellation error that a large cap magnifies.
         series = u * (1 - u * u * (1 / 3 - u * u * (2 / 15 - u * u * (17 / 315))))
         tanh = tl.where(tl.abs(u) < 0.02, series, 2 / (1 + tl.exp(-2 * u)) - 1)
         logits = tanh * cap

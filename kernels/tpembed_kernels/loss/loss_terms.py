@@ -1,4 +1,4 @@
-"""From the shards' statistics of a token's logits to its loss and the terms of its gradient, in one launch."""
+"""Combines the shards' logit statistics into each token's loss and the terms of its gradient, in one launch."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ _BLOCK_TOKENS = 128
 
 @triton.jit
 def _softplus_tail(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """By how much `log(exp(a) + exp(b))` exceeds the larger of the two, however little that is."""
+    """`log(exp(a) + exp(b)) - max(a, b)`, accurate even when it is tiny."""
     ratio = tl.exp(tl.where(a == b, 0.0, -tl.abs(a - b)))
     # log1p: dividing by what was really added to 1 cancels that sum's rounding.
     added = (1 + ratio) - 1
@@ -47,7 +47,7 @@ def _terms_kernel(
 
 
 def plain_terms(statistics: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The rows that `cross_entropy.logits_to_gradient` takes, then the losses, with no smoothing and no z-loss."""
+    """The `terms` of `cross_entropy.logits_to_gradient`, plus a row of losses, without label smoothing or z-loss."""
     shards, _, tokens = statistics.shape
     terms = statistics.new_empty((6, tokens))
     launch(

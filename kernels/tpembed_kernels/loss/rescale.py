@@ -32,7 +32,7 @@ def _rescale_kernel(
 def rescale_(matrix: torch.Tensor, factor: torch.Tensor, row_factors: torch.Tensor | None) -> torch.Tensor:
     """Multiply the contiguous `matrix` by `row_factors[:, None] * factor`, in place.
 
-    The usual factor is 1, which the kernel sees on the device: it then moves no data, and the host never waits.
+    The factor is usually 1. The kernel tests that on the device and then moves no data, with no host synchronization.
     """
     height, width = matrix.shape
     programs, block_rows, block_cols = tiling(height, width, tile_size=16384, max_width=1024)

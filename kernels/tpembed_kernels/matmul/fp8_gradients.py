@@ -25,7 +25,7 @@ _TILE_ROWS, _TILE_COLS = 64, 32
 
 @triton.jit
 def _power_above(bits: tl.tensor) -> tl.tensor:
-    """The power of two above a magnitude. It is infinite for infinity and NaN, which makes the matmuls NaN."""
+    """The next power of two above a magnitude, given its bits. Infinity and NaN give infinity, so matmuls give NaN."""
     return 2 * tl.maximum(bits & 0x7F800000, SMALLEST_BITS).to(tl.float32, bitcast=True)
 
 
@@ -74,7 +74,7 @@ def _gradient_kernel(
 ) -> None:
     tiles = tl.cdiv(tokens, BLOCK_ROWS).to(tl.int32) * tl.cdiv(WIDTH, BLOCK_COLS)
     copies = tl.arange(0, 2)
-    # Two sampled maxima, then the two true ones if they are larger than was guessed.
+    # Scratch: the two copies' sampled maxima, then their true maxima if those exceed the guess.
     maxima_ptr = (scales_ptr + 12).to(tl.pointer_type(tl.int32))
     limits = _power_above(tl.load(maxima_ptr + copies)) * _HEADROOM
     if STAGE == _CORRECT:
@@ -140,9 +140,9 @@ def cast_gradient(
 ) -> torch.Tensor | None:
     """Cast `grad * col_scales` into `out`, and `(grad * row_scales[:, None]).T` into the zero-padded `transposed`.
 
-    `scales` is 4 x 4 zeros. Its first column gets the scales of the two copies and a 1, and its last row is scratch.
-    Given `both`, the gradient first passes back through the activation at those pre-activations, and `hidden` gets the
-    activation's result as from `cast_transposed`. Returns the sums of that gradient's columns, if asked.
+    `scales` must be 4 x 4 zeros. Its first column gets the two copies' scales and a 1, and its last row is scratch.
+    Given the pre-activations `both`, first backpropagate `grad` through the activation, and write the activation's
+    output to `hidden` as `cast_transposed` would. With `sum_columns`, return that gradient's column sums.
     """
     tokens, width = grad.shape
     bands = ceil_div(tokens, _TILE_ROWS)
@@ -152,6 +152,6 @@ def cast_gradient(
     sample, cast, correct = _stages(width, activation)
     sample(ceil_div(tiles, _SAMPLE_EVERY.value), grad.device, tensors, (tokens,))
     cast(tiles, grad.device, tensors, (tokens,))
-    # It usually finds nothing to do, which few programs find sooner.
+    # The correction usually has nothing to do, and a small grid exits sooner.
     correct(min(tiles, 1024), grad.device, tensors, (tokens,))
     return None if sums is None else sums.sum(0)

@@ -1,4 +1,4 @@
-"""Casts to e4m3 with a scale for each row: of one matrix, of two below one another, or of the activation's result."""
+"""Casts to e4m3 with a scale for each row. The source is one matrix, two stacked ones, or the activation's output."""
 
 import functools
 
@@ -10,7 +10,7 @@ from tpembed_kernels.activation.swiglu import activate
 from tpembed_kernels.runtime.launcher import Launcher
 from tpembed_kernels.runtime.tiles import block_width, ceil_div, largest_magnitude_bits, tile_indices
 
-# The bits of 2**-100. A row of zeros needs a scale too.
+# The fp32 bits of 2**-100: a floor on a row's maximum, so that a row of zeros gets a nonzero scale.
 SMALLEST_BITS = tl.constexpr(27 << 23)
 _LONGEST_ROW_IN_REGISTERS = 16384
 _TILE_ROWS, _TILE_COLS = 128, 64
@@ -50,7 +50,7 @@ def _cast_kernel(
     row_ptr = _row_starts(upper_ptr, lower_ptr, row, height, WIDTH if ACTIVATION is None else 2 * WIDTH)
     out_ptr += row * WIDTH
     cols = tl.arange(0, BLOCK_COLS)
-    # The first block waits in registers. The rest of a longer row is read again, from L2.
+    # The first block stays in registers. The rest of a longer row is read again, from L2.
     head = _row_values(row_ptr, cols, WIDTH, ACTIVATION)
     largest = tl.maximum(largest_magnitude_bits(head), SMALLEST_BITS)
     for first in range(BLOCK_COLS, WIDTH, BLOCK_COLS):
@@ -67,7 +67,7 @@ def _cast_kernel(
 def store_transposed(
     out_ptr: tl.tensor, values: tl.tensor, rows: tl.tensor, cols: tl.tensor, height: tl.int64, width: int
 ) -> None:
-    """Into a matrix whose rows are `height` long, rounded up to a multiple of 16."""
+    """Store a tile transposed, into a matrix whose row length is `height` rounded up to a multiple of 16."""
     length = tl.cdiv(height, 16) * 16
     transposed = tl.trans(values.to(out_ptr.dtype.element_ty))
     inside = (cols < width)[:, None] & (rows < length)[None, :]
@@ -107,7 +107,7 @@ def _transpose(width: int) -> Launcher:
 def cast_rows(
     upper: torch.Tensor, lower: torch.Tensor | None, out: torch.Tensor, scales: torch.Tensor, activation: str | None
 ) -> None:
-    """Make `out * scales[:, None]` equal the matrices or, given `activation`, their gated result."""
+    """Cast `upper` stacked on `lower`, or with `activation` their gated output, to `out * scales[:, None]`."""
     height, width = out.shape
     sources = upper.contiguous(), None if lower is None else lower.contiguous()
     _cast(width, activation)(height, out.device, (*sources, out, scales), (height,))

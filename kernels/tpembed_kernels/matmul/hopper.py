@@ -15,7 +15,7 @@ _SHARED_BYTES = 227 << 10
 
 
 class Matmul(NamedTuple):
-    # Relative to this package.
+    # The epilogue's source file, relative to `tpembed_kernels`.
     file: str
     # The C++ type, from that file, that finishes each tile.
     epilogue: str
@@ -42,7 +42,7 @@ class Matmul(NamedTuple):
         )
 
     def _multiply(self) -> str:
-        """The instruction names every one of its registers, which C++ has no loop for."""
+        """Generate the source of the wgmma call, which must list every accumulator register: C++ cannot loop there."""
         count = self.cols // 2
         registers = ", ".join(f"%{index}" for index in range(count))
         operands = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
@@ -56,7 +56,7 @@ __device__ inline void multiply(float* sums, unsigned long long x, unsigned long
     def launch(
         self, x: torch.Tensor, weights: tuple[torch.Tensor, ...], epilogue: bytes, wanted: torch.Tensor | None = None
     ) -> None:
-        """The matrices are bf16, with a multiple of 8 columns. `epilogue` holds that type's fields."""
+        """Run the matmul on bf16 matrices with a multiple of 8 columns. `epilogue` is that struct's packed fields."""
         x, weights = aligned(x), tuple(map(aligned, weights))
         (tokens, depth), width = x.shape, weights[0].shape[self.weight_transposed]
         box_rows = (_DEPTH if self.weight_transposed else self.cols) // 2
@@ -70,13 +70,13 @@ __device__ inline void multiply(float* sums, unsigned long long x, unsigned long
 
 
 def quickest_cols(tokens: int, width: int, device: torch.device) -> int:
-    """The wider tile reads less, so the narrower one must save a good part of a last, half-empty round of tiles."""
+    """Choose the tile width: 192, which reads less, unless 128 saves over 5% by wasting less of the last wave."""
     wide, narrow = (ceil_div(_tile_pairs(tokens, width, cols), _clusters(device)) * cols for cols in (192, 128))
     return 128 if narrow < 0.95 * wide else 192
 
 
 def aligned(matrix: torch.Tensor) -> torch.Tensor:
-    """As the copy engine needs it: dense, and starting on a multiple of 16 bytes."""
+    """The matrix as the TMA needs it, contiguous and 16-byte aligned, copied if necessary."""
     if matrix.is_contiguous() and matrix.data_ptr() % 16 == 0:
         return matrix
     return matrix.clone(memory_format=torch.contiguous_format)

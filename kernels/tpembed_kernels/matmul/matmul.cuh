@@ -1,4 +1,4 @@
-// A persistent bf16 matmul for Hopper whose epilogue runs beside the next tile's multiplications.
+// A persistent bf16 matmul for Hopper whose epilogue overlaps the next tile's multiplications.
 //
 // One warp feeds a ring of shared-memory stages. Two warpgroups take turns on the tensor cores, a whole tile each, so
 // one finishes its tile while the other multiplies. The two blocks of a cluster work on the same columns, and each
@@ -53,7 +53,7 @@ __device__ inline Vector load_shared(u32 place) {
     return v;
 }
 
-// One thread's share of a finished tile: four rows, and of every 8 columns two adjacent ones.
+// One thread's share of a finished tile: four rows, and two adjacent columns out of every 8 (an octet).
 struct Tile {
     float sums[2][COLS / 2];
     int top, left;
@@ -76,7 +76,7 @@ struct Tile {
         return spread;
     }
 
-    // Trade a strip's pairs among the four threads of a row, so that each can store 16 bytes at once.
+    // Exchange a strip's pairs among the four threads of a row, so that each can store 16 bytes at once.
     __device__ Vector gather(Vector v) const {
         // The rotation keeps both accesses free of bank conflicts.
         auto place = [&](int row, int octet) { return staging + octet * 128 + (row + 2 * octet) % 8 * 16; };
@@ -90,7 +90,7 @@ struct Tile {
     }
 };
 
-// Predicated rather than branched around, so that an epilogue stays one block for the scheduler.
+// A predicated store rather than a branch, so that an epilogue stays one basic block for the instruction scheduler.
 __device__ inline void store(Vector* place, Vector v, bool inside) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
                  :: "l"(place), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]), "r"((int)inside));
@@ -119,10 +119,10 @@ __device__ inline void load_box_for_both(u32 place, const TensorMap& map, int co
                  : "memory");
 }
 
-// A matrix in shared memory with 128-byte swizzled rows: 8 rows take 1024 bytes, and a box of 64 takes 8192.
+// The wgmma descriptor of a shared-memory matrix with 128-byte swizzled rows: 8 rows take 1024 bytes, and 64 take 8192.
 __device__ inline u64 describe(u32 place) { return (place & 0x3ffff) >> 4 | 512ull << 16 | 64ull << 32 | 1ull << 62; }
 
-// The stages, each with a barrier that says it is full and one that says both blocks have read it.
+// The ring of pipeline stages. Each has a barrier that says it is full, and one that says both blocks have read it.
 template <typename Epilogue>
 struct Ring {
     static constexpr int WARP_BYTES = GATHER_BYTES + Epilogue::SCRATCH_BYTES;
@@ -143,7 +143,7 @@ struct Ring {
     }
 };
 
-// This block's tiles. Walking down bands lets clusters that run together share operands in L2.
+// The order of this block's tiles. Walking down bands of rows lets concurrent clusters share operands in L2.
 struct Schedule {
     static constexpr int BAND = 8;
     int down, across, steps, count;
@@ -260,7 +260,7 @@ __device__ inline void run_product(const Operands& o, const Epilogue& epilogue) 
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         consume(o, epilogue, schedule, base, group);
     }
-    // The other block may still signal this one's barriers.
+    // Do not exit while the cluster's other block may still signal this one's barriers.
     sync_cluster();
 }
 

@@ -5,7 +5,7 @@
 
 enum Activation { silu, gelu_tanh, gelu };
 
-// Where a is 0, h would hold no trace of b. A nudge to this size is far below any rounding that it meets.
+// A smaller |a| is replaced by this, since b could not be recovered from h at a = 0. The change is far below rounding.
 constexpr float SMALLEST = 0x1p-64f;
 
 __device__ inline float reciprocal(float x) {
@@ -15,7 +15,7 @@ __device__ inline float reciprocal(float x) {
 
 __device__ inline float sigmoid(float u) { return reciprocal(1 + fast_exp2(-1.4426950408889634f * u)); }
 
-// The activation, which is `a * gate(a)` for a gate between 0 and 1, and its slope divided by it.
+// Returns the activation, `a * gate(a)` for a gate between 0 and 1. `growth` gets its derivative divided by its value.
 template <Activation ACTIVATION>
 __device__ inline float activate(float a, float& growth) {
     a = fabsf(a) < SMALLEST ? SMALLEST : a;
@@ -34,7 +34,7 @@ __device__ inline float activate(float a, float& growth) {
     return a * gate;
 }
 
-// After `x @ [gate | up].T`: writes h or, if KEEP, `[a | h]`.
+// The epilogue of `x @ [gate | up].T`: writes h or, if KEEP, `[a | h]`.
 template <Activation ACTIVATION, bool KEEP>
 struct Up {
     static constexpr int STRIPS = COLS / 64, SCRATCH_BYTES = 0;
@@ -49,7 +49,7 @@ struct Up {
             Vector* row = out + (u64)tile.row(r) * (vectors * (1 + KEEP)) + tile.column(0) / 8;
 #pragma unroll
             for (int strip = 0; strip < STRIPS; strip++) {
-                // Rounded first, as the backward pass will see it.
+                // Round a to bf16 first, since that is the value that the backward pass will see.
                 Vector a = tile.rounded(r, strip), h;
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
@@ -69,10 +69,10 @@ struct Up {
     }
 };
 
-// After `grad @ down`: writes the gradient of `[a | b]`.
+// The epilogue of `grad @ down`: writes the gradient of `[a | b]`.
 //
-// A part is one strip of one of a thread's rows. Its a and h travel through shared memory, AHEAD parts early, because a
-// wait for loads into registers would also wait for those issued later.
+// A part is one strip of one of a thread's rows. Its a and h are prefetched into shared memory, AHEAD parts early.
+// Registers would not do: a wait for one load into registers also waits for those issued later.
 template <Activation ACTIVATION, int AHEAD>
 struct DownBackward {
     static constexpr int STRIPS = COLS / 32, PARTS = 4 * STRIPS, SCRATCH_BYTES = AHEAD * 1024;

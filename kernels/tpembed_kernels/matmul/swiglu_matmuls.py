@@ -18,11 +18,11 @@ def project_up(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation
 
 
 def project_down_backward(grad: torch.Tensor, down: torch.Tensor, kept: torch.Tensor, activation: str) -> torch.Tensor:
-    """The gradient of both pre-activations, side by side, given `grad @ down` as that of h, and `[a | h]`."""
+    """The gradient of the pre-activations `[a | b]`, from the MLP's output gradient and the `kept` `[a | h]`."""
     kept = aligned(kept)
     out = torch.empty_like(kept)
     cols = quickest_cols(grad.shape[0], down.shape[1], grad.device)
-    # A shallow matmul is bound by its epilogue's loads, and can spare a stage of its ring for them.
+    # With a short inner dimension the epilogue's loads are the bottleneck, so give them a pipeline stage's memory.
     loads_ahead = 7 if grad.shape[1] <= 1024 else 2
     matmul = Matmul("matmul/swiglu.cu", f"DownBackward<{activation}, {loads_ahead}>", cols, weight_transposed=True)
     matmul.launch(grad, (down,), struct.pack("PP", kept.data_ptr(), out.data_ptr()))

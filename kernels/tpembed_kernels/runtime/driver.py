@@ -1,4 +1,4 @@
-"""Compiling CUDA C++ with the NVRTC that PyTorch brings, and launching it."""
+"""Compiling CUDA C++ with the NVRTC that ships with PyTorch, and launching it through the CUDA driver API."""
 
 import ctypes
 import functools
@@ -31,7 +31,7 @@ def compile_for_hopper(source: str, nvrtc: ctypes.CDLL) -> bytes:
 
 
 def _cached_binary(source: str) -> bytes:
-    """Kept in Triton's cache folder, beside the other kernels."""
+    """Compile `source` to a cubin, or read it from Triton's cache folder, where it is kept beside the other kernels."""
     version = str(torch.version.cuda)
     cache = get_cache_manager(hashlib.sha256(f"{version} {_OPTIONS} {source}".encode()).hexdigest())
     if path := cache.get_file("tpembed.cubin"):
@@ -67,21 +67,21 @@ class Kernel:
         _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
     def bind_thread(self) -> None:
-        """A new thread, such as autograd's, has no context until PyTorch first launches something from it."""
+        """Give this thread a CUDA context. A new one, such as autograd's, has none until PyTorch launches from it."""
         current = c_void_p()
         _call("cuCtxGetCurrent", byref(current))
         if not current:
             _call("cuCtxSetCurrent", self._context)
 
     def launch(self, blocks: int, arguments: Sequence[bytes]) -> None:
-        """On the current stream, given the bytes of each parameter."""
+        """Launch on the current stream. `arguments` has the bytes of each kernel parameter."""
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device_index))
         sizes = (blocks, 1, 1, self._threads, 1, 1, self._shared_bytes)
         _call("cuLaunchKernel", self._function, *sizes, stream, (c_char_p * len(arguments))(*arguments), None)
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int) -> bytes:
-    """Describes a contiguous bf16 matrix to the copy engine, in swizzled boxes of 64 columns. Beyond it are zeros."""
+    """The TMA descriptor of a contiguous bf16 matrix, in swizzled boxes of 64 columns. Reads beyond it give zeros."""
     return _tensor_map(matrix.data_ptr(), *matrix.shape, box_rows)
 
 

@@ -17,7 +17,7 @@ def tile_indices(width: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr)
 
 @triton.jit
 def largest_magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """Of fp32 values. Magnitudes order as their bits do, and NaN comes last, so it is not lost."""
+    """The bits of the largest magnitude among fp32 values. Comparing bits keeps a NaN, which sorts above infinity."""
     return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 
 
@@ -43,6 +43,6 @@ def math_dtype(dtype: torch.dtype) -> tl.dtype:
 
 
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
-    """`x` as rows of its last dimension. Kernels take any row stride, but adjacent columns."""
+    """Flatten `x` to a matrix with a column stride of 1, which kernels need. They take any row stride."""
     matrix = x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
     return matrix if matrix.stride(-1) == 1 else matrix.contiguous()

@@ -1,4 +1,4 @@
-"""A number that stands for a tensor's bits, so that ranks can compare tensors without sending them."""
+"""A checksum of a tensor's bits, so that ranks can compare tensors without sending them."""
 
 import torch
 
@@ -6,13 +6,13 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """An int64 scalar on the tensor's device. It depends on every bit and on its place, but not on the strides."""
+    """An int64 checksum on the tensor's device. It depends on every bit and its position, but not on the strides."""
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     if tensor.numel() == 0:
         return total
-    # A tensor of one element counts as contiguous whatever its stride, which `view` would refuse.
+    # `as_strided`, since a one-element tensor counts as contiguous with any stride, which `view` would refuse.
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-    # In narrow words, since changes to the high bits of wide ones would overflow and cancel.
+    # Sum words of at most 16 bits, since changes to the high bits of wider ones would overflow and cancel.
     words = flat.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
     for first in range(0, len(words), _BLOCK_ELEMENTS):
         block = words[first : first + _BLOCK_ELEMENTS].long()

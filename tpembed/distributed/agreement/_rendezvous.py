@@ -10,7 +10,7 @@ from tpembed.distributed.agreement._protocol import MissingRanksError
 
 
 class Rendezvous:
-    """The constructor returns once all ranks have come. They then share a `token` that no earlier rendezvous had."""
+    """A barrier: the constructor returns once all ranks have arrived. They then share a new, unique `token`."""
 
     def __init__(self, operation: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._operation, self._rank, self._size, self._timeout = operation, rank, size, timeout
@@ -27,7 +27,7 @@ class Rendezvous:
         return self.store.get(key).decode() if self.store.check([key]) else ""
 
     def poll(self, awaited: Callable[[], list[int]]) -> Iterator[None]:
-        """Yields again and again, and raises once no rank has shown a sign of life for the whole timeout."""
+        """Yield for each polling attempt, and raise once a whole timeout passes with no heartbeat from any rank."""
         signs, since, pause = None, time.monotonic(), 0.0005
         while True:
             yield
@@ -42,13 +42,13 @@ class Rendezvous:
             pause = min(pause * 1.3, 0.1)
 
     def heartbeat(self) -> None:
-        """Restart the others' timeouts, which are for ranks that are gone and not for slow disks."""
+        """Restart the other ranks' timeouts, which should catch dead ranks and not slow disks."""
         if time.monotonic() - self._last_sign > min(self._timeout / 4, 5):
             self.store.add("heartbeat", 1)
             self._last_sign = time.monotonic()
 
     def _greet(self) -> None:
-        """An answer counts only if it repeats this rank's new greeting."""
+        """Send rank 0 a random greeting, and take its token from the answer that echoes it, ignoring stale answers."""
         greeting = self.token
         self.store.set(f"hello/{self._rank}", greeting)
         for _ in self.poll(lambda: [0]):
@@ -59,7 +59,7 @@ class Rendezvous:
                 return
 
     def _welcome(self, absent: dict[int, str]) -> None:
-        """`absent` has the greeting last answered for each rank, which may be a stale one."""
+        """On rank 0, answer greetings until all ranks confirm. `absent` has each one's last greeting, maybe stale."""
         for _ in self.poll(lambda: list(absent)):
             for rank in list(absent):
                 if self.peek(f"met/{rank}") == self.token:

@@ -51,7 +51,7 @@ class Accelerator(PeerAware):
             scaling = {} if self.scaler_handler is None else self.scaler_handler.to_kwargs()
             self.native_amp, self.scaler = True, GradScaler(self.mesh.device_type, **scaling)
 
-    # The stock class reads these two from state that keeps the values of the process's first accelerator.
+    # Overridden because Accelerate reads these two from global state, which the process's first accelerator set.
     @property
     def parallelism_config(self) -> accelerate.ParallelismConfig:
         return self._config
@@ -62,7 +62,7 @@ class Accelerator(PeerAware):
 
     @property
     def multi_device(self) -> bool:
-        """CPU ranks count too, so that a `ParallelismConfig` is accepted for them."""
+        """True for several CPU ranks too, so that Accelerate accepts a `ParallelismConfig` for them."""
         return self.use_distributed
 
     def verify_device_map(self, model: nn.Module) -> bool:
@@ -89,11 +89,11 @@ class Accelerator(PeerAware):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """A model that is to be trained must be sharded already, and goes through `tpembed.data_parallel`."""
+        """Prepare a model. One that is to be trained must be sharded already, and gets `tpembed.data_parallel`."""
         if not evaluation_mode:
             self._replication.apply(unwrapped(model))
         ParallelState.for_trainer(unwrapped(model), self._layout, compare_weights=mesh_of(model) is not None)
-        # Evaluation mode leaves out only DistributedDataParallel, and checks meant for transformers' own sharding.
+        # Always evaluation mode: it skips only DistributedDataParallel and checks meant for transformers' own sharding.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
@@ -127,7 +127,7 @@ class Accelerator(PeerAware):
         return model.state_dict() if self._saving_state else super().get_state_dict(model)
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any) -> Any:
-        """Models and optimizers go into tpembed checkpoints, which load at any layout. Call it on every rank."""
+        """Save models and optimizers as tpembed checkpoints, which load at any layout. Call it on every rank."""
 
         def save_shards(models: list[nn.Module], weights: list[Any], folder: str) -> None:
             weights.clear()

@@ -12,10 +12,10 @@ from tpembed.distributed._layout import Layout
 
 
 class SharedBatches(DataLoaderShard):
-    """A prepared loader that gives all TP peers the first one's batches."""
+    """A prepared data loader that broadcasts the first TP rank's batches to its peers."""
 
     def __init__(self, loader: Any, layout: Layout) -> None:
-        # One state for both, since the accelerator saves and restores the loader that it made.
+        # Share the wrapped loader's attributes, since the accelerator saves and restores the loader that it made.
         self.__dict__ = vars(loader)
         self._layout = layout
 
@@ -24,23 +24,23 @@ class SharedBatches(DataLoaderShard):
 
     def begin(self) -> None:
         super().begin()
-        # Accelerate counts on dispatching a stream's batches, and otherwise misses the samples that pad the last.
+        # Without `dispatch_batches`, Accelerate does not count the padding in an iterable dataset's last batch.
         if isinstance(shard := self.dataset, IterableDatasetShard):
             self.remainder = 0 if shard.drop_last else -1
-            # Each worker pads a batch of its own.
+            # With several workers the count is unknown, since each pads a batch of its own.
             if not shard.drop_last and isinstance(shard.dataset, Sized) and self.num_workers <= 1:
                 total = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
                 self.remainder = len(shard.dataset) % total
 
 
 def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:
-    """Equal indices would not be enough: a dataset or collator may draw random numbers, and workers' seeds differ."""
+    """Broadcast the first TP rank's batches, since a dataset or collator may be random and workers' seeds differ."""
     for batch in batches:
         if layout.size > 1:
-            # A pickled GPU tensor would arrive on the sender's GPU.
+            # Send from the CPU, since a pickled GPU tensor would arrive on the sender's GPU.
             parcel = [send_to_device(batch, "cpu") if layout.rank == 0 else None]
             dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=layout.device(None))
             batch = parcel[0] if layout.rank > 0 else batch
-            # On the sender too, since a tokenizer's `BatchEncoding` moves in place.
+            # The sender moves its batch too, since a tokenizer's `BatchEncoding` went to the CPU in place.
             batch = batch if device is None else send_to_device(batch, device)
         yield batch

@@ -1,4 +1,4 @@
-"""Accelerate's `ParallelismConfig` and tpembed's mesh, each made from the other."""
+"""Converting between Accelerate's `ParallelismConfig` and tpembed's mesh."""
 
 import os
 from typing import Any
@@ -30,7 +30,7 @@ def mesh_from_config(parallelism_config: ParallelismConfig | None = None, **opti
 
 
 def choose_mesh(mesh: DeviceMesh | None, config: ParallelismConfig | None, options: dict[str, Any]) -> DeviceMesh:
-    """The mesh for an accelerator with these `options`, checked against all else that describes the job."""
+    """Return `mesh`, or build one, and check it against the config, the world size and Accelerate's state."""
     if mesh is None:
         handlers = options.get("kwargs_handlers") or ()
         timeout = next((each.timeout for each in handlers if isinstance(each, InitProcessGroupKwargs)), None)
@@ -65,7 +65,7 @@ def config_of(mesh: DeviceMesh) -> ParallelismConfig:
 
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
     """The mesh that the model's tpembed layers are sharded on, if they are."""
-    # Not a parameter's mesh, for which PyTorch's caches can substitute an equal slice of another one.
+    # Ask the layers, since PyTorch's caches can replace a parameter's mesh with an equal slice of another root mesh.
     layouts = [vars(module).get("_layout") for module in model.modules()]
     return next((root_mesh(each.mesh) for each in layouts if isinstance(each, Layout) and each.mesh is not None), None)
 
@@ -84,7 +84,7 @@ def check_sharded_on(model: nn.Module, mesh: DeviceMesh) -> None:
 def _requested_shape(config: ParallelismConfig | None) -> tuple[Any, ...] | None:
     if config is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         config = ParallelismConfig()
-    # To Accelerate, a config of ones leaves the layout open.
+    # To Accelerate, a config whose sizes are all 1 leaves the layout unspecified.
     if config is None or config.total_size == 1:
         return None
     for name in ("cp_size", "sp_size"):

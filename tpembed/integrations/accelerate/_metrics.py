@@ -29,7 +29,7 @@ def samples_to_keep(state: GradientState) -> int | None:
 
 
 def gather_over_replicas(data: Any, mesh: DeviceMesh, as_objects: bool, keep: int | None) -> Any:
-    """The replicas' tensors joined along their first dimension, or their lists joined, cut to `keep` items."""
+    """All-gather over the replicas, concatenating tensors on their first dimension or lists, and keep `keep` items."""
     groups = Ranks.replicas(mesh).groups
     leaves: list[Any] = []
     recursively_apply(leaves.append, data, test_type=_is_leaf)
@@ -50,5 +50,5 @@ def gather_over_replicas(data: Any, mesh: DeviceMesh, as_objects: bool, keep: in
 
 
 def _is_leaf(value: Any) -> bool:
-    """`recursively_apply` asks only about what is not a container."""
+    """Accept everything: `recursively_apply` calls this only for values that are not containers."""
     return True

@@ -1,4 +1,4 @@
-"""Optimizers whose groups were built with no thought of sharding."""
+"""Stepping optimizers whose parameter groups mix sharded and plain parameters."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,14 +8,14 @@ from torch.optim import Optimizer
 
 
 class StepByMesh:
-    """Fused and foreach steps refuse a group that mixes meshes, so groups are split, but only during a step.
+    """Splits an optimizer's groups by mesh during each step, since fused and foreach steps refuse a mix of meshes.
 
-    Schedulers and checkpoints then see the user's own groups, whatever the layout.
+    Between steps, schedulers and checkpoints see the user's own groups, whatever the layout.
     """
 
     @classmethod
     def install(cls, optimizer: Optimizer) -> None:
-        # A second pair of hooks would put back the first pair's split groups.
+        # Install only once: a second pair of hooks would restore the first pair's split groups.
         if "_tpembed_step_by_mesh" not in vars(optimizer):
             vars(optimizer)["_tpembed_step_by_mesh"] = cls(optimizer)
 
@@ -26,7 +26,7 @@ class StepByMesh:
         optimizer.register_step_post_hook(self._join)
 
     def _split(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        # A step that raised has left them split.
+        # If the last step raised, the groups are still split.
         self._join(optimizer, args, kwargs)
         self._groups, self._parts = optimizer.param_groups, []
         for group in self._groups:
@@ -39,7 +39,7 @@ class StepByMesh:
     def _join(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if self._groups is None:
             return
-        # Some optimizers count their steps in the group.
+        # Copy the options back, since some optimizers count their steps in the group.
         for group, part in self._parts:
             group.update(part, params=group["params"])
         optimizer.param_groups, self._groups = self._groups, None

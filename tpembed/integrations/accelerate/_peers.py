@@ -39,11 +39,11 @@ class PeerAware(accelerate.Accelerator):
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
     ) -> Any:
-        """Replicas get different batches, and TP peers the same."""
+        """Prepare a loader that gives replicas different batches, and TP peers the same ones."""
         if isinstance(data_loader, SharedBatches):
             return data_loader
         _settings.check_loader_options(self.dataloader_config, self._replicas)
-        # Left open, it means yes for an iterable dataset.
+        # Left as `None`, `dispatch_batches` would be on for an iterable dataset.
         self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
         return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
 
@@ -52,7 +52,7 @@ class PeerAware(accelerate.Accelerator):
         return SharedBatches(rest, self._layout) if isinstance(dataloader, SharedBatches) else rest
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Each sample once: without the copies that TP peers hold, or those that pad the last batch."""
+        """Gather each sample once, leaving out the TP peers' copies and the samples that pad the last batch."""
         return gather_over_replicas(input_data, self.mesh, use_gather_object, samples_to_keep(self.gradient_state))
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
@@ -63,7 +63,7 @@ class PeerAware(accelerate.Accelerator):
         return super().split_between_processes(inputs, apply_padding)
 
     def wait_for_everyone(self) -> None:
-        # The stock barrier takes the local rank for the GPU's number, which fails for ranks that share one.
+        # Accelerate's barrier uses the local rank as the GPU's index, which fails for ranks that share a GPU.
         dist.barrier(device_ids=[torch.cuda.current_device()] if self.mesh.device_type == "cuda" else None)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:

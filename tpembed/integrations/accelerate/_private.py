@@ -20,7 +20,7 @@ def prepared_loaders(accelerator: Any) -> list[Any]:
 
 @contextmanager
 def optimizers_withheld(accelerator: Any) -> Iterator[list[Any]]:
-    """Take the prepared optimizers away for a while. No hook can keep `save_state` and `load_state` off them."""
+    """Hide the prepared optimizers from Accelerate's `save_state` and `load_state`, which have no hook to skip them."""
     optimizers, accelerator._optimizers = accelerator._optimizers, []
     try:
         yield optimizers
@@ -29,7 +29,7 @@ def optimizers_withheld(accelerator: Any) -> Iterator[list[Any]]:
 
 
 def mark_prepared(optimizer: Any) -> None:
-    """Accelerate then registers the optimizer again if need be, and does not wrap it again."""
+    """Mark the optimizer so that a later `prepare` registers it again if need be, but does not wrap it twice."""
     optimizer._is_accelerate_prepared = True
 
 

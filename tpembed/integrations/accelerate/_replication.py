@@ -18,7 +18,7 @@ _replaced = WeakTensorKeyDictionary()
 
 
 class Replication:
-    """Makes models data-parallel, and gives optimizers the parameters that this puts in the place of their own."""
+    """Applies `data_parallel` to models, and points optimizers at the new parameters that it creates."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
@@ -33,11 +33,11 @@ class Replication:
             for name, parameter in data_parallel(model, self._mesh).named_parameters():
                 if parameter is not before[name]:
                     self._replacements[before[name]] = parameter
-                    # No other hook sees an optimizer that was never prepared. It goes with the last old parameter.
+                    # Only a global hook sees an unprepared optimizer. It is removed when the old parameters are freed.
                     _replaced[before[name]] = ProcessHook.hold(register_optimizer_step_pre_hook, _refuse_replaced)
 
     def current(self, parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """A list from before `apply` has parameters that never get a gradient. These are their replacements."""
+        """Map parameters from before `apply`, which no longer get gradients, to their replacements."""
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
         return [self._replacements.get(old, old) for old in parameters]
 

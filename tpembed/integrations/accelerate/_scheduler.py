@@ -6,7 +6,7 @@ from accelerate.scheduler import AcceleratedScheduler
 
 
 class ReplicaScheduler(AcceleratedScheduler):
-    """Accelerate advances a schedule once for each process, as each reads a batch. Here only each replica does."""
+    """Advances the schedule once for each replica. Accelerate counts every process, but TP peers share one batch."""
 
     def __init__(self, stock: AcceleratedScheduler, replicas: int) -> None:
         super().__init__(stock.scheduler, stock.optimizers, stock.step_with_optimizer, split_batches=True)

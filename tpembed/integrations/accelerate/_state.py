@@ -19,7 +19,7 @@ def save(folder: str, models: list[nn.Module], optimizers: list[Any], step: int)
 
 
 def load(folder: str, models: list[nn.Module], optimizers: list[Any]) -> int:
-    """Returns the accelerator's count of micro-batches."""
+    """Load the models and optimizers, and return the accelerator's count of micro-batches."""
     extras = [checkpoint.load(*each) for each in _checkpoints(folder, models, optimizers)]
     if not extras:
         raise ValueError("load_state has no model to restore; call prepare first")
@@ -27,7 +27,10 @@ def load(folder: str, models: list[nn.Module], optimizers: list[Any]) -> int:
 
 
 def keep_random_state(device: torch.device) -> Callable[[], None]:
-    """What restores the present state. `load` gives a rank its replica's, where the stock loaders go by its number."""
+    """Return a function that restores the current random state.
+
+    `load` gives a rank its replica's state, which the stock loaders would overwrite with one chosen by rank number.
+    """
     gpu = device if device.type == "cuda" else None
     return partial(set_random_state, random_state(gpu), gpu)
 
@@ -35,7 +38,7 @@ def keep_random_state(device: torch.device) -> Callable[[], None]:
 def _checkpoints(
     folder: str, models: list[nn.Module], optimizers: list[Any]
 ) -> list[tuple[Path, nn.Module, Optimizer | None]]:
-    """One for each optimizer, with the models that it trains, and one for each other model."""
+    """List the checkpoints: one for each optimizer, with the models that it trains, and one for each other model."""
     pairs: list[tuple[nn.Module, Optimizer | None]] = []
     untrained = list(models)
     for prepared in optimizers:

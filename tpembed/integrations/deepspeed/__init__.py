@@ -83,7 +83,7 @@ def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
     _checks.check_mesh(mesh)
     _accelerate.check_accelerator(accelerator)
     given = copy.deepcopy(accelerator.deepspeed_plugin.deepspeed_config)
-    # Before Accelerate acts on any of it.
+    # Check the config before Accelerate acts on any of it.
     _checks.check_config(given)
 
     def initialize_for_accelerate(*, config_params: dict[str, Any], **arguments: Any) -> tuple[Any, Any, Any, Any]:
@@ -99,7 +99,7 @@ def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
 
 
 def _as_groups(items: list[Any]) -> list[dict[str, Any]]:
-    """Copies, with lists of parameters. Like an optimizer, this takes parameters or groups of them."""
+    """Turn parameters or parameter groups, as an optimizer takes them, into new groups with lists of parameters."""
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]
     return [
         {**group, "params": [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])}
@@ -108,7 +108,7 @@ def _as_groups(items: list[Any]) -> list[dict[str, Any]]:
 
 
 def _hand_over_shards(model: nn.Module, groups: list[dict[str, Any]]) -> dict[torch.Tensor, int]:
-    """Put plain parameters in the model and the groups, and return the size of the shard that each holds."""
+    """Replace DTensors with plain parameters in the model and the groups, and return each one's shard size."""
     replacements = _shards.make_plain(model)
     for group in groups:
         group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]

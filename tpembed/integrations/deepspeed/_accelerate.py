@@ -1,4 +1,4 @@
-"""What Accelerate's DeepSpeed plugin gets wrong when not every process is a replica."""
+"""Corrections to Accelerate's DeepSpeed plugin, which assumes that every process is a data-parallel replica."""
 
 import math
 from typing import Any
@@ -37,7 +37,7 @@ def check_accelerator(accelerator: Any) -> None:
 
 
 def make_peer_aware(accelerator: Any, mesh: DeviceMesh) -> None:
-    """The user has built the accelerator, so it gets its further base class in place, as FSDP's modules do."""
+    """Add `PeerAware` as a base class of the user's existing accelerator, in place, as FSDP does for modules."""
     if not isinstance(accelerator, PeerAware):
         kind = type(accelerator)
         accelerator.__class__ = type(kind.__name__, (PeerAware, kind), {})
@@ -47,7 +47,7 @@ def make_peer_aware(accelerator: Any, mesh: DeviceMesh) -> None:
 def count_replicas_in_config(
     config: dict[str, Any], given: dict[str, Any], objects: tuple[Any, ...], mesh: DeviceMesh
 ) -> None:
-    """Correct the values that were `"auto"` as `given`, which Accelerate has filled in from the number of processes."""
+    """Recompute for replicas the settings that were `"auto"` in `given`, which Accelerate based on all processes."""
     if given.get("train_batch_size") == "auto":
         config["train_batch_size"] //= mesh["tp"].size()
     if given.get("scheduler", {}).get("params", {}).get("total_num_steps") == "auto":
@@ -56,5 +56,5 @@ def count_replicas_in_config(
 
 
 def count_replicas_in_schedule(prepared: Any, mesh: DeviceMesh) -> Any:
-    """The plugin goes around `prepare_scheduler`. A scheduler that the engine steps has another class."""
+    """Wrap a scheduler in `ReplicaScheduler`, unless the engine steps it. The plugin bypasses `prepare_scheduler`."""
     return ReplicaScheduler(prepared, data_rank(mesh)[1]) if type(prepared) is AcceleratedScheduler else prepared

@@ -16,7 +16,7 @@ from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 from tpembed.integrations.deepspeed._partitions import Partitions, Span
 
-# Of a parameter that is itself a scalar, their shape would not tell.
+# State that is never per-element. It is listed by name, since for a scalar parameter the shape would not tell.
 _SCALARS = ("step", "mu_product")
 
 

@@ -1,4 +1,4 @@
-"""The settings, models and optimizers that DeepSpeed would train wrongly under tensor parallelism."""
+"""Refusing the settings, models and optimizers that DeepSpeed would train wrongly under tensor parallelism."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.nn import KeyedEmbedding
 
-# What leaves the shards, ZeRO's partitions and the ranks' batches as they are. Any other setting must be switched off,
-# so that one which a later DeepSpeed adds is refused too.
+# The allowed settings, by section: they leave the shards, ZeRO's partitions and the ranks' batches as they are.
+# Any other must be switched off, so that one which a later DeepSpeed adds is refused too.
 _SETTINGS = {
     "": """train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping optimizer
         scheduler zero_optimization fp16 bf16 data_types communication_data_type prescale_gradients
@@ -30,7 +30,7 @@ _SETTINGS = {
     "bf16": "enabled check_grad_overflow",
     "data_types": "grad_accum_dtype",
 }
-# ZeRO hands the optimizer flat slices of many shards, so it must treat each element alone.
+# The allowed optimizers. ZeRO hands them flat slices of many shards, so they must update each element independently.
 _ELEMENTWISE = (
     *("Adam", "AdamW", "Adamax", "Adadelta", "NAdam", "RAdam", "RMSprop", "SGD"),
     *("FusedAdam", "DeepSpeedCPUAdam", "Lion", "FusedLion", "DeepSpeedCPULion"),

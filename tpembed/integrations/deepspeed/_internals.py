@@ -1,4 +1,4 @@
-"""All that tpembed relies on of DeepSpeed and Accelerate beyond their documented interfaces."""
+"""Everything that tpembed uses of DeepSpeed and Accelerate beyond their documented interfaces."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _DYNAMIC_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 
 
 def model_parallel_unit(mesh: DeviceMesh) -> SimpleNamespace:
-    """DeepSpeed's `mpu`. Without one, it takes all ranks for replicas, and broadcasts rank 0's shards to them."""
+    """Build DeepSpeed's `mpu`. Without one, it treats all ranks as replicas, and broadcasts rank 0's shards to them."""
     tp, data = mesh.get_group("tp"), mesh.get_group(max(DATA_DIMS, key=lambda dim: mesh[dim].size()))
     methods: dict[str, Any] = {}
     for kind, group in (("data", data), ("model", tp), ("tensor_model", tp)):
@@ -49,7 +49,7 @@ def validate(config: dict[str, Any], mesh: DeviceMesh) -> None:
             f"the mesh is on {mesh.device_type}, but DeepSpeed is on {device_type}; "
             f"set DS_ACCELERATOR={mesh.device_type}"
         )
-    # On a CPU, it would compile a shared-memory all-reduce for a minute, which only its inference uses.
+    # Hide the ops, or on a CPU DeepSpeed spends a minute compiling a shared-memory all-reduce that only inference uses.
     with _replaced(deepspeed.ops, "__compatible_ops__", {}):
         deepspeed.init_distributed(dist_init_required=False)
     try:
@@ -59,14 +59,14 @@ def validate(config: dict[str, Any], mesh: DeviceMesh) -> None:
 
 
 def start_engine(mesh: DeviceMesh, **arguments: Any) -> tuple[Any, Any, Any, Any]:
-    # It needs LOCAL_RANK, and would take it for the GPU's index if there were no `device_rank`.
+    # DeepSpeed needs LOCAL_RANK, and would use it as the GPU's index if there were no `device_rank`.
     index = mesh_device(mesh).index or 0
     os.environ.setdefault("LOCAL_RANK", str(index))
     return _stock_initialize(args=SimpleNamespace(device_rank=index), mpu=model_parallel_unit(mesh), **arguments)
 
 
 def find_partitions(engine: Any, model: nn.Module, mesh: DeviceMesh, sizes: dict[torch.Tensor, int]) -> ZeroEngine:
-    """`sizes` has the number of elements, without padding, of each shard."""
+    """Find where each shard lies in ZeRO's flat tensors. `sizes` has each shard's elements, without padding."""
     zero, spans = engine.optimizer, {}
     for group, (parameters, flat) in enumerate(zip(zero.bit16_groups, zero.bit16_groups_flat, strict=True)):
         for parameter in parameters:
@@ -113,8 +113,8 @@ class _EngineState:
 
 @contextmanager
 def accelerate_redirected(accelerator: Any, mesh: DeviceMesh, initialize: Callable[..., Any]) -> Iterator[None]:
-    """`Accelerator.prepare` has no way to pass an `mpu`, so its one call to `deepspeed.initialize` comes to us."""
-    # By this mesh, Accelerate gives TP peers the same batches, also from loaders that are prepared later.
+    """Redirect `Accelerator.prepare`'s call of `deepspeed.initialize` to ours, since it cannot pass an `mpu`."""
+    # Accelerate reads this mesh to give TP peers the same batches, also in loaders that are prepared later.
     accelerator.state.ds_device_mesh = mesh
     with _replaced(deepspeed, "initialize", initialize), _replaced(accelerator, "verify_device_map", has_device_map):
         yield

@@ -1,4 +1,4 @@
-"""A model that DeepSpeed's ZeRO trains.
+"""How DeepSpeed's ZeRO partitions a model's weights and optimizer state over the replicas.
 
 Each optimizer group is one flat tensor of the rank's shards, cut into a partition for each replica. The optimizer has
 fp32 weights and state for its own partition only. Checkpoints store them by parameter, as for any other model.
@@ -23,7 +23,7 @@ class EngineState(Protocol):
     def describe(self) -> dict[str, Any]: ...
 
     def plan(self, saved: dict[str, Any] | None) -> Callable[[], None]:
-        """Check `saved`, and return what restores it."""
+        """Check `saved`, and return a function that restores it."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Partitions:
         return self.optimizer.param_groups[group]["params"][0]
 
     def own_part(self, span: Span, partition: torch.Tensor) -> tuple[int, torch.Tensor]:
-        """The part of `partition` that belongs to the shard, and where in the flattened shard it starts."""
+        """Return where this replica's part of a shard starts in the flattened shard, and that part of `partition`."""
         offset = span.start - self.replicas.rank() * len(partition)
         return max(-offset, 0), partition.detach()[max(offset, 0) : max(offset + span.size, 0)]
 
@@ -63,12 +63,12 @@ class Partitions:
             part.copy_(flattened[first : first + len(part)])
 
     def gather(self, span: Span, partition: torch.Tensor) -> torch.Tensor | None:
-        """The flattened shard, on the replica that holds its start. Call it on every replica."""
+        """Return the flattened shard on the replica that holds its start, else `None`. Call it on every replica."""
         first, part = self.own_part(span, partition)
         owner = span.start // len(partition)
         if span.start + span.size <= (owner + 1) * len(partition):
             return part if owner == self.replicas.rank() else None
-        # Only a few shards cross the end of a partition, so nearly all are saved from where they lie.
+        # The shard crosses the end of a partition. Few do, so this all-reduce is rare.
         joined = part.new_zeros(span.size, device=mesh_device(self.mesh))
         joined[first : first + len(part)] = part
         dist.all_reduce(joined, group=self.replicas)

@@ -1,4 +1,4 @@
-"""The engine's own ways to save, which know nothing of the shards. They are replaced on the instance."""
+"""Replacing an engine instance's save and load methods, which know nothing of TP shards."""
 
 import os
 from pathlib import Path
@@ -45,7 +45,7 @@ def _load_checkpoint(
             lambda _: latest.read_text(encoding="utf-8").strip() if latest.exists() else None,
         )
     if tag is None:
-        # How DeepSpeed says that a run is new.
+        # DeepSpeed's return value when there is no checkpoint yet.
         return None, None
     path = Path(load_dir, str(tag))
     return str(path), checkpoint.load(path, engine, None if load_module_only else engine.optimizer)

@@ -43,7 +43,7 @@ class Trainer(PrivateOverrides):
         return self.accelerator.mesh["tp"].size()
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        # Before the optimizer, which may create its state at once.
+        # Apply data parallelism before building the optimizer, which may create its state at once.
         self.accelerator._replication.apply(unwrapped(self.model))
         if self.model_wrapped is not self.model:
             # An earlier call has compiled the model, so the stock trainer will not prepare it again.
@@ -55,7 +55,7 @@ class Trainer(PrivateOverrides):
         return self.optimizer
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
-        """This rank's share."""
+        """Count this rank's share of the operations, since TP peers split the work on one batch."""
         return super().floating_point_ops(inputs) / self.get_tp_size()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -94,7 +94,7 @@ class Trainer(PrivateOverrides):
 
 
 def _merged(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One group for each run of groups that have the same options."""
+    """Merge consecutive parameter groups that have the same options."""
     merged: list[dict[str, Any]] = []
     for group in groups:
         if merged and {**merged[-1], "params": None} == {**group, "params": None}:

@@ -20,7 +20,7 @@ _CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should
 
 
 def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
-    """From the model's `add_adapter` or `load_adapter`. PEFT's `peft_config` can outlast a merge."""
+    """Whether `add_adapter` or `load_adapter` gave the model an adapter. `peft_config` can outlast a merge."""
     return model._hf_peft_config_loaded
 
 
@@ -35,10 +35,10 @@ class PrivateOverrides(transformers.Trainer):
             self.label_smoother = functools.partial(self.label_smoother, shift_labels=True)
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        """Sharding has placed the model, and `prepare` places one that is not sharded."""
+        """Do nothing: a sharded model is on its device already, and `prepare` moves one that is not sharded."""
 
     def _has_mixed_mesh_grads(self, model: Any) -> bool:
-        # The stock clipping for such gradients knows only one-dimensional meshes. The accelerator's knows all.
+        # The stock clipping for such gradients handles only 1-D meshes. False selects the accelerator's, for any mesh.
         return False
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
@@ -65,7 +65,10 @@ class PrivateOverrides(transformers.Trainer):
             self.__agree_on_control()
 
     def __agree_on_control(self) -> bool:
-        """What a callback asks for on one rank, say by its clock, all do: each takes collectives, or ends them."""
+        """Make all ranks do what a callback asked for on any rank, say by its clock, and return whether any asked.
+
+        Ranks that disagreed would hang, since each action either runs collectives or ends them.
+        """
         wishes = torch.tensor([int(getattr(self.control, name)) for name in _CONTROLS], device=self.accelerator.device)
         dist.all_reduce(wishes)
         for name, ranks in zip(_CONTROLS, counts := wishes.tolist(), strict=True):

@@ -35,7 +35,7 @@ def swiglu(
         activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
         out_dtype: The result's dtype, by default that of `x`. An fp8 result saturates, and is not differentiable.
         scale: For fp8, a one-element fp32 tensor that multiplies the result before the cast.
-        amax: For fp8, a one-element fp32 tensor that is raised, in place, to the largest magnitude before scaling.
+        amax: For fp8, a one-element fp32 running maximum, updated in place with the largest magnitude before scaling.
     """
     _check_input(x, activation)
     out_dtype = out_dtype or x.dtype
@@ -157,7 +157,7 @@ def _input_gradient(grad: torch.Tensor, x: torch.Tensor, activation: str) -> tor
 
 
 def input_gradient(grad: torch.Tensor, x: torch.Tensor, activation: str, output_over_grad: bool) -> torch.Tensor:
-    """With `output_over_grad`, the same pass writes the forward result over `grad`, which must be contiguous."""
+    """The gradient of `x`. With `output_over_grad`, also overwrite the contiguous `grad` with the forward result."""
     if _dispatch.uses_kernels(x):
         from tpembed_kernels.activation.swiglu import swiglu_backward
 

@@ -17,7 +17,7 @@ def can_accumulate(weight: torch.Tensor) -> bool:
 
 
 class AccumulatingEmbedding(torch.autograd.Function):
-    """Takes the parameter itself: `to_local` would turn the absent gradient back into a table of zeros."""
+    """A lookup that adds into `weight.grad`. It takes the DTensor: `to_local` would turn a `None` gradient to zeros."""
 
     @staticmethod
     def forward(
@@ -42,7 +42,7 @@ class AccumulatingEmbedding(torch.autograd.Function):
 
 
 def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:
-    """Whether autograd would add a returned gradient to `weight.grad`, and show it to no one."""
+    """Whether autograd would only add a returned gradient to `weight.grad`, with no hook or caller to see it."""
     if not weight.requires_grad or weight.grad is None or weight.grad.is_sparse:
         return False
     if not local(weight.grad).is_contiguous():
@@ -52,5 +52,5 @@ def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
     except RuntimeError:
-        # How PyTorch says that this is `autograd.grad`, which returns the gradient and leaves `.grad` alone.
+        # PyTorch raises this under `autograd.grad`, which returns the gradient and leaves `.grad` alone.
         return False

@@ -43,14 +43,14 @@ def sharded_embedding(ids: torch.Tensor, weight: torch.Tensor, start_index: int 
 
 
 def embedding(ids: torch.Tensor, shard: torch.Tensor, lookup: Lookup) -> torch.Tensor:
-    """The lookup, summed over the ranks."""
+    """Look up `ids` in this rank's shard, and sum the rows over the TP ranks, with autograd."""
     check_lookup(ids, shard, lookup.layout)
     return _Embedding.apply(ids, shard, lookup) if needs_grad(shard) else look_up(ids, shard, lookup)
 
 
 def look_up(ids: torch.Tensor, shard: torch.Tensor, lookup: Lookup) -> torch.Tensor:
     start, layout, vocab_size, _, scale, dedupe = lookup
-    # A compiled graph cannot size a collective by the data, and the plain exchange gives the same bits.
+    # No dedupe when compiling: a graph cannot size a collective by the data, and the plain path gives the same bits.
     if not dedupe or layout.size == 1 or torch.compiler.is_compiling():
         return reduce(gather(ids, shard, start, vocab_size, scale), layout)
     distinct, places = ids.unique(return_inverse=True)

@@ -4,7 +4,7 @@
 at most half full, which is searched onwards from a key's home slot. The kernels use the same hash, so an index can
 move between devices. It is never saved: `row_keys` is enough to rebuild it.
 
-`slots` carries a note of the keys that it was built for, so that every search, compiled or not, notices other keys or
+`slots._built_for` records the keys' tensor and its version, so every search, compiled or not, notices other keys or
 a write in place, such as `torch.distributed.checkpoint.load` makes.
 """
 
@@ -23,7 +23,7 @@ def empty_slots(capacity: int, device: torch.device) -> Tensor:
 
 
 def home_slots(keys: Tensor, slot_count: int) -> Tensor:
-    """Every bit of a key reaches every bit of its slot, so keys that share either half still spread evenly."""
+    """Hash keys to their first slots. All bits are mixed, so keys that share either half still spread evenly."""
 
     def fold(bits: Tensor) -> Tensor:
         return bits ^ ((bits >> 32) & 0xFFFFFFFF)
@@ -55,7 +55,7 @@ def _probe(keys: Tensor, row_keys: Tensor, slots: Tensor, padding_key: int) -> T
     found = slots.new_full(keys.shape, -1)
     searching = ((keys >= 0) & (keys != padding_key)).nonzero().squeeze(1)
     slot = home_slots(keys[searching], len(slots))
-    # A round takes one step for all the keys that are left.
+    # Each iteration probes one more slot for all the keys that are still searching.
     while len(searching):
         row = slots[slot]
         taken = row != FREE
@@ -67,7 +67,7 @@ def _probe(keys: Tensor, row_keys: Tensor, slots: Tensor, padding_key: int) -> T
 
 
 def refresh(row_keys: Tensor, slots: Tensor) -> int:
-    """Rebuild the index if it is out of date. Returns the rows in use."""
+    """Rebuild the index if it is out of date, and return the number of keys."""
     indexed, version, count = getattr(slots, "_built_for", (None, None, 0))
     if indexed is row_keys and version is not None and version == _version(row_keys):
         return count
@@ -111,7 +111,7 @@ def _version(row_keys: Tensor) -> tuple[int, int] | None:
 
 
 def _place(row_keys: Tensor, slots: Tensor, first: int, last: int) -> None:
-    """Enter rows `[first, last)`, whose keys are distinct and not yet in the index."""
+    """Insert rows `[first, last)` into the index. Their keys must be distinct and not yet in it."""
     if _dispatch.uses_kernels(slots):
         from tpembed_kernels.lookup.key_index import place_rows
 
@@ -145,7 +145,7 @@ def check_distinct(keys: Tensor) -> None:
 
 
 def count_keys(row_keys: Tensor) -> int:
-    """The rows in use, once `row_keys` is known to be well formed."""
+    """Check that `row_keys` is well formed, and return the number of keys."""
     if row_keys.dtype != torch.int64:
         raise TypeError(f"row_keys must be int64, not {row_keys.dtype}")
     count = int((row_keys >= 0).sum())

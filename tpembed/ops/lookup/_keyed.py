@@ -1,4 +1,4 @@
-"""A keyed table's rows, once the index has found them: integer tables and sparse gradients are its own."""
+"""Gathering a keyed table's rows once the index has found them, with support for integer rows and sparse gradients."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from tpembed.ops.lookup._rows import gather, scatter
 
 
 def keyed_rows(rows: Tensor, shard: Tensor, start: int, sparse: bool, layout: Layout) -> Tensor:
-    """The lookup summed over the layout's ranks. Row -1 gives zeros and gets no gradient."""
+    """Gather `rows` from this rank's shard, and sum over the TP ranks. Row -1 gives zeros and gets no gradient."""
     if not shard.is_floating_point():
         partial = gather(rows, shard, start, None, None)
         # Neither NCCL nor gloo sums int16. All ranks but one hold zeros, so summing bytes is exact.

@@ -26,7 +26,7 @@ def unpacked_width(row_bytes: int, layout: str) -> int:
 
 
 def as_packed_bytes(table: Tensor, layout: str) -> Tensor:
-    """`table` as uint8, once it is known to fit the layout."""
+    """Check that `table` fits the layout, and return it as uint8."""
     _check_layout(layout)
     if not isinstance(table, Tensor) or isinstance(table, DTensor):
         raise TypeError(f"the table must be a plain tensor, not {type(table).__name__}")
@@ -45,7 +45,7 @@ def as_packed_bytes(table: Tensor, layout: str) -> Tensor:
 
 
 def decode(rows: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    """A matrix of packed rows as numbers, computed in `dtype`."""
+    """Dequantize a matrix of packed rows, computing in `dtype`."""
     if layout == "paddle8":
         bias, top = _read_pair(rows[:, :8], torch.float32, dtype)
         codes, step = rows[:, 8:], (top - bias) / 256
@@ -59,7 +59,7 @@ def decode(rows: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
 
 
 def encode(values: Tensor, layout: str, first_row: int) -> Tensor:
-    """A matrix as packed rows. PyTorch's two layouts get the bytes that its own encoders give."""
+    """Quantize a matrix into packed rows. The two torch layouts match PyTorch's own encoders byte for byte."""
     _refuse_rows(values.isfinite(), first_row, "is not finite, so it cannot be quantized")
     values = values.float()
     low, high = values.aminmax(dim=1, keepdim=True)

@@ -29,7 +29,7 @@ def output_dtype(dtype: torch.dtype | None) -> torch.dtype:
 def dequantize(
     ids: Tensor, shard: Tensor, layout: str, start: int, vocab_size: int, padding_idx: int | None, dtype: torch.dtype
 ) -> Tensor:
-    """One rank's step: zeros for the ids of other shards."""
+    """Look up and decode `ids` in this rank's shard. Ids of other shards give zeros."""
     check_ids("ids", ids)
     if shard.dtype != torch.uint8:
         raise TypeError(f"the table must be uint8, not {shard.dtype}")

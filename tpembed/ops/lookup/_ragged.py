@@ -61,7 +61,7 @@ def ragged(
     layout: Layout,
     padding_rows: tuple[int, int] = (-1, -1),
 ) -> Tensor:
-    """The lookup summed over the layout's ranks. Unless `strict`, an invalid token gives zeros.
+    """Look up in this rank's shard, and sum over the TP ranks. Unless `strict`, an invalid token gives zeros.
 
     `padding_rows` is a row of each table that gets no gradient, or -1.
     """

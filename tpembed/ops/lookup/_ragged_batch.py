@@ -1,4 +1,4 @@
-"""Where each token of a flat batch stands in its sequence."""
+"""`RaggedBatch`: each token's sequence and position, in a flat batch of many sequences."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ class RaggedBatch:
     def from_deepspeed(
         cls, batch_metadata: torch.Tensor, seq_metadata: torch.Tensor, tokens_to_seq: torch.Tensor
     ) -> "RaggedBatch":
-        """A view of these buffers: a lookup reads whatever they hold when it runs."""
+        """Wrap DeepSpeed's buffers without copying them: a lookup reads whatever they hold when it runs."""
         return cls(batch_metadata, seq_metadata, tokens_to_seq)
 
     @classmethod
@@ -59,11 +59,11 @@ class RaggedBatch:
         pad_to: int | None = None,
         device: torch.device | str | int | None = None,
     ) -> "RaggedBatch":
-        """Sequences laid end to end.
+        """Build a batch of sequences of these lengths, laid end to end.
 
         Args:
             lengths: Each sequence's tokens in this batch.
-            seen_tokens: Each sequence's tokens in earlier batches. None by default.
+            seen_tokens: Each sequence's tokens in earlier batches. Zero by default.
             pad_to: Make room for this many tokens and sequences. Without it, lengths on a GPU are read by the host.
             device: By default that of `lengths`.
         """
@@ -98,7 +98,7 @@ class RaggedBatch:
         return cls.from_lengths(offsets.diff(), seen_tokens, pad_to=pad_to, device=_device_for(cu_seqlens, device))
 
     def update(self, lengths: Counts, seen_tokens: Counts | None = None) -> "RaggedBatch":
-        """Describe other sequences in the same buffers, which a captured CUDA graph then reads. Returns the batch."""
+        """Write new sequences into the same buffers, so that a captured CUDA graph sees them. Returns `self`."""
         lengths, room = _as_counts("lengths", lengths), len(self.seq_metadata)
         if len(lengths) > room:
             raise ValueError(f"the batch has room for {room} sequences, not {len(lengths)}; raise pad_to")
@@ -117,7 +117,7 @@ class RaggedBatch:
 def _describe(
     lengths: torch.Tensor, seen_tokens: Counts | None, token_room: int | None, sequence_room: int
 ) -> tuple[torch.Tensor, ...]:
-    """The three buffers, on a GPU if either input is there."""
+    """Compute a batch's three buffers, on a GPU if either input is there."""
     seen = torch.zeros_like(lengths) if seen_tokens is None else _as_counts("seen_tokens", seen_tokens)
     if len(seen) != len(lengths):
         raise ValueError(f"there are {len(lengths)} lengths but {len(seen)} seen_tokens")
@@ -152,7 +152,7 @@ def _device_for(counts: Counts, requested: torch.device | str | int | None) -> t
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.is_cpu and not torch.compiler.is_compiling():
-        # From pinned memory, so that the host does not wait for the GPU.
+        # Copy from pinned memory, to avoid a host synchronization.
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -1,7 +1,7 @@
-"""The short way through a ragged lookup, for a call like one that has passed the checks and run on a GPU.
+"""The fast path of a ragged lookup, for a call like an earlier one that passed the checks and ran on a GPU.
 
 A decode step's kernel takes a few microseconds, which is less than the checks and the general launch do. Whatever is
-unusual here gives `None`, and the caller takes the long way, where bad input gets its message.
+unusual here gives `None`, and the caller falls back to the general path, which reports bad input.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _repeaters: dict[tuple[object, ...], tuple[Callable[..., bool], int]] = {}
 def _signature(
     ids: Tensor, counts: Tensor, shard: Tensor, positions: Tensor | None, settings: Settings
 ) -> tuple[object, ...]:
-    """All that the checks and the choice of code depend on, but for the number of tokens."""
+    """The cache key: everything that the checks and the choice of kernel depend on, except the number of tokens."""
     tokens = (settings, ids.dtype, ids.device, counts.device, shard.dtype, shard.device, shard.shape, shard.stride())
     if positions is None:
         return tokens
@@ -41,7 +41,7 @@ def remember(ids: Tensor, batch: RaggedBatch, shard: Tensor, positions: Tensor |
 def repeat(
     ids: Tensor, batch: RaggedBatch, shard: Tensor, positions: Tensor | None, out: Tensor | None, settings: Settings
 ) -> Tensor | None:
-    """This rank's rows, if the short way is open."""
+    """Look up this rank's rows through the cached launch, or return `None` if the fast path does not apply."""
     if type(ids) is not Tensor or type(batch) is not RaggedBatch or type(shard) not in PLAIN_TYPES:
         return None
     if (positions is not None and type(positions) not in PLAIN_TYPES) or running_node() is not None:

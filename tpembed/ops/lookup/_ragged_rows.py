@@ -47,7 +47,7 @@ def _lookup(out: Tensor | None, ids: Tensor, shard: Tensor, positions: Tensor | 
 
 
 def _check_tokens(ids: Tensor, positions: Tensor | None, buffers: tuple[Tensor, ...], vocab_size: int) -> None:
-    """What the kernel asserts on a GPU."""
+    """Check on the CPU what the kernel asserts on a GPU."""
     count = int(buffers[0][0])
     if not 0 <= count <= ids.numel():
         raise ValueError(f"the batch counts {count} tokens, but there are {ids.numel()} ids")
@@ -96,7 +96,7 @@ class RaggedRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, shard: Tensor, positions: Tensor | None, *rest: Any) -> Tensor:
         *buffers, start, vocab_size, offset, _, ctx.layout, ctx.padding_rows = rest
-        # Located now, since the ids and the batch may be updated in place before the backward pass.
+        # Save the rows and positions now, since the ids and the batch may be updated in place before the backward pass.
         ctx.save_for_backward(*_locate(ids, positions, tuple(buffers), vocab_size, offset))
         ctx.sizes = (start, shard.shape[0], 0 if positions is None else positions.shape[0])
         return reduce(ragged_rows(ids, shard, positions, *rest[:-2]), ctx.layout)
@@ -111,7 +111,7 @@ class RaggedRows(torch.autograd.Function):
         grad_shard = scatter(grad, rows, start, owned_rows, padding_row - start, None) if needs_shard else None
         grad_positions = None
         if needs_positions:
-            # Nondeterministic kernels further on can give each rank other bits, and the table's copies would drift.
+            # Broadcast, since later layers' nondeterministic kernels could make the table's copies drift apart.
             grad_positions = scatter(grad, position, 0, position_rows, padding_position, None)
             grad_positions = broadcast(grad_positions, ctx.layout)
         return None, grad_shard, grad_positions, *[None] * 9

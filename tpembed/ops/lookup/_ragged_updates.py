@@ -1,15 +1,15 @@
 """Noticing that activation checkpointing recomputes a lookup whose batch has been updated since its forward pass.
 
-Autograd numbers its nodes as it makes them, which puts a batch's updates in order with the node being recomputed.
+Autograd's sequence numbers tell whether an update came before or after the node that is being recomputed.
 """
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-# `None` outside a backward pass.
+# Returns the autograd node that is running, or `None` outside a backward pass.
 running_node = torch._C._current_autograd_node
-# By the batch's metadata, which is what an operator sees of it. A copy of the batch starts with no history.
+# Each batch's last update, keyed by its metadata tensor, since operators get tensors. A copied batch has no history.
 _updated_at = WeakTensorKeyDictionary()
 
 

@@ -37,7 +37,7 @@ def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def gather_kernel() -> ModuleType:
-    """Triton may be absent, and an `import` statement in each call would cost a microsecond."""
+    """Import the kernel on first use: Triton may be absent, and an `import` in each call costs a microsecond."""
     return importlib.import_module("tpembed_kernels.lookup.gather")
 
 

@@ -21,18 +21,18 @@ _SMALLEST = 2.0**-100
 
 
 class Rows(NamedTuple):
-    """`values * scales[:, None]`."""
+    """An e4m3 matrix with a scale for each row. It stands for `values * scales[:, None]`."""
 
     values: Tensor
     scales: Tensor
 
 
 class Gradient(NamedTuple):
-    """An output gradient times the weight's scales, and its transpose times the input's scales."""
+    """An output gradient in e5m2, twice: times the weight's scales, and transposed times the input's scales."""
 
     values: Tensor
     transposed: Tensor
-    # The first column starts with the scales of those two and a 1, each aligned to 16 bytes for cuBLAS.
+    # 4 x 4. Column 0 holds the scales of those two copies and then a 1, each aligned to 16 bytes for cuBLAS.
     scales: Tensor
 
 
@@ -41,7 +41,7 @@ def aligned(size: int) -> int:
 
 
 def cast_rows(upper: Tensor, lower: Tensor | None = None, activation: str | None = None) -> Rows:
-    """One matrix, or one below the other. Given `activation`, it holds pre-activations, and that is applied first."""
+    """Cast `upper`, stacked on `lower` if given, to e4m3. With `activation`, cast the gated activation of `upper`."""
     check_fp8_device(upper.device)
     if not _dispatch.uses_kernels(upper):
         wide = activate(upper, activation, torch.float32, None) if activation else _stacked(upper, lower)
@@ -58,7 +58,7 @@ def cast_rows(upper: Tensor, lower: Tensor | None = None, activation: str | None
 
 
 def cast_transposed(scales: Tensor, upper: Tensor, lower: Tensor | None = None) -> Tensor:
-    """The transpose of the values that came with these scales from `cast_rows`, padded with zeros."""
+    """Cast again with the `scales` from `cast_rows`, but transposed, and padded with zeros to an aligned width."""
     out = scales.new_empty((upper.shape[1], aligned(scales.shape[0])), dtype=torch.float8_e4m3fn)
     if _dispatch.uses_kernels(upper):
         from tpembed_kernels.matmul import fp8_rows
@@ -96,8 +96,9 @@ def cast_gradient(grad: Tensor, input_scales: Tensor, weight_scales: Tensor) -> 
 def cast_gradient_through_activation(
     grad: Tensor, both: Tensor, activation: str, scales: tuple[Tensor, Tensor, Tensor], sum_columns: bool
 ) -> tuple[Gradient, Tensor, Tensor | None]:
-    """The pre-activations' gradient, the activation's result transposed, and if asked the gradient's column sums.
+    """Backpropagate `grad` through the activation at the pre-activations `both`, and cast the result to fp8.
 
+    Returns that gradient, the activation's result transposed in e4m3, and if asked the gradient's column sums.
     `scales` are those of the input, the weights and the activation's result.
     """
     input_scales, weight_scales, hidden_scales = scales

@@ -1,11 +1,11 @@
-"""Plain matmuls into a given tensor, guarded against a fault by which cuBLAS drops the last terms of a sum."""
+"""Plain matmuls into a given tensor, working around a cuBLAS split-K bug that drops the last terms of a sum."""
 
 import torch
 
 from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import compute_capability
 
-# What fits, in 16 bits, in four times the workspace that PyTorch gives cuBLAS.
+# The number of 16-bit partial sums that fit in four times the workspace that PyTorch gives cuBLAS.
 _MOST_PARTIAL_SUMS = 1 << 26
 
 
@@ -28,7 +28,7 @@ def matmul_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate:
     if a.shape[1] == 0 or out.numel() == 0:
         return out if accumulate else out.zero_()
     if tail := tail_at_risk(a, b):
-        # The few terms go first, so that the large sum is still rounded once.
+        # Multiply the tail first, so that the large sum is still rounded only once.
         matmul_into(out, a[:, -tail:], b[-tail:], accumulate)
         return matmul_into(out, a[:, :-tail], b[:-tail], accumulate=True)
     if out.dtype == a.dtype:
@@ -43,7 +43,7 @@ def matmul_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate:
 def tail_at_risk(a: torch.Tensor, b: torch.Tensor) -> int:
     """How many of the last terms of `a @ b` cuBLAS might silently leave out.
 
-    Where it splits a sum into s parts of whole 128-byte blocks, it can lose a remainder of fewer than s terms. Each
+    When split-K cuts a sum into s parts of whole 128-byte blocks, it can lose a remainder of fewer than s terms. Each
     part needs a block, and room for a result of its own in the workspace.
     """
     blocks, tail = divmod(a.shape[1], 128 // a.itemsize)
