@@ -240,7 +240,7 @@ __device__ inline void consume(const Operands& o, const Epilogue& epilogue, Sche
 }
 
 template <typename Epilogue>
-__device__ inline void run_product(const Operands& o, const Epilogue& epilogue) {
+__device__ inline void run_matmul(const Operands& o, const Epilogue& epilogue) {
     extern __shared__ __align__(1024) char shared[];
     u32 base = __cvta_generic_to_shared(shared);
     if (threadIdx.x < Ring<Epilogue>::STAGES) {
@@ -267,5 +267,5 @@ __device__ inline void run_product(const Operands& o, const Epilogue& epilogue) 
 #define MATMUL_KERNEL(Epilogue) \
     extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) \
     matmul(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue) { \
-        run_product(operands, epilogue); \
+        run_matmul(operands, epilogue); \
     }
