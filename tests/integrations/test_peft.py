@@ -263,21 +263,27 @@ def test_peft_alone_adapts_only_replicated_layers():
     run_ranks(added_by_peft_alone, 2)
 
 
-def test_without_a_mesh_peft_alone_adapts_the_mlp_but_not_the_embedding():
+def test_without_a_mesh_peft_alone_adapts_the_mlp_but_not_the_vocabulary():
     base, inputs = tiny_model(), batch("cpu")
     dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora()))
     model = peft.get_peft_model(tpembed.parallelize(base), lora())
     model.load_state_dict(dense.state_dict())
     torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
     close(gradients(model), gradients(dense))
-    model = peft.get_peft_model(tpembed.parallelize(tiny_model("gemma2")), lora(target_modules=["embed_tokens"]))
-    with pytest.raises(NotImplementedError, match=r"embed_tokens is sharded.*tpembed\.integrations\.peft"):
-        model(**inputs)
+    for layer in (
+        tpembed.VocabParallelEmbedding(7, 4, scale=2),
+        pickle.loads(pickle.dumps(tpembed.VocabParallelLMHead(4, 7))),
+    ):
+        with pytest.raises(ValueError, match=r"cannot adapt a VocabParallel.*through tpembed\.integrations\.peft"):
+            peft.get_peft_model(torch.nn.Sequential(layer), peft.LoraConfig(target_modules=["0"]))
 
 
 def adapted_outside_the_layers():
     mesh, device = seeded_mesh()
     model = tpembed.parallelize(tiny_model(tie_word_embeddings=False), mesh, attention=False)
+    with pytest.raises(ValueError, match="cannot adapt a ColumnParallelLinear"):
+        by_hand = torch.nn.Sequential(tpembed.ColumnParallelLinear(4, 4, mesh=mesh))
+        peft.get_peft_model(by_hand, peft.LoraConfig(target_modules=["0"]))
     before = condition(model)
     for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
         with pytest.raises(NotImplementedError, match="not prompt or prefix tuning"):

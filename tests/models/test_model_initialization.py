@@ -99,3 +99,16 @@ def reset_one_at_a_time(seeds_differ):
 @pytest.mark.parametrize("seeds_differ", [False, True])
 def test_reset_parameters_gives_distinct_shards_and_unequal_copies_are_refused(seeds_differ):
     run_ranks(reset_one_at_a_time, 2, args=[seeds_differ])
+
+
+def applied_to_the_layers():
+    mesh, _ = seeded_mesh()
+    layers = tpembed.parallelize(build(tiny_config()), mesh).model.layers
+    for part in (layers, layers[0]):
+        part.apply(lambda module: module is layers[0] and nn.init.normal_(module.mlp.up_proj.weight))
+        assert distinct_rows(weight := whole(layers[0].mlp.up_proj.weight)) == len(weight)
+
+
+@pytest.mark.ranks
+def test_apply_on_a_part_of_the_model_sees_whole_tensors():
+    run_ranks(applied_to_the_layers, 2)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from collections import Counter
 from importlib import import_module
 
@@ -52,7 +53,7 @@ def counts_for_both_depths(family, options):
 )
 def test_hooks_and_patched_methods_do_not_grow_with_depth(family, options):
     shallow, deep = run_ranks(counts_for_both_depths, 2, args=[family, options])[0]
-    assert shallow == deep and deep[0] <= 6 and deep[1] <= 27
+    assert shallow == deep and deep[0] <= 7 and deep[1] <= 27
 
 
 class Collectives(TorchDispatchMode):
@@ -116,10 +117,10 @@ def hooks_end_with_their_models():
     duplicate = copy.deepcopy(model)
     # A cycle through autograd's graph would never be collected.
     model.last_output = model(**batch(device)).loss * 2
-    model.last_output.backward()
+    kept, norm = model.get_input_embeddings(), weakref.ref(model.model.norm)
     del model
-    assert process_hooks() == 1
-    del duplicate
+    assert process_hooks() == 2 and norm() is None
+    del duplicate, kept
     assert process_hooks() == 0
 
     model = nn.Linear(2, 2)
@@ -165,7 +166,7 @@ def stepping_in_the_backward_pass(model, inputs):
     seen = []
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda parameter: seen.append(parameter.grad.clone()))
-    plain(model, inputs)
+    through_the_parts(model, inputs)
     return seen
 
 
@@ -177,7 +178,7 @@ def after_a_failed_pass(model, inputs):
 
 def with_only_the_last_norm_trained(model, inputs):
     model.requires_grad_(False).model.norm.requires_grad_(True)
-    plain(model, inputs)
+    model.model(inputs["input_ids"])[0].sum().backward()
 
 
 def compiled_whole(model, inputs):
@@ -222,6 +223,18 @@ def gradients_end_up_equal(route):
 )
 def test_replicated_gradients_end_up_equal(route):
     run_ranks(gradients_end_up_equal, 2, args=[route])
+
+
+def keeping_only_the_decoder():
+    mesh, device = seeded_mesh()
+    decoder = build("llama", 1, mesh).model
+    gc.collect()
+    Jitter()(decoder(batch(device)["input_ids"])[0]).sum().backward()
+    assert_equal_across_ranks(decoder.norm.weight.grad)
+
+
+def test_a_decoder_that_outlives_its_model():
+    run_ranks(keeping_only_the_decoder, 2)
 
 
 def in_several_buckets():

@@ -1,6 +1,7 @@
 """Attention at TP sizes that do not divide its heads, against unmodified single-process transformers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
 import tpembed
-from support import assert_equal_across_ranks, assert_same_gradients, seeded_mesh, whole
+from support import assert_equal_across_ranks, assert_same_gradients, seeded_mesh
 from support.tiny_models import VOCAB, batch, tiny_model, transformers
 from support.training_oracle import assert_trains_alike, gradients
 from tpembed.testing import run_ranks
@@ -145,18 +148,34 @@ def test_generates_with_every_cache(ranks, family):
 
 
 def reimplemented(attention):
-    stock_forward = type(attention).__mro__[-3].forward
+    stock_forward = transformers.models.qwen3.modeling_qwen3.Qwen3Attention.forward
     attention.forward = lambda *args, **kwargs: stock_forward(attention, *args, **kwargs)
 
 
-def wrapped(attention):
+def wrapped_with_a_skip(attention):
     inner = attention.forward
-    attention.forward = lambda hidden_states, **kwargs: inner(hidden_states, **kwargs)
+
+    def forward(hidden_states, **kwargs):
+        output, weights = inner(hidden_states * attention.gain, **kwargs)
+        return output + 0.5 * hidden_states, weights
+
+    attention.forward = forward
+
+
+def forward_recomputed(attention):
+    inner = attention.forward
+    attention.forward = lambda hidden_states, **kwargs: checkpoint(
+        partial(inner, **kwargs), hidden_states, use_reentrant=True
+    )
 
 
 def scaled_by_hooks(attention):
-    attention.k_proj.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    attention.k_proj.register_forward_pre_hook(lambda _, args: args[0] * attention.gain)
     attention.o_proj.register_forward_hook(lambda _, __, output: output.sin())
+
+
+def norm_parametrized(attention):
+    parametrize.register_parametrization(attention.q_norm, "weight", nn.Tanh())
 
 
 def parts_recomputed(attention):
@@ -171,11 +190,16 @@ def changed_after_sharding(change):
     mesh, _ = seeded_mesh()
     model, dense = pair(mesh, "qwen3", 3, 1, use_cache=False)
     for each in (model, dense):
-        change(each.model.layers[0].self_attn)
+        attention = each.model.layers[0].self_attn
+        attention.gain = nn.Parameter(torch.linspace(1, 2, 24, device=dense.device))
+        change(attention)
     assert_same_step(model, dense)
 
 
-@pytest.mark.parametrize("change", [reimplemented, wrapped, scaled_by_hooks, parts_recomputed])
+@pytest.mark.parametrize(
+    "change",
+    [reimplemented, wrapped_with_a_skip, forward_recomputed, scaled_by_hooks, norm_parametrized, parts_recomputed],
+)
 def test_attention_that_is_changed_after_sharding(change):
     run_ranks(changed_after_sharding, 2, args=[change])
 
@@ -186,7 +210,9 @@ def parts_called_alone():
     modules = [each.model.layers[0].self_attn for each in pair(mesh, "qwen3", 3, 1)]
     grads = []
     for attention in modules:
-        heads = attention.q_norm(attention.q_proj(leaf := x.clone().requires_grad_()).view(5, -1, 8))
+        heads = attention.q_norm(
+            checkpoint(attention.q_proj, leaf := x.clone().requires_grad_(), use_reentrant=True).view(5, -1, 8)
+        )
         attention.o_proj(heads.flatten(1)).sin().sum().backward()
         grads.append(leaf.grad)
     close(*grads)
@@ -225,21 +251,26 @@ def test_a_layer_compiles_whole(family):
     run_ranks(compiled, 2, args=[family])
 
 
-def left_replicated_or_refused():
+def left_replicated():
     mesh, device = seeded_mesh()
     dense = uneven("olmo2", 2, 1)
     dense.model.layers[0].self_attn.q_norm = nn.LayerNorm(16, bias=False)
     model = tpembed.parallelize(copy.deepcopy(dense), mesh)
     assert "because q_norm is a LayerNorm, which does not compute an RMSNorm" in tpembed.summary(model)
     assert_same_step(model, dense.to(device))
-    assert whole(model.lm_head.weight.grad).any()
-
-    model, _ = pair(mesh, "qwen3", 2, 1)
-    for module in (model.model.layers[0].self_attn.q_norm, model):
-        fully_shard(module, mesh=mesh["dp_shard"])
-    with pytest.raises(NotImplementedError, match=r"FSDP has not gathered q_norm\.weight"):
-        model(**batch(device))
 
 
 def test_what_cannot_be_sharded_says_why():
-    run_ranks(left_replicated_or_refused, 2)
+    run_ranks(left_replicated, 2)
+
+
+def a_norm_as_an_fsdp_group():
+    mesh, _ = seeded_mesh()
+    model, dense = pair(mesh, "qwen3", 2, 1)
+    for module in (model.model.layers[0].self_attn.q_norm, model):
+        fully_shard(module, mesh=mesh["dp_shard"])
+    assert_same_step(model, dense)
+
+
+def test_a_norm_that_fsdp_gathers_by_itself():
+    run_ranks(a_norm_as_an_fsdp_group, 2)

@@ -5,12 +5,13 @@ the copies would then drift apart. So at the end of a backward pass, all ranks t
 """
 
 import weakref
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import Variable
+from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._layout import Layout, local, tp_shards
@@ -25,17 +26,19 @@ class GradientExchange:
     """
 
     def __init__(self, model: nn.Module, layout: Layout) -> None:
-        self._model, self._layout = model, layout
+        # Weakly, since the layers refer to this, and a layer that is kept must not keep the whole model.
+        self._model, self._layout = weakref.ref(model), layout
         #: Cleared by a training engine that takes the gradients away during the backward pass, and broadcasts them.
         self.enabled = True
         self._queued: weakref.ref[Any] | None = None
         with torch.inference_mode(False):
             self._signal = torch.empty(0, device=layout.device(None), requires_grad=True)
-        self._signal.register_hook(_Trigger(self, holds=False))
+        # Weakly too: Python cannot collect a cycle through a tensor's hooks.
+        self._signal.register_hook(partial(_call_weakly, weakref.WeakMethod(self._queue)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GradientExchange":
         """The layers refer to this, so copying a part of the model must give an exchange for that part alone."""
-        outermost = next((memo[id(module)] for module in self._model.modules() if id(module) in memo), None)
+        outermost = next((memo[id(module)] for module in self._modules() if id(module) in memo), None)
         return self if outermost is None else GradientExchange(outermost, self._layout)
 
     def watch(self, out: torch.Tensor) -> torch.Tensor:
@@ -46,12 +49,22 @@ class GradientExchange:
             # A compiled backward pass runs no Python, but autograd still calls the hook of this empty input.
             return out + self._signal.sum().to(out.dtype)
         if out.grad_fn is not None:
-            out.grad_fn.register_prehook(_Trigger(self, holds=True))
+            out.grad_fn.register_prehook(self._queue)
         return out
 
-    def precede_early_steps(self) -> None:
+    def watch_outputs(self, module: nn.Module, args: object, output: object) -> None:
+        """A forward hook for the model and its decoder, for a backward pass that reaches none of tpembed's layers."""
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            if self._model() is None:
+                # The user has kept only the decoder.
+                self._model = weakref.ref(module)
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, torch.Tensor):
+                    self.watch(leaf)
+
+    def _precede_early_steps(self, parameters: list[nn.Parameter]) -> None:
         """An optimizer that steps inside the backward pass cannot wait for its end, so its gradients go one by one."""
-        for parameter in self._parameters() if self.enabled else ():
+        for parameter in parameters:
             hooks = parameter._post_accumulate_grad_hooks
             if hooks and self._broadcast_now not in hooks.values():
                 others = dict(hooks)
@@ -59,14 +72,15 @@ class GradientExchange:
                 parameter.register_post_accumulate_grad_hook(self._broadcast_now)
                 hooks.update(others)
 
-    def _queue(self) -> None:
+    def _queue(self, _: object) -> None:
         # Autograd drops its callbacks when a backward pass ends or fails. Reentrant checkpointing nests passes, and
         # the outermost one's callback serves them all.
         if self._queued is not None and self._queued() is not None:
             return
+        self._precede_early_steps(parameters := self._parameters())
         # False under `autograd.grad`, whose results never reach `.grad`.
         accumulates = torch.autograd._is_checkpoint_valid()
-        handles = [] if accumulates else [each.register_hook(self._first_ranks) for each in self._parameters()]
+        handles = [] if accumulates else [each.register_hook(self._first_ranks) for each in parameters]
 
         def finish() -> None:
             self._queued = None
@@ -80,7 +94,9 @@ class GradientExchange:
 
     @torch.no_grad()
     def _broadcast_all(self) -> None:
-        gradients = [_dense(each.grad) for each in self._parameters() if each.grad is not None]
+        # Again, since FSDP shows its own parameters only now.
+        self._precede_early_steps(parameters := self._parameters())
+        gradients = [_dense(each.grad) for each in parameters if each.grad is not None]
         Ranks.tp_peers(self._layout).broadcast_in_buckets_(gradients)
 
     def _broadcast_now(self, parameter: Any) -> None:
@@ -90,32 +106,21 @@ class GradientExchange:
     def _first_ranks(self, grad: torch.Tensor) -> torch.Tensor:
         return broadcast(_dense(grad), self._layout) if type(grad) is torch.Tensor else grad
 
+    def _modules(self) -> list[nn.Module]:
+        """As `modules()`, with repeats, in a fraction of its time. A parent comes before its children."""
+        modules = [] if (model := self._model()) is None else [model]
+        for each in modules:
+            modules += [child for child in each._modules.values() if child is not None]
+        return modules
+
     def _parameters(self) -> list[nn.Parameter]:
-        found = _all_parameters(self._model)
+        found = (each for module in self._modules() for each in module._parameters.values() if each is not None)
         return list({id(each): each for each in found if each.requires_grad and tp_shards(each) == 1}.values())
 
 
-class _Trigger:
-    """An autograd hook that queues the exchange.
-
-    It `holds` the exchange at most until it has run, since Python cannot collect a cycle through autograd's graph.
-    """
-
-    def __init__(self, exchange: GradientExchange, holds: bool) -> None:
-        self._exchange, self._held = weakref.ref(exchange), exchange if holds else None
-
-    def __call__(self, grad: object) -> None:
-        if exchange := self._exchange():
-            exchange._queue()
-        self._held = None
-
-
-def _all_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
-    """As `module.parameters()`, with repeats, in a fraction of its time."""
-    modules = [module]
-    for each in modules:
-        modules += [child for child in each._modules.values() if child is not None]
-        yield from (parameter for parameter in each._parameters.values() if parameter is not None)
+def _call_weakly(reference: Any, grad: torch.Tensor) -> None:
+    if method := reference():
+        method(grad)
 
 
 def _dense(grad: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,6 @@ That code must take the number of heads from its projections' outputs, and read 
 from the module, as transformers' does.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,36 +18,29 @@ from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
 from tpembed.nn import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._base import ShardedModule
-from tpembed.nn._region import RegionMember, mix_in
+from tpembed.nn._region import mix_in, run_region
 from tpembed.nn._source import check_plain
 from tpembed.ops.attention._heads import Heads, split_heads
 
 
-class ShardedAttention(RegionMember, ShardedModule):
+class ShardedAttention(ShardedModule):
     """A further base class of a model's attention. It makes that one sharded region, with one all-reduce each way."""
 
     _heads: Heads
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Here and not in `forward`, which the user may replace.
+        if not has_dropout(self):
+            return super().__call__(*args, **kwargs)
+        with Seeding(self._layout, sharded=True).during(self):
+            return super().__call__(*args, **kwargs)
+
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self._run(super().forward, hidden_states, *args, **kwargs)
-
-    def _run(self, forward: Callable[..., Any], /, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        def attend(x: torch.Tensor) -> Any:
-            return forward(x, *args, **kwargs)
-
         if getattr(cache := kwargs.get("past_key_values"), "offloading", False):
             # transformers 5.17 may prefetch a layer that is still being offloaded, if collectives hold the GPU back.
             cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())  # type: ignore[union-attr]
-        if self._region_input is not None or not has_dropout(self):
-            return self._run_region(attend, hidden_states)
-        with Seeding(self._layout, sharded=True).during(self):
-            return self._run_region(attend, hidden_states)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A forward that the user puts in its place must run as the region too.
-        if name == "forward":
-            value = partial(self._run, value)
-        super().__setattr__(name, value)
+        stock_forward = super().forward
+        return run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
 
 
 def has_dropout(attention: nn.Module) -> bool:
@@ -93,8 +84,6 @@ def shard(attention: Any, roles: dict[str, Role], layout: Layout) -> None:
                 child, mesh=layout.mesh
             )
             linear._compute_with(spans)
-            if isinstance(linear, RegionMember):
-                linear._belongs_to_region = True
             replace_module(attention, name, linear)
         elif role == "head_norm":
             _attention_norms.shard_per_head(child, layout)

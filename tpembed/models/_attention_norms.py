@@ -1,7 +1,6 @@
 """The norms of queries and keys in sharded attention. Their weights stay replicated, and their gradients are summed."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,21 +10,11 @@ from tpembed._dtypes import math_dtype
 from tpembed.distributed._collectives import CopyToShards, ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import Spans, take_spans
-from tpembed.nn._region import RegionMember, mix_in
+from tpembed.nn._region import HasPartialGradients, mix_in
 from tpembed.nn._source import check_unmodified
 
 
-class _PerHead(RegionMember):
-    """A module that treats each head alone, and so runs unchanged on this rank's heads."""
-
-    def _partial_parameters(self) -> Iterable[str]:
-        return self._parameters.keys()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._run_region(super().forward, x, whole_input=False)
-
-
-class _NormOverHeads(_PerHead):
+class _NormOverHeads(HasPartialGradients):
     """An RMSNorm over all the heads together. The ranks sum each token's squares."""
 
     _spans: Spans
@@ -34,10 +23,7 @@ class _NormOverHeads(_PerHead):
     weight: torch.Tensor
     variance_epsilon: float
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._run_region(self._normalize, x, whole_input=False)
-
-    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
+    def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
         wide = x.to(math_dtype(x.dtype))
         squares = ReduceFromShards.apply(wide.square().sum(-1, keepdim=True) * self._share, self._layout)
         (squares,) = CopyToShards.apply(self._layout, squares)
@@ -50,10 +36,10 @@ def _rms_norm(x: torch.Tensor, weight: torch.Tensor, mean_square: torch.Tensor, 
 
 
 def shard_per_head(norm: nn.Module, layout: Layout) -> None:
-    """Every module within the norm that has parameters is included, as with PEFT's copy for `modules_to_save`."""
+    """A norm that treats each head alone runs unchanged. Wrappers may hold several, as `modules_to_save` does."""
     for module in norm.modules():
         if module._parameters:
-            mix_in(module, _PerHead)._layout = layout
+            mix_in(module, HasPartialGradients)._layout = layout
 
 
 def shard_over_heads(norm: nn.Module, spans: Spans, counted: bool, layout: Layout) -> None:

@@ -16,7 +16,8 @@ from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
 from tpembed.models._vocabulary import keep_tie_on_assignment
-from tpembed.nn._base import ShardedModule
+from tpembed.nn._base import HoldsShards, ShardedModule
+from tpembed.nn._region import mix_in
 
 
 def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
@@ -49,13 +50,15 @@ def _holders_of_shards(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
-    """A transformers decoder layer has none of these methods. tpembed's layers see to `apply` by themselves."""
+    """Of these methods, a transformers decoder layer has only `apply`, which it gets from a further base class."""
     for name in _initialization.INITIALIZERS:
         surround(holder, name, partial(_initialization.from_one_seed, layout))
     if layout.size > 1:
         _generation.adapt(holder, layout)
     if is_outermost or is_transformers_model(holder):
         surround(holder, "apply", _initialization.on_whole_tensors)
+    else:
+        mix_in(holder, HoldsShards)
     if is_transformers_model(holder):
         # Of the class as it is now. FSDP's subclass would count as custom code, of which `init_weights` skips some.
         vars(holder)["is_custom_code"] = holder.is_custom_code

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout
@@ -61,7 +60,8 @@ class ParallelState:
         if self.layout.size > 1:
             self.exchange, self._guard = GradientExchange(model, self.layout), _adapters.library.guard()
             self.compares_weights_next_call = True
-            model.register_forward_hook(_watch_outputs)
+            for path in {"", self.plan.decoder or ""}:
+                model.get_submodule(path).register_forward_hook(self.exchange.watch_outputs)
         self.replicate_the_rest(model)
 
     @torch.no_grad()
@@ -88,11 +88,8 @@ class ParallelState:
                     _adapters.library.accept_late_adapter(name, model, self.plan, self.layout)
                     self._include_new_modules(model)
                     self.adapters = [*self.adapters, config]
-        if not torch.compiler.is_compiling():
-            if self.compares_weights_next_call and not Ranks.tp_peers(self.layout).capturing():
-                self._check_first_call(model)
-            if self.exchange is not None and torch.is_grad_enabled():
-                self.exchange.precede_early_steps()
+        if self.compares_weights_next_call and not torch.compiler.is_compiling():
+            self._check_first_call(model)
         # The host waits for the answer, which each step of `generate` should not have to.
         if self.compares_batches and (model.training or kwargs.get("labels") is not None):
             check_same_batch(args, kwargs, self.layout)
@@ -103,6 +100,8 @@ class ParallelState:
 
     def _check_first_call(self, model: nn.Module) -> None:
         """Check that replicated weights are equal. Earlier would miss modules that are added after `parallelize`."""
+        if Ranks.tp_peers(self.layout).capturing():
+            return
         if name := unequal_copy(model, self.layout):
             raise ValueError(
                 f"{name} is replicated, but differs between ranks {dist.get_process_group_ranks(self.layout.group)}; "
@@ -133,11 +132,3 @@ class ParallelState:
 
 # A pickle names them by this.
 ParallelState.__module__ = ParallelState.method.__module__ = "tpembed"
-
-
-def _watch_outputs(model: Any, args: object, output: object) -> None:
-    """The layers watch their own outputs too. This is for a backward pass that ends before it reaches one of them."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, torch.Tensor):
-                model._tpembed_state.exchange.watch(leaf)

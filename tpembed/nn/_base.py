@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_module_registration_hook
 
+from tpembed._process_hook import ProcessHook
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import take_own_parts
@@ -15,10 +17,19 @@ from tpembed.distributed._whole_writes import WholeTensorWrites
 from tpembed.nn._stock_guard import Refusal
 
 Device = torch.device | str | int | None
-_Self = TypeVar("_Self", bound="ShardedModule")
+_Self = TypeVar("_Self", bound="HoldsShards")
 
 
-class ShardedModule(nn.Module):
+class HoldsShards(nn.Module):
+    """A module that may have sharded weights in it or below it."""
+
+    def apply(self: _Self, fn: Callable[[nn.Module], None]) -> _Self:
+        """As for any module. An initialiser in `fn` acts on the whole weights, and not on each shard alike."""
+        with WholeTensorWrites():
+            return super().apply(fn)
+
+
+class ShardedModule(HoldsShards):
     """The class by which tpembed knows its own modules. On a mesh, each sums its gradients over the ranks itself."""
 
     _layout = Layout()
@@ -32,16 +43,17 @@ class ShardedModule(nn.Module):
             raise AttributeError("hf_device_map")
         return Refusal()
 
-    def apply(self: _Self, fn: Callable[[nn.Module], None]) -> _Self:
-        """As for any module. An initialiser in `fn` acts on the whole weights, and not on each shard alike."""
-        if self._layout.mesh is None:
-            return super().apply(fn)
-        with WholeTensorWrites():
-            return super().apply(fn)
-
     def _joins(self) -> dict[str, tuple[str, ...]]:
         """The matrices that the unsharded module holds as one, with the parameters into which this one splits each."""
         return {}
+
+    def _takes_adapters(self) -> bool:
+        """Whether PEFT's own layers, which know nothing of tpembed, are right around this one."""
+        return False
+
+    def _guard_against_adapters(self) -> None:
+        """PEFT takes any `nn.Linear` or `nn.Embedding`, and only a hook on all modules can see it wrap one."""
+        self._guard = ProcessHook.hold(register_module_module_registration_hook, _refuse_adapter)
 
     def _watched(self, out: torch.Tensor) -> torch.Tensor:
         return out if self._exchange is None else self._exchange.watch(out)
@@ -49,6 +61,7 @@ class ShardedModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A pickle names only public classes, so that private ones are free to move.
         state = super().__getstate__()
+        state.pop("_guard", None)
         if self._layout.mesh is None:
             state["_sequence_parallel"] = state.pop("_layout", self._layout).sequence_parallel
         return state
@@ -57,6 +70,8 @@ class ShardedModule(nn.Module):
         state = dict(state)
         state.setdefault("_layout", Layout(sequence_parallel=state.pop("_sequence_parallel", False)))
         super().__setstate__(state)
+        if isinstance(self, nn.Linear | nn.Embedding):
+            self._guard_against_adapters()
 
 
 class Layer(ShardedModule):
@@ -71,6 +86,15 @@ class Layer(ShardedModule):
                 )
         take_own_parts(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # A model that `parallelize` has put on several ranks refuses at its next call, and knows more.
+    if name == "base_layer" and isinstance(child, ShardedModule) and not (child._takes_adapters() or child._exchange):
+        raise ValueError(
+            f"a {type(parent).__name__} cannot adapt a {type(child).__name__}; the embedding and the head take no "
+            "adapters, and the projections of a parallelized model take them through tpembed.integrations.peft"
+        )
 
 
 def _is_another_ranks(value: object, own: object) -> bool:

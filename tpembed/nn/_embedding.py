@@ -50,6 +50,7 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
     ) -> None:
         # Not nn.Embedding's constructor, which would allocate the whole table.
         nn.Module.__init__(self)
+        self._guard_against_adapters()
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_numbers(scale=scale)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:

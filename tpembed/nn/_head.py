@@ -129,6 +129,10 @@ class VocabParallelLMHead(ShardedLinear):
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
         return GatherColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
 
+    def _takes_adapters(self) -> bool:
+        # An adapter would be added to the loss, or after the cap.
+        return False
+
     def extra_repr(self) -> str:
         scale = f", logit_scale={self.logit_scale}" if self.logit_scale != 1 else ""
         softcap = f", softcap={self.softcap}" if self.softcap is not None else ""

@@ -19,7 +19,7 @@ from tpembed.distributed._parameters import copy_parameter, empty_parameter, ini
 from tpembed.distributed._redistribution import Redistribution, Spans
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_parameters
-from tpembed.nn._region import RegionMember
+from tpembed.nn._region import SharesInput
 from tpembed.nn._source import check_plain
 from tpembed.ops._checks import checked_shard
 from tpembed.ops.matmul._linear import sharded_linear
@@ -40,6 +40,7 @@ class ShardedLinear(Layer, nn.Linear):
     ) -> None:
         # Not nn.Linear's constructor, which would allocate the whole weight.
         nn.Module.__init__(self)
+        self._guard_against_adapters()
         self.in_features, self.out_features, self._layout = in_features, out_features, layout
         device = layout.device(device)
         self.weight = empty_parameter((out_features, in_features), self._dim, layout, device, dtype)
@@ -77,6 +78,9 @@ class ShardedLinear(Layer, nn.Linear):
     def _bias_split(self) -> int | None:
         """A row split's bias is added once to the ranks' sum, so every rank holds all of it."""
         return 0 if self._dim == 0 else None
+
+    def _takes_adapters(self) -> bool:
+        return self._layout.size == 1
 
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The weight and the bias that this rank stores."""
@@ -126,7 +130,7 @@ class ShardedLinear(Layer, nn.Linear):
         return super().extra_repr() + options + self._layout.describe()
 
 
-class ColumnParallelLinear(RegionMember, ShardedLinear):
+class ColumnParallelLinear(SharesInput, ShardedLinear):
     """`nn.Linear` with its output features split over the TP ranks, which must all pass the same input.
 
     The backward pass all-reduces the input's gradient.
@@ -159,8 +163,9 @@ class ColumnParallelLinear(RegionMember, ShardedLinear):
         self.gather_output, self.fp8 = gather_output, fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        edges = Edges(self._layout, enters=self._sums_input_gradient(), leaves=False)
-        out = watch_parameters(sharded_linear(input, *self._operands(input), self.fp8, edges), [self])
+        shared = self._shared(input)
+        x, edges = input if shared is None else shared, Edges(self._layout, enters=shared is None, leaves=False)
+        out = watch_parameters(sharded_linear(x, *self._operands(x), self.fp8, edges), [self])
         if self.gather_output and self._layout.size > 1:
             return GatherColumns.apply(out, self.out_features, self._layout)
         return out

@@ -12,7 +12,7 @@ from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, ShardedModule, check_sizes, watch_parameters
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
-from tpembed.nn._region import RegionMember
+from tpembed.nn._region import run_region
 from tpembed.nn._source import check_unmodified
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
 from tpembed.ops.matmul._sharded import Edges
@@ -21,7 +21,7 @@ from tpembed.ops.mlp._mlp import swiglu_mlp
 _KINDS: tuple[Any, ...] = (ColumnParallelLinear, ColumnParallelLinear, RowParallelLinear)
 
 
-class SwiGLUMLP(RegionMember, ShardedModule):
+class SwiGLUMLP(ShardedModule):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one operation, with one all-reduce each way.
 
     For the backward pass it keeps its input, and two values for each token and intermediate feature.
@@ -140,7 +140,7 @@ class SwiGLUMLP(RegionMember, ShardedModule):
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
         """Call the projections one at a time, so that their adapters run."""
         gate, up, down = (getattr(self, name) for name in self._names)
-        return self._run_region(lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x)
+        return run_region(self, lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x, self._layout)
 
     def _joins(self) -> dict[str, tuple[str, ...]]:
         return joined_gate_up(self._joined, self._names)

@@ -1,11 +1,11 @@
 """Sharded regions that are made of several modules, such as attention, or an MLP with adapters.
 
 Inside a region each rank does a part of the work, so it gets only a part of the gradient of whatever is replicated: the
-input, and parameters such as a per-head norm's or a LoRA factor. Each member can sum its own gradients. But when a
-region runs, it does that for all of its members, in one all-reduce.
+input of a column-parallel layer, and parameters such as a per-head norm's. Each such module can sum its own gradients,
+and does so when it is called alone. A region saves collectives by summing them all in one all-reduce.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,66 +18,61 @@ from tpembed.distributed._collectives import CopyToShards
 from tpembed.distributed._layout import Layout
 
 
-class RegionMember(nn.Module):
-    """A module that can run inside a sharded region, or be one."""
+class SharesInput(nn.Module):
+    """A module whose input's gradient is partial."""
+
+    # While a region runs: its input, and the copy of that whose gradient the region sums.
+    _region_input: torch.Tensor | None = None
+    _summed_input: torch.Tensor | None = None
+
+    def _shared(self, x: torch.Tensor) -> torch.Tensor | None:
+        """The copy to compute with, if `x` is the region's own input. Any other input needs a sum of its own."""
+        return self._summed_input if x is self._region_input else None
+
+
+class HasPartialGradients(nn.Module):
+    """A module whose parameters are replicated, but see only this rank's part of the work."""
 
     _layout: Layout
-    # The input of the region that is running around this module, if one is.
+    # Set while a region that sums their gradients runs.
     _region_input: torch.Tensor | None = None
-    # Whether a parent module normally runs it within a region.
-    _belongs_to_region = False
 
-    def _partial_parameters(self) -> Iterable[str]:
-        """The names of its own replicated parameters whose gradients cover only this rank's part of the work."""
-        return ()
-
-    def _sums_input_gradient(self) -> bool:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self._region_input is not None:
-            return False
-        # Reentrant checkpointing calls a member again during the backward pass, and its region still sums the result.
-        return not (self._belongs_to_region and _in_backward_pass())
+            return self._partial_forward(x)
+        return run_region(self, self._partial_forward, x, self._layout)
 
-    def _run_region(self, function: Callable[[torch.Tensor], Any], x: torch.Tensor, whole_input: bool = True) -> Any:
-        """Call `function(x)` as a region, unless one is running already. `x` is replicated if `whole_input`."""
-        if self._region_input is not None or self._layout.size == 1:
-            return function(x)
-        members = [(path and f"{path}.", each) for path, each in self.named_modules() if isinstance(each, RegionMember)]
-        parameters = _trainable_partial_parameters(members) if torch.is_grad_enabled() else {}
-        enters = whole_input and self._sums_input_gradient()
-        if enters:
-            # Under autocast, the members then share one cast, and the all-reduce moves half the bytes.
-            x = x.to(matmul_dtype(x))
-        stand_ins: dict[str, Any] = {}
-        if enters and x.requires_grad:
-            x, *copies = CopyToShards.apply(self._layout, x, *parameters.values())
-            stand_ins.update(zip(parameters, copies, strict=True))
-        elif parameters:
-            stand_ins.update(zip(parameters, CopyToShards.apply(self._layout, *parameters.values()), strict=True))
-        # A view, since a module would register an `nn.Parameter` as its own.
-        marker = x.view_as(x) if isinstance(x, nn.Parameter) else x
-        stand_ins.update({f"{prefix}_region_input": marker for prefix, _ in members})
-        # What `torch.func.functional_call` uses. Unlike a swap of our own, it can be compiled under checkpointing.
-        with _reparametrize_module(self, stand_ins):
-            return function(x)
+    def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)
 
 
-def _trainable_partial_parameters(members: list[tuple[str, RegionMember]]) -> dict[str, torch.Tensor]:
-    found: dict[str, torch.Tensor] = {}
-    for prefix, member in members:
-        for name in member._partial_parameters():
-            if (parameter := member._parameters[name]) is None or not parameter.requires_grad:
-                continue
-            if isinstance(parameter, DTensor):
-                raise NotImplementedError(
-                    f"FSDP has not gathered {prefix}{name}; apply fully_shard to whole attention modules, MLPs or "
-                    "layers, and not to a norm or an adapter within them"
-                )
-            found[prefix + name] = parameter
-    return found
-
-
-def _in_backward_pass() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+def run_region(region: nn.Module, function: Callable[[torch.Tensor], Any], x: torch.Tensor, layout: Layout) -> Any:
+    """Call `function(x)`, with one all-reduce in the backward pass for all the partial gradients in `region`."""
+    if layout.size == 1 or not torch.is_grad_enabled():
+        return function(x)
+    # A module would register an `nn.Parameter` as its own.
+    x = x.view_as(x) if isinstance(x, nn.Parameter) else x
+    sharers, stand_ins, parameters = [], {}, {}
+    for path, module in region.named_modules():
+        prefix = path and f"{path}."
+        if isinstance(module, SharesInput) and x.requires_grad:
+            sharers.append(prefix)
+        elif isinstance(module, HasPartialGradients):
+            own = {prefix + name: each for name, each in module.named_parameters() if each.requires_grad}
+            # A module that is an FSDP group of its own has yet to gather its parameters, and then sums by itself.
+            if not any(isinstance(each, DTensor) for each in own.values()):
+                parameters.update(own)
+                stand_ins[f"{prefix}_region_input"] = x
+    # Under autocast, the layers share one cast, and the all-reduce moves half the bytes.
+    tensors = [x.to(matmul_dtype(x))] if sharers else []
+    if tensors or parameters:
+        copies = CopyToShards.apply(layout, *tensors, *parameters.values())
+        stand_ins.update(zip(parameters, copies[len(tensors) :], strict=True))
+        for prefix in sharers:
+            stand_ins.update({f"{prefix}_region_input": x, f"{prefix}_summed_input": copies[0]})
+    # What `torch.func.functional_call` uses. Unlike a swap of our own, it can be compiled under checkpointing.
+    with _reparametrize_module(region, stand_ins):
+        return function(x)
 
 
 def mix_in(module: nn.Module, mixin: type[nn.Module]) -> Any:

@@ -8,7 +8,7 @@ from tpembed.distributed._collectives import sum_in_buckets
 from tpembed.distributed._layout import Layout, MeshLike, local, wrap_like
 from tpembed.distributed._ranks import Ranks
 from tpembed.nn._base import ShardedModule
-from tpembed.nn._region import RegionMember
+from tpembed.nn._region import HasPartialGradients
 from tpembed.training._model_settings import check_models_agree
 
 # On a marked module, its `_GradientSum`. On a parameter, a sign that it has that hook.
@@ -41,7 +41,7 @@ def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
 
 def _is_left_alone(module: nn.Module) -> bool:
     """What tpembed has sharded sums its own gradients, where they need it."""
-    sharded = isinstance(module, ShardedModule | RegionMember) and module._layout.mesh is not None
+    sharded = isinstance(module, ShardedModule | HasPartialGradients) and module._layout.mesh is not None
     return sharded or next(module.parameters(recurse=False), None) is None
 
 

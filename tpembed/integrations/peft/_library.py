@@ -82,7 +82,8 @@ class LoraLayers:
             yield
         finally:
             for path, layer in self._layers.items():
-                layer.base_layer = self._model.get_submodule(path)
+                # Not by assignment, which a sharded layer refuses, since PEFT alone would wrap it in that way.
+                layer._modules["base_layer"] = self._model.get_submodule(path)
                 self._model.set_submodule(path, layer)
 
     def fit_to_shards(self, layout: Layout) -> None:
@@ -97,7 +98,7 @@ find_adapters = LoraLayers
 def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
     """PEFT alone knows nothing of shards, and draws each rank's factors from that rank's seed."""
     modules = dict(model.named_modules())
-    if obstacle := _obstacle_to_late_adapter(model, modules, plan, layout):
+    if layout.size > 1 and (obstacle := _obstacle_to_late_adapter(model, modules, plan, layout)):
         raise NotImplementedError(
             f"the adapter {name!r} was added after tpembed.parallelize, and {obstacle}; add it before, or use "
             "get_peft_model or from_pretrained of tpembed.integrations.peft"
@@ -108,14 +109,11 @@ def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: La
 
 
 def _obstacle_to_late_adapter(model: nn.Module, modules: dict[str, Any], plan: ModelPlan, layout: Layout) -> str | None:
-    # On one rank, only the embedding's adapters would be wrong: they miss its scale.
-    for path in [plan.embedding] if layout.size == 1 else [plan.embedding, plan.head]:
+    for path in (plan.embedding, plan.head):
         # A copy for `modules_to_save` is sharded as its original is.
         module = modules.get(path or "")
         if is_adapted(module) and not is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
             return f"{path} is sharded"
-    if layout.size == 1:
-        return None
     for path in (*plan.mlp_projections(), *plan.attention_projections()):
         if path not in modules or is_adapted(modules[path]):
             return f"{path} is sharded"

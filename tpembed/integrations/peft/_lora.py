@@ -7,7 +7,6 @@ This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_d
 `get_delta_weight` and `_mixed_batch_forward`.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,14 +14,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.distributed._collectives import ReduceFromShards
+from tpembed.distributed._collectives import CopyToShards, ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans, take_spans
 from tpembed.models._attention import has_dropout
 from tpembed.nn import ColumnParallelLinear
-from tpembed.nn._region import RegionMember, mix_in
+from tpembed.nn._region import HasPartialGradients, mix_in
 
 
 def check_plain_lora(layer: Any, path: str) -> None:
@@ -41,24 +40,19 @@ def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
         return
     base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
     mix_in(layer, _ShardedLora)._layout = layout
-    layer._belongs_to_region = by_output and base._belongs_to_region
     for name in layer.lora_A if layout.size > 1 else ():
-        factors = {_Factor: layer.lora_A, _OwnOutputs: layer.lora_B} if by_output else {_OwnInputs: layer.lora_A}
-        for kind, by_name in factors.items():
-            vars(mix_in(by_name[name], kind)).update(_layout=layout, _spans=base._spans())
-        # Attention with dropout of its own gives each rank other random numbers, but its input is replicated.
-        if isinstance(dropout := layer.lora_dropout[name], nn.Dropout) and (not by_output or has_dropout(parent)):
-            mix_in(dropout, _SeededDropout)._seeding = Seeding(layout, sharded=not by_output)
+        factor, kind = (layer.lora_B[name], _OwnOutputs) if by_output else (layer.lora_A[name], _OwnInputs)
+        vars(mix_in(factor, kind)).update(_layout=layout, _spans=base._spans())
+        if isinstance(dropout := layer.lora_dropout[name], nn.Dropout):
+            # Not a submodule: through `vars`.
+            vars(mix_in(dropout, _SeededDropout)).update(_layout=layout, _sharded=not by_output, _parent=parent)
 
 
-class _ShardedLora(RegionMember):
+class _ShardedLora(nn.Module):
+    _layout: Layout
     base_layer: Any
     lora_A: Any
     lora_B: Any
-
-    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        stock_forward, by_output = super().forward, isinstance(self.base_layer, ColumnParallelLinear)
-        return self._run_region(lambda x: stock_forward(x, *args, **kwargs), x, whole_input=by_output)
 
     def get_delta_weight(self, adapter: str) -> torch.Tensor:
         """What merging adds to the base weight."""
@@ -81,34 +75,38 @@ class _ShardedLora(RegionMember):
         return super()._mixed_batch_forward(*args, **kwargs)  # type: ignore[misc]
 
 
-class _Factor(RegionMember):
-    """A factor that serves only this rank's part of the projection."""
+class _Factor(HasPartialGradients):
+    """A factor of which this rank uses only the features that its part of the projection has."""
 
-    # The projection's features that this rank computes with.
     _spans: Spans
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def _partial_parameters(self) -> Iterable[str]:
-        return ("weight", "bias")
-
 
 class _OwnOutputs(_Factor):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Summing the gradient here, at the adapter's small rank, gives the other factor and the input whole ones.
+        (x,) = CopyToShards.apply(self._layout, x)
         bias = None if self.bias is None else take_spans(self.bias, 0, self._spans)
-        return F.linear(input, take_spans(self.weight, 0, self._spans), bias)
+        return F.linear(x, take_spans(self.weight, 0, self._spans), bias)
 
 
 class _OwnInputs(_Factor):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = take_spans(self.weight, 1, self._spans)
         # A spare rank's input is a repeated head, and it has no columns for that.
-        return ReduceFromShards.apply(F.linear(input[..., : weight.shape[1]], weight), self._layout)
+        return ReduceFromShards.apply(F.linear(x[..., : weight.shape[1]], weight), self._layout)
 
 
 class _SeededDropout(nn.Module):
-    _seeding: Seeding
+    _layout: Layout
+    _sharded: bool
+    _parent: nn.Module
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        with self._seeding.during(self):
+        # A replicated input needs the same mask on all ranks. They draw the same numbers, except within attention that
+        # has dropout of its own.
+        if not (self._sharded or has_dropout(self._parent)):
+            return super().forward(input)
+        with Seeding(self._layout, self._sharded).during(self):
             return super().forward(input)
