@@ -9,17 +9,18 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
     """The dtype in which `F.linear` would multiply these, after autocast. Raises if their dtypes would differ."""
-
-    def after_autocast(tensor: torch.Tensor) -> torch.dtype:
-        device_type = tensor.device.type
-        if tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device_type):
-            return torch.get_autocast_dtype(device_type)
-        return tensor.dtype
-
+    dtype = _after_autocast(x)
     for parameter in parameters:
-        if parameter is not None and after_autocast(parameter) != after_autocast(x):
+        if parameter is not None and parameter.dtype != x.dtype and _after_autocast(parameter) != dtype:
             raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")
-    return after_autocast(x)
+    return dtype
+
+
+def _after_autocast(tensor: torch.Tensor) -> torch.dtype:
+    device_type = tensor.device.type
+    if tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return tensor.dtype
 
 
 def gradient_dtype(compute: torch.dtype, parameter: torch.dtype) -> torch.dtype:

@@ -70,7 +70,7 @@ def _traceable_reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
-    return start_reduce(partial, layout)()
+    return partial if layout.size == 1 else start_reduce(partial, layout)()
 
 
 def all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], layout: Layout) -> torch.Tensor:

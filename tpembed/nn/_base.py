@@ -92,7 +92,7 @@ def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> No
     # A model that `parallelize` has put on several ranks refuses at its next call, and knows more.
     if name == "base_layer" and isinstance(child, ShardedModule) and not (child._takes_adapters() or child._exchange):
         raise ValueError(
-            f"a {type(parent).__name__} cannot adapt a {type(child).__name__}; the embedding and the head take no "
+            f"PEFT cannot adapt a {type(child).__name__}; the embedding and the head take no "
             "adapters, and the projections of a parallelized model take them through tpembed.integrations.peft"
         )
 

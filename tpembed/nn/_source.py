@@ -28,5 +28,6 @@ def call_hooks(module: nn.Module) -> list[tuple[int, object]]:
 
 
 def check_unmodified(module: nn.Module, name: str) -> None:
-    if call_hooks(module) or "forward" in module.__dict__:
+    hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    if hooked or "forward" in module.__dict__:
         raise NotImplementedError(f"{name} has hooks or a patched forward, which the fused layer would skip")

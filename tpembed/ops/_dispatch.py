@@ -10,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Named to spare them `isinstance`, which is slow for whatever is not a tensor.
+_SETTINGS = frozenset((int, float, bool, str, type(None), torch.dtype))
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
@@ -40,10 +42,11 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
             if forward_ad._current_level >= 0:
                 _refuse_tangents(name, args)
             for argument in args:
-                if isinstance(argument, torch.Tensor):
-                    if type(argument) not in PLAIN_TYPES or argument.is_meta:
+                # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
+                if type(argument) in PLAIN_TYPES:
+                    if argument.is_meta:
                         return registered(*args, **named)
-                elif type(argument) is list and any(map(_needs_dispatcher, argument)):
+                elif type(argument) not in _SETTINGS and _needs_dispatcher(argument):
                     return registered(*args, **named)
             return function(*args, **named)
 
@@ -52,9 +55,11 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
     return register
 
 
-def _needs_dispatcher(value: object) -> bool:
-    """Meta tensors do, and wrappers such as a pending collective's result. `call` spells this out to save time."""
-    return isinstance(value, torch.Tensor) and (type(value) not in PLAIN_TYPES or value.is_meta)
+def _needs_dispatcher(argument: Any) -> bool:
+    for each in argument if type(argument) is list else (argument,):
+        if each.is_meta if type(each) in PLAIN_TYPES else isinstance(each, torch.Tensor):
+            return True
+    return False
 
 
 def is_traced() -> bool:
@@ -74,4 +79,4 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
     """`x` as a matrix with the same last dimension, which may be empty."""
-    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+    return x if x.ndim == 2 else x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)

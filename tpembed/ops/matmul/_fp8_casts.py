@@ -35,9 +35,17 @@ class Gradient(NamedTuple):
     # 4 x 4. Column 0 holds the scales of those two copies and then a 1, each aligned to 16 bytes for cuBLAS.
     scales: Tensor
 
+    def scale(self, row: int) -> Tensor:
+        """`scales[row, 0]`, in a fraction of the host's time."""
+        return self.scales.as_strided((), (), self.scales.storage_offset() + 4 * row)
+
 
 def aligned(size: int) -> int:
     return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def is_aligned(size: int) -> bool:
+    return size > 0 and size % _ALIGNMENT == 0
 
 
 def cast_rows(upper: Tensor, lower: Tensor | None = None, activation: str | None = None) -> Rows:
@@ -110,7 +118,7 @@ def cast_gradient_through_activation(
     from tpembed_kernels.matmul import fp8_gradients
 
     cast = empty_gradient(input_scales, weight_scales)
-    hidden = grad.new_empty((grad.shape[1], aligned(len(grad))), dtype=torch.float8_e4m3fn)
+    hidden = grad.new_empty((grad.shape[1], aligned(grad.shape[0])), dtype=torch.float8_e4m3fn)
     sums = fp8_gradients.cast_gradient(
         *(grad, input_scales, weight_scales, *cast),
         activation=activation,
@@ -132,12 +140,12 @@ def forward_matmul(out: Tensor, x: Rows, weight: Rows, bias: Tensor | None) -> T
 
 
 def backward_to_input(grad: Gradient, weight_transposed: Tensor, dtype: torch.dtype) -> Tensor:
-    return _backward_matmul(grad.values, weight_transposed, grad.scales[0, 0], grad.scales[2, 0], dtype)
+    return _backward_matmul(grad.values, weight_transposed, grad.scale(0), grad.scale(2), dtype)
 
 
 def backward_to_weight(grad: Gradient, x_transposed: Tensor, dtype: torch.dtype, rows: slice | None) -> Tensor:
     transposed = grad.transposed if rows is None else grad.transposed[rows]
-    return _backward_matmul(transposed, x_transposed, grad.scales[1, 0], grad.scales[2, 0], dtype)
+    return _backward_matmul(transposed, x_transposed, grad.scale(1), grad.scale(2), dtype)
 
 
 def _backward_matmul(a: Tensor, b: Tensor, scale: Tensor, one: Tensor, dtype: torch.dtype) -> Tensor:

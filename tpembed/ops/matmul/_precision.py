@@ -30,7 +30,7 @@ class Precision:
     """Matmuls in the input's dtype. A subclass overrides every step."""
 
     def padded(self, tensor: Tensor, dims: int) -> Tensor:
-        """`tensor`, with zeros added to its last `dims` dimensions until this precision can multiply it."""
+        """`tensor`, with zeros added to its last one or two `dims` until this precision can multiply it."""
         return tensor
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -65,10 +65,10 @@ class Precision:
         self, grad: Sequence[Tensor], weights: Sequence[Tensor], scales: Sequence[Tensor], dtype: torch.dtype
     ) -> Tensor:
         (values,), (rows, columns) = grad, weights[0].shape
-        out, weights = values.new_empty((len(values), columns)), [weight.to(dtype) for weight in weights]
+        out, weights = values.new_empty((values.shape[0], columns)), [weight.to(dtype) for weight in weights]
         if len(weights) == 1:
             return matmul_into(out, values, weights[0])
-        if len(weights) * rows <= len(values):
+        if len(weights) * rows <= values.shape[0]:
             # Joining the weights then moves fewer bytes than adding one matmul's result to another's.
             return matmul_into(out, values, torch.cat(weights))
         for index, weight in enumerate(weights):
@@ -100,8 +100,10 @@ class _FP8(Precision):
     """Its scales are a vector for the input's rows and one for the weights'."""
 
     def padded(self, tensor: Tensor, dims: int) -> Tensor:
-        missing = [fp8.aligned(max(size, 1)) - size for size in tensor.shape[-dims:]]
-        return F.pad(tensor, [side for more in reversed(missing) for side in (0, more)]) if any(missing) else tensor
+        sizes = tensor.shape[-dims:]
+        if fp8.is_aligned(sizes[0]) and fp8.is_aligned(sizes[-1]):
+            return tensor
+        return F.pad(tensor, [side for size in reversed(sizes) for side in (0, fp8.aligned(max(size, 1)) - size)])
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         # The only one that cuBLAS gives from operands with a scale for each row.
@@ -114,7 +116,7 @@ class _FP8(Precision):
         self, out: Tensor, x: Sequence[Tensor], weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     ) -> list[Tensor]:
         rows, stacked, bias = fp8.Rows(*x), fp8.cast_rows(*weights), None  # type: ignore[arg-type]
-        if any(each is not None for each in biases):
+        if biases[0] is not None or biases[-1] is not None:
             parts = [out.new_zeros(len(weights[0])) if each is None else each for each in biases]
             bias = torch.cat(parts).to(out.dtype)
         fp8.forward_matmul(out, rows, stacked, bias)

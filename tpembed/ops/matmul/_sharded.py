@@ -116,7 +116,8 @@ class _ShardedMatmul(torch.autograd.Function):
         gradients = step.backward(grad, x, parameters, saved, wanted)
         if wants_x:
             grad_x = gradients.of_input()
-            grad_x = grad_x.view(*whole_grad.shape[:-1], grad_x.shape[1])
+            if whole_grad.ndim != 2:
+                grad_x = grad_x.view(*whole_grad.shape[:-1], grad_x.shape[1])
             wait_for_grad_x = start_reduce(grad_x, layout) if edges.enters else lambda: grad_x
 
         # The ranks exchange the input's gradient during the matmuls below.

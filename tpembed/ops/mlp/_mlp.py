@@ -97,7 +97,7 @@ class _MLP(NamedTuple):
 
 
 def _in_epilogue(x: Tensor, width: int, biased: bool, precision: str) -> bool:
-    if precision != "native" or biased or len(x) * width < SMALLEST_FOR_EPILOGUE:
+    if precision != "native" or biased or x.shape[0] * width < SMALLEST_FOR_EPILOGUE:
         return False
     return width % 8 == x.shape[1] % 8 == 0 and _gemm.has_epilogue_kernels(x)
 
@@ -111,11 +111,11 @@ def _project_up(
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """The matrix to keep, h if the epilogue has computed it, and the scales."""
     (gate, up), steps = weights, PRECISIONS[precision]
-    if _in_epilogue(x, len(gate), biases[0] is not None or biases[1] is not None, precision):
+    if _in_epilogue(x, gate.shape[0], biases[0] is not None or biases[1] is not None, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
         kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep)
-        return kept, kept[:, -len(gate) :], []
+        return kept, kept[:, -gate.shape[0] :], []
     both = _empty_kept(x, gate, precision)
     return both, None, steps.forward(both, steps.cast_input(x), weights, biases)
 
