@@ -263,6 +263,7 @@ def test_a_rehearsal_runs_the_chosen_rivals_once_and_outlives_a_broken_one():
 
 
 @pytest.mark.slow
+@pytest.mark.ranks
 def test_dedupe_and_training_join_the_same_file(tmp_path):
     pytest.importorskip("transformers")
     out = tmp_path / "results.json"

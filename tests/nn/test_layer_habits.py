@@ -391,7 +391,7 @@ OUTCOMES = {
     "gradient of vmap": [NO_BATCHING, "PyTorch path", *[NO_FUNCTORCH] * 4],
     "jacrev": [NO_FUNCTORCH] * 6,
     "jvp": [NO_FORWARD_MODE] * 2 + [NO_FUNCTORCH] * 4,
-    "batched gradients": [NO_BATCHING, "PyTorch path", "no second derivative", *[NO_BATCHING] * 3],
+    "batched gradients": ["PyTorch path", "PyTorch path", "no second derivative", *[NO_BATCHING] * 3],
     "hvp": ["no second derivative"] * 6,
 }
 
