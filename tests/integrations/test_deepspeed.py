@@ -66,6 +66,27 @@ def test_other_settings_match():
     run_ranks(training_matches, 4, args=[zero_config(2, zero), {}, options, 2])
 
 
+def replicas_stay_equal(stage):
+    mesh, device = seeded_mesh(tp=2)
+    engine = engine_for(qwen3(attention_bias=True), mesh, zero_config(stage))
+    noise = torch.Generator(device).manual_seed(dist.get_rank())
+
+    def jitter(module, args, output):
+        # What a nondeterministic backward kernel does.
+        output.register_hook(lambda grad: grad * (1 + 0.01 * torch.randn(grad.shape, generator=noise, device=device)))
+
+    engine.module.model.norm.register_forward_hook(jitter)
+    for step in range(2):
+        engine_step(engine, mesh, seeded_batch(step, device))
+    assert_replicated_weights_are_bit_equal(engine, mesh)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "stage"), [(2, 1), (4, 2)])
+def test_replicated_weights_stay_equal_despite_jitter(ranks, stage):
+    run_ranks(replicas_stay_equal, ranks, args=[stage])
+
+
 def users_own_setup(folder):
     mesh, device = seeded_mesh(tp=2)
     dense = qwen3()
