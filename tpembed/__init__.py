@@ -23,14 +23,17 @@ from tpembed.nn import (
 from tpembed.training._check_ranks import check_ranks
 from tpembed.training._data_parallel import data_parallel, no_sync
 from tpembed.training._gradients import clip_grad_norm_, param_groups
+from tpembed.training._moving_average import MovingAverage
 from tpembed.training._scaler import GradScaler
 from tpembed.training._summed_gradients import sum_gradients_over_tp
 from tpembed.training._token_divisor import token_divisor
+from tpembed.training._whole_weights import whole_weights
 
 __all__ = [
     "ColumnParallelLinear",
     "GradScaler",
     "KeyedEmbedding",
+    "MovingAverage",
     "ParallelState",
     "QuantizedEmbedding",
     "RaggedBatch",
@@ -56,6 +59,7 @@ __all__ = [
     "summary",
     "testing",
     "token_divisor",
+    "whole_weights",
 ]
 
 _adapters.register(_library)

@@ -80,7 +80,7 @@ class GradientExchange:
         self._precede_early_steps(parameters := self._parameters())
         # False under `autograd.grad`, whose results never reach `.grad`.
         accumulates = torch.autograd._is_checkpoint_valid()
-        handles = [] if accumulates else [each.register_hook(self._first_ranks) for each in parameters]
+        handles = [] if accumulates else [torch.Tensor.register_hook(each, self._first_ranks) for each in parameters]
 
         def finish() -> None:
             self._queued = None

@@ -1,5 +1,6 @@
 """Creating, copying and initialising sharded parameters, never holding more than a shard of one."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,35 +56,37 @@ def copy_parameter(
 
 
 @torch.no_grad()
-def initialize(parameter: torch.Tensor, draw: Callable[[torch.Tensor, torch.Generator], object]) -> None:
-    """Fill `parameter` with the same full values however it is sharded, from one draw of the default generator.
+def initialize(
+    parameter: torch.Tensor,
+    draw: Callable[[torch.Tensor, torch.Generator], object],
+    source: torch.Generator | None = None,
+) -> None:
+    """Fill `parameter` with the same full values however it is sharded, from one draw of the `source` generator.
 
     Blocks of whole rows each get their own seed, so a rank draws only the blocks that it has a part of.
     """
     shard = local(parameter)
     if shard.is_meta:
         return
-    seed = int(torch.randint(1 << 62, (), device="cpu"))
+    seed = int(torch.randint(1 << 62, (), generator=source, device="cpu" if source is None else source.device))
     if shard.numel() == 0:
         return
-    offsets = shard_offsets(parameter)
-    width = parameter.shape[1] if parameter.ndim == 2 else 1
-    top, left = offsets[0], offsets[1] if parameter.ndim == 2 else 0
-    shard = shard.view(len(shard), -1)
+    (top, *offsets), (rows, *row_shape) = shard_offsets(parameter), parameter.shape
+    columns = [slice(start, start + size) for start, size in zip(offsets, shard.shape[1:], strict=True)]
     bottom = top + len(shard)
-    block_rows = max(_BLOCK_ELEMENTS // width, 1)
+    block_rows = max(_BLOCK_ELEMENTS // math.prod(row_shape), 1)
     generator = torch.Generator(shard.device)
     for first in range(top // block_rows * block_rows, bottom, block_rows):
-        last = min(first + block_rows, parameter.shape[0])
-        block = torch.empty(last - first, width, device=shard.device, dtype=torch.float32)
+        last = min(first + block_rows, rows)
+        block = torch.empty(last - first, *row_shape, device=shard.device, dtype=torch.float32)
         draw(block, generator.manual_seed(seed + first // block_rows))
         start, stop = max(first, top), min(last, bottom)
-        shard[start - top : stop - top] = block[start - first : stop - first, left : left + shard.shape[1]]
+        shard[start - top : stop - top] = block[(slice(start - first, stop - first), *columns)]
 
 
 @torch.no_grad()
 def zero_row(parameter: torch.Tensor, row: int) -> None:
-    """`parameter[row].zero_()`, which on a DTensor would silently do nothing."""
+    """`parameter[row].zero_()`, without gathering the table."""
     shard = local(parameter)
     row -= shard_offsets(parameter)[0]
     if 0 <= row < len(shard):

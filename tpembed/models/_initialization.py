@@ -13,7 +13,7 @@ from torch import nn
 from tpembed.checkpoint._model import groups_of
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import initialize, zero_row
-from tpembed.distributed._whole_writes import WholeTensorWrites
+from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
 
 INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
@@ -31,8 +31,7 @@ def init_weights(self: Any, module: Any) -> None:
         if module._initial_scale is not None:
             module._set_rounded_scale(module._initial_scale)
     elif not (isinstance(module, VocabParallelLMHead) and module.weight is self.get_input_embeddings().weight):
-        with WholeTensorWrites():
-            type(self)._init_weights(self, module)
+        type(self)._init_weights(self, module)
 
 
 def replace_module(model: nn.Module, path: str, replacement: nn.Module, source: nn.Module | None = None) -> None:
@@ -49,9 +48,9 @@ def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
 
 
 def on_whole_tensors(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For `apply`. One rank may call that alone, so it does not communicate."""
-    with WholeTensorWrites():
-        return method(*args, **kwargs)
+    """For `apply`, in case the user has called `fully_shard`, which makes bare DTensors."""
+    adopt_parameters(module)
+    return method(*args, **kwargs)
 
 
 def from_one_seed(layout: Layout, module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +63,8 @@ def from_one_seed(layout: Layout, module: nn.Module, method: Callable[..., Any],
     for group in groups_of(module):
         if group.size() > 1:
             dist.broadcast(seed, group=group, group_src=0)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), WholeTensorWrites():
+    adopt_parameters(module)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(int(seed))
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(int(seed))

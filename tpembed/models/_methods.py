@@ -15,9 +15,9 @@ from tpembed.models import _generation, _initialization
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
+from tpembed.models._resizing import resize_token_embeddings
 from tpembed.models._vocabulary import keep_tie_on_assignment
-from tpembed.nn._base import HoldsShards, ShardedModule
-from tpembed.nn._region import mix_in
+from tpembed.nn._base import ShardedModule
 
 
 def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
@@ -50,24 +50,18 @@ def _holders_of_shards(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
-    """Of these methods, a transformers decoder layer has only `apply`, which it gets from a further base class."""
+    """A transformers decoder layer has none of these methods but `apply`, and keeps that as it is."""
     for name in _initialization.INITIALIZERS:
         surround(holder, name, partial(_initialization.from_one_seed, layout))
     if layout.size > 1:
         _generation.adapt(holder, layout)
     if is_outermost or is_transformers_model(holder):
         surround(holder, "apply", _initialization.on_whole_tensors)
-    else:
-        mix_in(holder, HoldsShards)
     if is_transformers_model(holder):
         # Of the class as it is now. FSDP's subclass would count as custom code, of which `init_weights` skips some.
         vars(holder)["is_custom_code"] = holder.is_custom_code
         for side in ("input", "output"):
             surround(holder, f"set_{side}_embeddings", partial(_set_only_sharded_embeddings, side))
-
-
-def _refuse_resizing(self: Any, *args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError("call resize_token_embeddings before tpembed.parallelize, not after")
 
 
 def _set_only_sharded_embeddings(
@@ -109,6 +103,6 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "__getstate__": state_with_overrides,
     "_init_weights": _initialization.init_weights,
     "_load_from_state_dict": _load_keeping_the_tie,
-    "resize_token_embeddings": _refuse_resizing,
+    "resize_token_embeddings": resize_token_embeddings,
     "save_pretrained": _save_unless_sharded,
 }

@@ -12,6 +12,7 @@ from torch import nn
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.models import _adapters, _attention, _mlp, _vocabulary, families
 from tpembed.models._configs import config_settings
 from tpembed.models._plan import ModelPlan, plan_from_names
@@ -44,9 +45,8 @@ def parallelize(
     """Replace a model's embedding, MLPs and head by tpembed's, and shard its attention. In place, on every rank.
 
     The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties stay as they are.
-    Parameters are replaced, so build the optimizer afterwards. A model that cannot be reproduced exactly is refused,
-    and left untouched, as is one whose shapes or settings differ between the mesh's ranks. It may have PEFT's LoRA
-    adapters.
+    A model that cannot be reproduced exactly is refused, and left untouched, as is one whose shapes or settings differ
+    between the mesh's ranks. It may have PEFT's LoRA adapters.
 
     Args:
         attention: Whether to shard attention by heads.
@@ -71,6 +71,7 @@ def parallelize(
             settings.update(attention=attention, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
+            lifted.enter_context(replacing_parameters(base))
             lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             lifted.enter_context(adapters.lifted())
             plan = adapters.plan
@@ -86,7 +87,7 @@ def parallelize(
         for path in plan.attentions:
             _attention.shard(base.get_submodule(path), plan.attention_roles, layout)
     adapters.fit_to_shards(layout)
-    ParallelState(layout, plan, logits).install(base)
+    ParallelState(layout, plan, logits).install(base, Ranks.replicas(mesh))
     if debug_requested():
         check_ranks(model, mesh)
     return model

@@ -5,18 +5,22 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._gradient_exchange import GradientExchange
-from tpembed.distributed._layout import Layout
+from tpembed.distributed._layout import Layout, layers_weights
+from tpembed.distributed._optimizer_steps import WatchedModel
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._batches import Calls, check_same_batch
+from tpembed.distributed.agreement._weights import check_copies_equal
+from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.models import _adapters, _methods
 from tpembed.models._dropout import seed_replicated_dropout
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._base import ShardedModule
+from tpembed.nn._replicated import guard_plain_linears
 from tpembed.training._model_settings import check_models_agree
-from tpembed.training._peer_checks import check_same_batch, unequal_copy
 
 
 class ParallelState:
@@ -27,10 +31,14 @@ class ParallelState:
         self.layout, self.plan, self.logits = layout, plan, logits
         # The configs of the adapters that have been dealt with.
         self.adapters: list[Any] = []
+        #: Whether every batch is compared between the TP ranks, and not only a few.
         self.compares_batches = False
-        self.compares_weights_next_call = False
+        self.compares_weights = False
+        self._calls = Calls()
+        # The model's children when it was last looked over, by id.
+        self._children: list[int] | None = None
         self.exchange: GradientExchange | None = None
-        self._guard: object = None
+        self._guards: list[object] = []
 
     @classmethod
     def of(cls, model: nn.Module) -> "ParallelState | None":
@@ -43,7 +51,7 @@ class ParallelState:
             return
         if (state := cls.of(model)) is None:
             state = cls(layout)
-            state.compares_weights_next_call = compare_weights
+            state.compares_weights = compare_weights
             state._attach(model)
         state.compares_batches = True
 
@@ -52,16 +60,18 @@ class ParallelState:
         """For unpickling: the method that `parallelize` sets on a module under this name."""
         return _methods.bound(module, name)
 
-    def install(self, model: nn.Module) -> None:
+    def install(self, model: nn.Module, replicas: Ranks) -> None:
         """Put this state, its hooks and its methods on a model whose plan has just been applied."""
         assert self.plan is not None
         self._attach(model)
         _methods.install(model, self.plan, self.layout)
         if self.layout.size > 1:
-            self.exchange, self._guard = GradientExchange(model, self.layout), _adapters.library.guard()
-            self.compares_weights_next_call = True
+            self.exchange, self.compares_weights = GradientExchange(model, self.layout), True
+            self._guards.append(_adapters.library.guard())
             for path in {"", self.plan.decoder or ""}:
                 model.get_submodule(path).register_forward_hook(self.exchange.watch_outputs)
+        if self.layout.size > 1 or replicas.size > 1:
+            self._guards.append(WatchedModel(model, self.layout, replicas))
         self.replicate_the_rest(model)
 
     @torch.no_grad()
@@ -69,6 +79,7 @@ class ParallelState:
         """Move what is not sharded to the mesh's device, and give it the first TP rank's values."""
         self.adapters = list(_adapters.library.configs(model).values())
         if self.layout.mesh is None:
+            self._include_new_modules(model)
             return
         device, peers = self.layout.device(None), Ranks.tp_peers(self.layout)
         check_models_agree("the replicated part of the model", model, peers)
@@ -88,31 +99,34 @@ class ParallelState:
                     _adapters.library.accept_late_adapter(name, model, self.plan, self.layout)
                     self._include_new_modules(model)
                     self.adapters = [*self.adapters, config]
-        if self.compares_weights_next_call and not torch.compiler.is_compiling():
-            self._check_first_call(model)
+        if not torch.compiler.is_compiling() and self._children != list(map(id, model._modules.values())):
+            self._look_over(model)
+        if self.layout.size == 1:
+            return
         # The host waits for the answer, which each step of `generate` should not have to.
-        if self.compares_batches and (model.training or kwargs.get("labels") is not None):
-            check_same_batch(args, kwargs, self.layout)
+        always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
+        # In compiled code, the embedding makes the occasional check.
+        if always or (self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()):
+            check_same_batch(tree_leaves((args, [kwargs[name] for name in sorted(kwargs)])), self.layout)
 
     def _attach(self, model: nn.Module) -> None:
         vars(model)["_tpembed_state"] = self
         model.register_forward_pre_hook(self, with_kwargs=True)
 
-    def _check_first_call(self, model: nn.Module) -> None:
-        """Check that replicated weights are equal. Earlier would miss modules that are added after `parallelize`."""
+    def _look_over(self, model: nn.Module) -> None:
+        """At the first call, and when the model gets another child. Earlier would miss layers that the user adds."""
         if Ranks.tp_peers(self.layout).capturing():
             return
-        if name := unequal_copy(model, self.layout):
-            raise ValueError(
-                f"{name} is replicated, but differs between ranks {dist.get_process_group_ranks(self.layout.group)}; "
-                "give TP peers the same seed wherever they create or initialise a layer that is not sharded"
-            )
+        if self.compares_weights:
+            check_copies_equal(dict(layers_weights(model)), self.layout, in_full=True)
         self._include_new_modules(model)
-        self.compares_weights_next_call = False
+        self._children = list(map(id, model._modules.values()))
 
     def _include_new_modules(self, model: nn.Module) -> None:
         if self.plan is not None:
             seed_replicated_dropout(model, self.plan, self.layout)
+            guard_plain_linears(model)
+            adopt_parameters(model)
         for module in model.modules() if self.exchange is not None else ():
             if isinstance(module, ShardedModule) and module._layout.mesh is not None:
                 module._exchange = self.exchange
@@ -120,7 +134,7 @@ class ParallelState:
     def __getstate__(self) -> dict[str, Any]:
         """Plain data for a pickle. On a mesh only copying works, and that keeps the objects."""
         if self.layout.mesh is not None:
-            return vars(self)
+            return {"layout": self.layout, **vars(self)}
         return {"plan": self.plan and asdict(self.plan), "logits": self.logits, "adapters": self.adapters}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The base classes of tpembed's layers, and the checks that their constructors share."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,24 +12,18 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from tpembed._process_hook import ProcessHook
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._optimizer_steps import watch_steps
 from tpembed.distributed._parameters import take_own_parts
-from tpembed.distributed._whole_writes import WholeTensorWrites
+from tpembed.distributed.agreement._batches import Calls, check_same_batch
+from tpembed.distributed.agreement._progress import start_reporting
+from tpembed.distributed.tensor._replaced import keep_optimizers_current
+from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, adopt
 from tpembed.nn._stock_guard import Refusal
 
 Device = torch.device | str | int | None
-_Self = TypeVar("_Self", bound="HoldsShards")
 
 
-class HoldsShards(nn.Module):
-    """A module that may have sharded weights in it or below it."""
-
-    def apply(self: _Self, fn: Callable[[nn.Module], None]) -> _Self:
-        """As for any module. An initialiser in `fn` acts on the whole weights, and not on each shard alike."""
-        with WholeTensorWrites():
-            return super().apply(fn)
-
-
-class ShardedModule(HoldsShards):
+class ShardedModule(nn.Module):
     """The class by which tpembed knows its own modules. On a mesh, each sums its gradients over the ranks itself."""
 
     _layout = Layout()
@@ -51,9 +45,23 @@ class ShardedModule(HoldsShards):
         """Whether PEFT's own layers, which know nothing of tpembed, are right around this one."""
         return False
 
-    def _guard_against_adapters(self) -> None:
-        """PEFT takes any `nn.Linear` or `nn.Embedding`, and only a hook on all modules can see it wrap one."""
-        self._guard = ProcessHook.hold(register_module_module_registration_hook, _refuse_adapter)
+    def _hold_process_hooks(self) -> None:
+        """Only hooks on the whole process can see PEFT or DDP wrap a layer, or an optimizer step its weights."""
+        self._guard = [ProcessHook.hold(register_module_module_registration_hook, _refuse_wrapper)]
+        if self._layout.mesh is not None:
+            self._guard += [keep_optimizers_current(), watch_steps()]
+
+    def _compare_inputs(self, *inputs: torch.Tensor | None) -> None:
+        """Now and then, check that the TP ranks pass the same inputs. A parallelized model does that for its layers."""
+        if self._layout.size == 1 or self._exchange is not None or torch.compiler.is_compiling():
+            return
+        if vars(self).setdefault("_calls", Calls()).next_is_due():
+            # Under sequence parallelism, hidden states rightly differ.
+            split = self._layout.sequence_parallel
+            same = [
+                each for each in inputs if isinstance(each, torch.Tensor) and not (split and each.is_floating_point())
+            ]
+            check_same_batch(same, self._layout)
 
     def _watched(self, out: torch.Tensor) -> torch.Tensor:
         return out if self._exchange is None else self._exchange.watch(out)
@@ -64,31 +72,53 @@ class ShardedModule(HoldsShards):
         state.pop("_guard", None)
         if self._layout.mesh is None:
             state["_sequence_parallel"] = state.pop("_layout", self._layout).sequence_parallel
-        return state
+            return state
+        # The layout refuses to be pickled. It comes first, so that no weight is gathered before that.
+        return {"_layout": self._layout, **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         state.setdefault("_layout", Layout(sequence_parallel=state.pop("_sequence_parallel", False)))
         super().__setstate__(state)
-        if isinstance(self, nn.Linear | nn.Embedding):
-            self._guard_against_adapters()
+        if isinstance(self, nn.Linear | nn.Embedding) or self._layout.mesh is not None:
+            self._hold_process_hooks()
 
 
 class Layer(ShardedModule):
     """A module with parameters or tables of its own. It loads whole tensors as well as its shards."""
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, self._adopted(param))
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, self._adopted(tensor), persistent)
+
+    def _adopted(self, tensor: Any) -> Any:
+        if isinstance(tensor, DTensor):
+            self._hold_process_hooks()
+            if dist.get_world_size() > 1:
+                start_reporting()
+        return adopt(tensor)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, own in (*self._parameters.items(), *self._buffers.items()):
             if _is_another_ranks(state_dict.get(prefix + name), own):
                 raise ValueError(
-                    f"{prefix}{name} is another rank's shard, since torch.save writes only its own rank's part; "
-                    "save tpembed.full_state_dict(model), or use tpembed.checkpoint"
+                    f"{prefix}{name} is another rank's shard; load the file that this rank wrote, or save "
+                    "tpembed.full_state_dict(model), or use tpembed.checkpoint"
                 )
         take_own_parts(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+        ignored = parent.parameters_to_ignore
+        if any(isinstance(each, ShardedTensor) for key, each in child.named_parameters() if key not in ignored):
+            raise NotImplementedError(
+                "DistributedDataParallel cannot take a sharded model; make the mesh with tpembed.init_mesh(tp=...), "
+                "whose further ranks are replicas, and call tpembed.data_parallel(model, mesh)"
+            )
     # A model that `parallelize` has put on several ranks refuses at its next call, and knows more.
     if name == "base_layer" and isinstance(child, ShardedModule) and not (child._takes_adapters() or child._exchange):
         raise ValueError(

@@ -9,6 +9,7 @@ from torch import nn
 
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
+from tpembed.distributed.agreement._batches import checked_ids
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._source import check_plain
@@ -50,7 +51,7 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
     ) -> None:
         # Not nn.Embedding's constructor, which would allocate the whole table.
         nn.Module.__init__(self)
-        self._guard_against_adapters()
+        self._hold_process_hooks()
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_numbers(scale=scale)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
@@ -123,6 +124,9 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
+        self._compare_inputs(input)
+        if layout.size > 1 and torch.compiler.is_compiling():
+            input = checked_ids(input, layout)
         scale = self.scale
         if self._initial_scale is not None and scale == self._rounded_scales[0]:
             scale = self._rounded_scales[1][weight.dtype]

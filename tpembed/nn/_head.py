@@ -116,6 +116,7 @@ class VocabParallelLMHead(ShardedLinear):
         logit_scale, softcap = logit_transform(
             self.logit_scale if logit_scale is None else logit_scale, self.softcap if softcap is None else softcap
         )
+        self._compare_inputs(x, labels)
         shard, bias = self._shards()
         if labels is not None:
             options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)

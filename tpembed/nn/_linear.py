@@ -40,7 +40,7 @@ class ShardedLinear(Layer, nn.Linear):
     ) -> None:
         # Not nn.Linear's constructor, which would allocate the whole weight.
         nn.Module.__init__(self)
-        self._guard_against_adapters()
+        self._hold_process_hooks()
         self.in_features, self.out_features, self._layout = in_features, out_features, layout
         device = layout.device(device)
         self.weight = empty_parameter((out_features, in_features), self._dim, layout, device, dtype)
@@ -118,13 +118,6 @@ class ShardedLinear(Layer, nn.Linear):
             self.bias = copy_parameter(linear.bias, self._bias_split(), self._layout, device, dtype)
         return self.train(linear.training)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Gate and up get the halves of one gradient, and PyTorch cannot copy a DTensor that starts within its storage.
-        for parameter in self.parameters(recurse=False):
-            if parameter.grad is not None and local(parameter.grad).storage_offset():
-                parameter.grad = parameter.grad.clone()
-        return super().__getstate__()
-
     def extra_repr(self) -> str:
         options = "".join(f", {name}=True" for name in ("gather_output", "fp8") if getattr(self, name, False))
         return super().extra_repr() + options + self._layout.describe()
@@ -163,6 +156,7 @@ class ColumnParallelLinear(SharesInput, ShardedLinear):
         self.gather_output, self.fp8 = gather_output, fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        self._compare_inputs(input)
         shared = self._shared(input)
         x, edges = input if shared is None else shared, Edges(self._layout, enters=shared is None, leaves=False)
         out = watch_parameters(sharded_linear(x, *self._operands(x), self.fp8, edges), [self])

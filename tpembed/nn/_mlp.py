@@ -119,6 +119,7 @@ class SwiGLUMLP(ShardedModule):
             getattr(self, name).reset_parameters()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self._compare_inputs(x)
         projections: list[Any] = [self._modules[name] for name in self._names]
         adapted = False
         for name, projection, kind in zip(self._names, projections, _KINDS, strict=True):

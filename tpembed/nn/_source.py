@@ -3,16 +3,24 @@
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.distributed.tensor._replaced import Replaced
+from tpembed.nn._replicated import GuardedLinear
+
 
 def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
     """Refuse a module that does more than `expected` does, since its replacement would silently do less."""
     if not isinstance(module, expected):
         raise NotImplementedError(f"{name} is a {type(module).__name__}, not an nn.{expected.__name__}")
-    if type(module).forward is not expected.forward:
+    if type(module).forward not in (expected.forward, GuardedLinear.forward):
         raise NotImplementedError(f"{name} is a {type(module).__name__}, whose own forward cannot be reproduced")
     check_unmodified(module, name)
     if next(module.children(), None) is not None:
         raise NotImplementedError(f"{name} has parametrizations or submodules, which cannot be reproduced")
+    if isinstance(module.weight, Replaced):
+        raise ValueError(
+            f"{name} shares its weight with a model that has been sharded; parallelize a module that holds both, or "
+            "give this one a copy of the weight first"
+        )
     if isinstance(module.weight, DTensor):
         raise ValueError(f"{name} is already sharded")
     if type(module.weight) is not nn.Parameter:

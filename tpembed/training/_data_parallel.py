@@ -18,6 +18,7 @@ from tpembed.distributed._mesh import data_dims, data_rank
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn._base import Layer
 from tpembed.training._check_ranks import check_ranks, debug_requested
 from tpembed.training._model_settings import model_settings
@@ -53,7 +54,8 @@ def data_parallel(
         settings.update(model_settings(model, set(map(id, _saved_buffers(model)))))
     if needs_fsdp:
         _copy_first_replica(model, mesh)
-        _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
+        with replacing_parameters(model):
+            _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
     if debug_requested():
         check_ranks(model, mesh)
     return model

@@ -74,7 +74,7 @@ class _GradientSum:
                     for key in [key for key, hook in hooks.items() if _is_sum_hook(hook)]:
                         del hooks[key]
                     parameter._backward_hooks = hooks
-                parameter.register_hook(self.total)
+                torch.Tensor.register_hook(parameter, self.total)
 
     def total(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None or not _is_replicated(grad):

@@ -2,23 +2,24 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 
+from tpembed.distributed.agreement import _progress
 from tpembed.distributed.agreement._protocol import MissingRanksError
 
 
 class Rendezvous:
     """A barrier: the constructor returns once all ranks have arrived. They then share a new, unique `token`."""
 
-    def __init__(self, operation: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._operation, self._rank, self._size, self._timeout = operation, rank, size, timeout
+    def __init__(self, operation: str, store: dist.Store, rank: int, members: Sequence[int], timeout: float) -> None:
+        self._operation, self._rank, self._members, self._timeout = operation, rank, members, timeout
         self._last_sign = time.monotonic()
         self.store = dist.PrefixStore("tpembed", store)
         self.token = secrets.token_hex(8)
         if rank == 0:
-            self._welcome(dict.fromkeys(range(1, size), ""))
+            self._welcome(dict.fromkeys(range(1, len(members)), ""))
         else:
             self._greet()
 
@@ -47,11 +48,26 @@ class Rendezvous:
             self.store.add("heartbeat", 1)
             self._last_sign = time.monotonic()
 
+    def _await_arrivals(self, absent: Callable[[], list[int]]) -> Iterator[None]:
+        """As `poll`, but also raise soon after a rank has gone ahead without coming here."""
+        start = time.monotonic()
+        skipped: list[int] = []
+        for _ in self.poll(absent):
+            # One more attempt, since a rank that has just arrived may go ahead.
+            yield
+            ranks = [self._members[each] for each in absent()]
+            if skipped := [rank for rank in skipped if rank in ranks]:
+                raise MissingRanksError(
+                    f"{self._operation} must be called on every rank, but rank(s) {skipped} went on without it"
+                )
+            if time.monotonic() - start > _progress.PAUSE:
+                skipped = _progress.gone_ahead(ranks)
+
     def _greet(self) -> None:
         """Send rank 0 a random greeting, and take its token from the answer that echoes it, ignoring stale answers."""
         greeting = self.token
         self.store.set(f"hello/{self._rank}", greeting)
-        for _ in self.poll(lambda: [0]):
+        for _ in self._await_arrivals(lambda: [0]):
             answered, _space, token = self.peek(f"welcome/{self._rank}").partition(" ")
             if answered == greeting:
                 self.token = token
@@ -60,7 +76,7 @@ class Rendezvous:
 
     def _welcome(self, absent: dict[int, str]) -> None:
         """On rank 0, answer greetings until all ranks confirm. `absent` has each one's last greeting, maybe stale."""
-        for _ in self.poll(lambda: list(absent)):
+        for _ in self._await_arrivals(lambda: list(absent)):
             for rank in list(absent):
                 if self.peek(f"met/{rank}") == self.token:
                     del absent[rank]

@@ -36,7 +36,7 @@ class StoreGroup:
         #: The same on all the ranks, and new for each operation.
         self.token = secrets.token_hex(8)
         if store is not None and self.size > 1:
-            self._rendezvous = Rendezvous(operation, store, rank, self.size, timeout)
+            self._rendezvous = Rendezvous(operation, store, rank, members, timeout)
             self._store, self.token = self._rendezvous.store, self._rendezvous.token
 
     @classmethod

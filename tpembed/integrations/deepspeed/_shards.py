@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.tensor._sharded_tensor import adopt
 from tpembed.integrations.deepspeed._partitions import Partitions
 from tpembed.nn._base import ShardedModule
 
@@ -34,7 +35,7 @@ class _Sharding:
     def view(self, plain: torch.Tensor) -> DTensor:
         if plain.shape != self.local_shape:
             plain = plain[: self.local_shape.numel()].view(self.local_shape)
-        return DTensor.from_local(plain, self.mesh, [self.placement], shape=self.shape, stride=self.stride)
+        return adopt(DTensor.from_local(plain, self.mesh, [self.placement], shape=self.shape, stride=self.stride))
 
 
 class _ViewedParameters(dict[str, Any]):

@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from tpembed._optional import is_instance
 from tpembed._process_hook import ProcessHook
 from tpembed.distributed._layout import Layout
+from tpembed.distributed.agreement._weights import unequal_copy
 from tpembed.integrations.peft import _lora
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
 from tpembed.nn._linear import ShardedLinear
-from tpembed.training._peer_checks import unequal_copy
 
 
 def is_adapted(module: object) -> bool:

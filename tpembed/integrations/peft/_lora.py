@@ -10,7 +10,6 @@ This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_d
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -22,6 +21,7 @@ from tpembed.distributed._redistribution import Spans, take_spans
 from tpembed.models._attention import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._region import HasPartialGradients, mix_in
+from tpembed.nn._replicated import linear
 
 
 def check_plain_lora(layer: Any, path: str) -> None:
@@ -88,14 +88,14 @@ class _OwnOutputs(_Factor):
         # Summing the gradient here, at the adapter's small rank, gives the other factor and the input whole ones.
         (x,) = CopyToShards.apply(self._layout, x)
         bias = None if self.bias is None else take_spans(self.bias, 0, self._spans)
-        return F.linear(x, take_spans(self.weight, 0, self._spans), bias)
+        return linear(x, take_spans(self.weight, 0, self._spans), bias)
 
 
 class _OwnInputs(_Factor):
     def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = take_spans(self.weight, 1, self._spans)
         # A spare rank's input is a repeated head, and it has no columns for that.
-        return ReduceFromShards.apply(F.linear(x[..., : weight.shape[1]], weight), self._layout)
+        return ReduceFromShards.apply(linear(x[..., : weight.shape[1]], weight), self._layout)
 
 
 class _SeededDropout(nn.Module):

@@ -1,6 +1,7 @@
 """Plain matmuls into a given tensor, working around a cuBLAS split-K bug that drops the last terms of a sum."""
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import compute_capability
@@ -49,6 +50,12 @@ def tail_at_risk(a: torch.Tensor, b: torch.Tensor) -> int:
     blocks, tail = divmod(a.shape[1], 128 // a.itemsize)
     may_split = tail < blocks and tail * a.shape[0] * b.shape[1] < _MOST_PARTIAL_SUMS
     return tail if may_split and _dispatch.uses_kernels(a) else 0
+
+
+def may_drop_terms(length: int, dtype: torch.dtype) -> bool:
+    """Whether `tail_at_risk` finds a tail in some sums of this length. It is true of a length that is only a symbol."""
+    blocks, tail = length // (128 // dtype.itemsize), length % (128 // dtype.itemsize)
+    return not (statically_known_true(tail == 0) or statically_known_true(tail >= blocks))
 
 
 def linear_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

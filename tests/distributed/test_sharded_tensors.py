@@ -1,0 +1,232 @@
+"""Everyday code that treats a sharded weight as a whole one gets what it would get on one device."""
+
+import copy
+import io
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import tpembed
+from support import assert_equal_across_ranks, seeded_mesh, whole
+from tpembed.testing import run_ranks
+
+pytestmark = pytest.mark.ranks
+close = torch.testing.assert_close
+# TP, dp_shard. 13 rows and 7 columns divide neither.
+LAYOUTS = [(2, 1), (3, 1), (2, 2)]
+
+# Each runs under `no_grad`, with a weight `w`, and a plain tensor `x` of its shape.
+EDITS = [
+    "w[-3:] = w[:-3].mean(0)",
+    "w.data[5] = w.data[6]",
+    "w.grad[:9].zero_()",
+    "w[1].zero_()",
+    "w[2, 3] = 7",
+    "w[:, 2:5] *= 3",
+    "w[:, 1] = x[:, 0]",
+    "w[:] = x",
+    "w[...] = 2",
+    "w[::2] += 1",
+    "w[[1, 12]] = 0",
+    "w[torch.tensor([0, 7])] += x[:2]",
+    "w[x > 0] = 1",
+    "w[w < 0] = 0",
+    "w.T[3].zero_()",
+    "w.t()[:, 9] = 4",
+    "w.view(-1)[20:70] = 5",
+    "w.flatten().mul_(2)",
+    "w.detach()[3:][1:][2].add_(1)",
+    "w.narrow(0, 5, 4).copy_(x[:4])",
+    "torch.select(w, 0, 11).neg_()",
+    "w.chunk(3)[1].fill_(1)",
+    "w.diagonal().fill_(9)",
+    "w.fill_diagonal_(3)",
+    "w.index_fill_(0, torch.tensor([2, 8]), 1.5)",
+    "w.index_copy_(0, torch.tensor([12, 0]), x[:2])",
+    "w.index_add_(1, torch.tensor([6, 6]), x[:, :2])",
+    "w.scatter_(0, torch.tensor([[10, 3]]), 8.0)",
+    "w.masked_fill_(x > 0, 0)",
+    "w.triu_()",
+    "w.copy_(x)",
+    "w.data.copy_(x[0])",
+    "w.mul_(x[:, :1])",
+    "w.div_(w.norm(dim=1, keepdim=True))",
+    "w.sub_(w.mean())",
+    "w.clamp_(-0.1, 0.1)",
+    "w.renorm_(2, 0, 0.1)",
+    "w.addmm_(x, x[:7])",
+    "torch.add(x, 1, out=w)",
+    "torch.cumsum(w, 0, out=w)",
+    "w.data = x.clone()",
+    "w.data = w.data - w.grad",
+    "before = w.data; w.data = x.clone(); w.data = before",
+    "w.grad = x.clone()",
+    "w.grad.data.mul_(x)",
+    "w.grad.data = x.clone()",
+    "row = w[4]; w.mul_(2); row.add_(1)",
+    "[row.mul_(n) for n, row in enumerate(w)]",
+    "nn.init.eye_(w)",
+    "nn.init.constant_(w[3], 2)",
+    "nn.utils.vector_to_parameters(x.flatten(), [w])",
+    "torch._foreach_lerp_([w, x], [x.clone(), w.clone()], 0.25)",
+    "nn.utils.clip_grad_value_([w], 0.1)",
+    "with torch.inference_mode(): w[3] = 1; w.reshape(-1)[-1] = w.sum().item()",
+]
+READS = [
+    "w.grad.norm().item()",
+    "float(w.norm(1))",
+    "w.grad.norm(float('inf')).item()",
+    "(w.grad.float() ** 2).sum().sqrt().item()",
+    "f'{w.abs().max():.4f} {w.mean():.4f}'",
+    "w.std().item()",
+    "w.argmax().item()",
+    "bool((w > 0.9).any())",
+    "(w != 0).sum().item()",
+    "w.isfinite().all().item()",
+    "w[12].tolist()",
+    "w.sum(0).tolist()",
+    "w.detach().cpu().numpy().tolist()",
+    "torch.stack([w.norm(), x.norm()]).norm().item()",
+    "torch.cat([w.flatten(), w.grad.flatten()]).norm().item()",
+    "torch.equal(w, x), torch.allclose(w, w + 1e-9)",
+    "(w - x).abs().sum().item()",
+    "F.linear(x, w).tolist()",
+    "F.embedding(torch.tensor([12, 1]), w).tolist()",
+    "w[[3, 9]].mean(0).tolist()",
+    "w.topk(2, dim=0).indices.tolist()",
+    "torch.linalg.svdvals(w).tolist()",
+    "x.to(w).tolist()",
+    "w.grad.norm().full_tensor().item() if hasattr(w, 'full_tensor') else w.grad.norm().item()",
+]
+
+
+def layer_pairs(tp, dp_shard):
+    """A dense layer and its sharded copy, split by rows and by columns, after a backward pass."""
+    mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
+    for kind in (tpembed.ColumnParallelLinear, tpembed.RowParallelLinear):
+        dense = nn.Linear(7, 13, bias=False, device=device)
+        yield dense, tpembed.data_parallel(kind.from_module(dense, mesh=mesh), mesh), device
+
+
+def run_lines(tp, dp_shard):
+    failures = []
+    for dense, layer, device in layer_pairs(tp, dp_shard):
+        start, grad, x = torch.randn(3, 13, 7, device=device)
+        for line in EDITS + READS:
+            outcomes = []
+            for module in (dense, layer):
+                module.load_state_dict({"weight": start})
+                module.weight.grad = grad.clone()
+                names = {"w": module.weight, "x": x.clone(), "torch": torch, "nn": nn, "F": F}
+                try:
+                    with torch.no_grad(), torch.device(device):
+                        result = (exec if line in EDITS else eval)(line, names)
+                except NotImplementedError as error:
+                    # FSDP keeps the memory that a parameter had.
+                    assert dp_shard > 1 and "whole_weights" in str(error), line
+                    assert "w.data =" in line or "vector_to_parameters" in line
+                    break
+                outcomes.append((result, whole(module.weight), whole(module.weight.grad), names["x"]))
+            else:
+                (expected, *tensors), (result, *own) = outcomes
+                try:
+                    close(own, tensors)
+                    assert result == expected or close(result, expected, rtol=1e-5, atol=1e-5) is None
+                except (AssertionError, TypeError) as error:
+                    failures.append(f"{type(layer).__name__}: {line}: {error}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize(("tp", "dp_shard"), LAYOUTS)
+def test_edits_and_reads_match_dense(tp, dp_shard):
+    run_ranks(run_lines, tp * dp_shard, args=(tp, dp_shard))
+
+
+def random_fills(tp, dp_shard):
+    mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
+    weight = tpembed.data_parallel(tpembed.VocabParallelEmbedding(120, 16, mesh=mesh), mesh).weight
+    fills = [nn.init.normal_, nn.init.uniform_, nn.init.trunc_normal_, nn.init.xavier_uniform_, nn.init.kaiming_normal_]
+    fills += [
+        lambda w: w.data.normal_(0, 2, generator=torch.Generator(device).manual_seed(3)),
+        lambda w: w.data.exponential_(),
+        lambda w: w.data.zero_()[2:].normal_(),
+        lambda w: w.data.zero_().add_(torch.randn_like(w)),
+        lambda w: w.data.copy_(F.dropout(torch.arange(1.0, 17, device=device) + torch.zeros_like(w))),
+    ]
+    for fill in fills:
+        dense = torch.empty(120, 16, device=device)
+        fill(dense), fill(weight)
+        assert len(whole(weight).unique(dim=0)) > 110
+        close(whole(weight).std(), dense.std(), rtol=0.15, atol=0)
+        assert_equal_across_ranks(whole(weight))
+    nn.init.orthogonal_(weight)
+    close(whole(weight).T @ whole(weight), torch.eye(16, device=device))
+
+
+@pytest.mark.parametrize(("tp", "dp_shard"), [(2, 1), (2, 2)])
+def test_random_fills_differ_between_shards(tp, dp_shard):
+    run_ranks(random_fills, tp * dp_shard, args=(tp, dp_shard))
+
+
+def gradients_through_weights():
+    mesh, device = seeded_mesh()
+    start, x = torch.randn(13, 7, device=device), torch.randn(5, 7, device=device)
+    penalties = [
+        lambda w: w.pow(2).sum(),
+        lambda w: 0.5 * w.norm() ** 2,
+        lambda w: w.abs().mean() + w[3].sum(),
+        lambda w: ((w - start) * start).square().sum(),
+        lambda w: sum(each.sum() for each in (w, w)),
+    ]
+    for penalty in penalties:
+        dense = nn.Linear(7, 13, device=device)
+        layer = tpembed.ColumnParallelLinear.from_module(dense, mesh=mesh, gather_output=True)
+        for module in (dense, layer):
+            # Train only the last rows, as for new tokens.
+            module.weight.register_hook(lambda grad: grad * (torch.arange(13, device=device) > 4)[:, None])
+            loss = module(x).square().mean()
+            loss += penalty(module.weight)
+            assert type(loss) is torch.Tensor
+            loss.backward()
+        close(whole(layer.weight.grad), dense.weight.grad)
+    logits = F.linear(x, layer.weight)
+    close(logits, F.linear(x, dense.weight))
+    with pytest.raises(NotImplementedError, match="call its layer"):
+        logits.sum().backward()
+    with pytest.raises(NotImplementedError, match="whole_weights"):
+        layer.weight.detach().t_()
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        layer.weight.data = x
+
+
+def test_penalties_and_gradient_hooks():
+    run_ranks(gradients_through_weights, 2)
+
+
+def saving_and_reading_alone():
+    mesh, _ = seeded_mesh()
+    model = nn.Sequential(tpembed.VocabParallelEmbedding(13, 8, mesh=mesh), tpembed.SwiGLUMLP(8, 10, mesh=mesh))
+    expected = tpembed.full_state_dict(model)
+    torch.save({key: value.cpu() for key, value in model.state_dict().items()}, file := io.BytesIO())
+    close(torch.load(io.BytesIO(file.getvalue())), expected, rtol=0, atol=0)
+    assert type(copy.copy(model[0].weight)) is type(model[0].weight)
+
+    # A rank that is only slow is waited for.
+    time.sleep(2.5 * dist.get_rank())
+    close(model[0].weight.norm().item(), expected["0.weight"].norm().item())
+    start = time.monotonic()
+    if dist.get_rank() == 0:
+        for alone in (lambda: torch.save(model.state_dict(), io.BytesIO()), lambda: model[0].weight.norm().item()):
+            with pytest.raises(TimeoutError, match=r"\[1\] did not take part.*full_state_dict"):
+                alone()
+    dist.barrier()
+    assert time.monotonic() - start < 60
+    close(model[0].weight.tolist(), expected["0.weight"].tolist())
+
+
+def test_saving_gives_the_whole_or_raises_at_once():
+    run_ranks(saving_and_reading_alone, 2)

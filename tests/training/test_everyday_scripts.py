@@ -1,0 +1,330 @@
+"""What ordinary scripts do around a sharded model gives dense's result, or an error that names the remedy."""
+
+import contextlib
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import tpembed
+from support import assert_equal_across_ranks, seeded_mesh, whole
+from support.tiny_models import VOCAB, batch, tiny_model, transformers
+from tpembed.testing import run_ranks
+
+pytestmark = pytest.mark.ranks
+close = torch.testing.assert_close
+ADAM = {"lr": 1e-2, "eps": 1e-3}
+
+
+def pair(tp=2, dp_shard=1, family="llama", **changes):
+    mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
+    dense = tiny_model(family, **{"num_hidden_layers": 1, **changes}).to(device)
+    return copy.deepcopy(dense), dense, mesh, device
+
+
+def shard(model, mesh):
+    return tpembed.data_parallel(tpembed.parallelize(model, mesh), mesh)
+
+
+def step(model, optimizer, inputs, parameters=None):
+    """One step with PyTorch's own clipping. Every replica takes the whole batch."""
+    model(**inputs).loss.backward()
+    norm = nn.utils.clip_grad_norm_(parameters or model.parameters(), 0.1).item()
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
+
+
+def assert_same_weights(model, dense):
+    close(tpembed.full_state_dict(model), tpembed.full_state_dict(dense), rtol=1e-4, atol=2e-5)
+
+
+OPTIMIZERS = {
+    "AdamW": lambda p: torch.optim.AdamW(p, **ADAM),
+    "foreach": lambda p: torch.optim.AdamW(p, **ADAM, foreach=True, amsgrad=True),
+    "fused": lambda p: torch.optim.AdamW(p, **ADAM, fused=True),
+    "SGD": lambda p: torch.optim.SGD(p, lr=0.5, momentum=0.9, foreach=True),
+    "Adagrad": lambda p: torch.optim.Adagrad(p, **ADAM),
+    "Adafactor": lambda p: torch.optim.Adafactor(p, foreach=False),
+    "foreach Adafactor": lambda p: torch.optim.Adafactor(p, foreach=True),
+    "transformers' Adafactor": lambda p: transformers.Adafactor(p, lr=1e-2, relative_step=False, beta1=0.9),
+}
+
+
+def stock_optimizers(dp_shard, names):
+    for name in names:
+        model, dense, mesh, device = pair(dp_shard=dp_shard)
+        # Built too early, as is the list that gets clipped. It has state by the time that the model is sharded.
+        early = list(model.parameters())
+        optimizer, oracle = OPTIMIZERS[name](early), OPTIMIZERS[name](dense.parameters())
+        for number, inputs in enumerate([batch(device) for _ in range(3)]):
+            if number == (name == "AdamW"):
+                shard(model, mesh)
+                # A backward pass that is thrown away before the optimizer has seen the new parameters.
+                model(**inputs).loss.backward()
+                optimizer.zero_grad()
+            close(step(model, optimizer, inputs, early), step(dense, oracle, inputs), rtol=1e-4, atol=0, msg=name)
+        assert_same_weights(model, dense)
+
+
+@pytest.mark.parametrize(("dp_shard", "names"), [(1, list(OPTIMIZERS)), (2, ["AdamW", "fused", "Adafactor"])])
+def test_stock_optimizers_and_clipping_even_if_built_before_sharding(dp_shard, names):
+    run_ranks(stock_optimizers, 2 * dp_shard, args=(dp_shard, names))
+
+
+def stock_tools():
+    model, dense, mesh, device = pair()
+    shard(model, mesh)
+    runs = [
+        (each, OPTIMIZERS["foreach"](each.parameters()), torch.amp.GradScaler(device, init_scale=8.0))
+        for each in (model, dense)
+    ]
+    averages = [AveragedModel(each, multi_avg_fn=get_ema_multi_avg_fn(0.6)) for each in (model, dense)]
+    for number, inputs in enumerate([batch(device) for _ in range(3)]):
+        for (each, optimizer, scaler), average in zip(runs, averages, strict=True):
+            scaler.scale(each(**inputs).loss).backward()
+            if number == 1:
+                # Only the last rank's shard overflows.
+                each.lm_head.weight.grad[-1] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            average.update_parameters(each)
+        # Resuming by torch.save on every rank.
+        torch.save([model.state_dict(), runs[0][1].state_dict()], file := io.BytesIO())
+        for each, state in zip(runs[0], torch.load(io.BytesIO(file.getvalue())), strict=False):
+            each.load_state_dict(state)
+    assert runs[0][2].get_scale() == runs[1][2].get_scale() == 4
+    assert_same_weights(model, dense)
+    assert_same_weights(*averages)
+    close(averages[0](**inputs).loss, averages[1](**inputs).loss)
+    runs[0][1].step()
+    assert runs[0][1].state[model.lm_head.weight]["exp_avg"].placements == model.lm_head.weight.placements
+    with pytest.raises(NotImplementedError, match="tpembed.data_parallel"):
+        nn.parallel.DistributedDataParallel(nn.Sequential(model))
+
+    joined = tiny_model("phi3").to(device)
+    optimizer = torch.optim.SGD(joined.parameters())
+    tpembed.parallelize(joined, mesh)
+    with pytest.raises(ValueError, match=r"split .*gate_up_proj.weight.*after that call"):
+        optimizer.step()
+
+
+def test_stock_scaler_averaging_saving_and_ddp():
+    run_ranks(stock_tools, 2)
+
+
+def different_batches():
+    model, _, mesh, device = pair()
+    shard(model, mesh)
+    data = torch.randint(VOCAB, (8, 12), device=device)
+    sampler = torch.utils.data.DistributedSampler(data)
+    own = next(iter(torch.utils.data.DataLoader(data, 2, sampler=sampler)))
+    hidden = nn.functional.one_hot(own % 8, 8).float()
+    embedding = tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh)
+    calls = [
+        lambda: model(input_ids=own, labels=own),
+        lambda: model(input_ids=data[:2], labels=own),
+        lambda: model(input_ids=data[:2, : 5 + dist.get_rank()]),
+        lambda: embedding(own),
+        lambda: tpembed.SwiGLUMLP(8, 10, mesh=mesh)(hidden),
+        lambda: tpembed.VocabParallelLMHead(8, VOCAB, mesh=mesh)(hidden * 0, own),
+        lambda: torch.compile(embedding, backend="aot_eager", fullgraph=True)(own),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"different batches.*data_rank"):
+            call()
+    # Rounding noise is no fault, and an evaluation loader is checked however long training has run.
+    tpembed.SwiGLUMLP(8, 10, mesh=mesh)(torch.ones(3, 8, device=device) + 1e-3 * dist.get_rank())
+    for _ in range(9):
+        model(input_ids=data[:1])
+    with torch.no_grad(), pytest.raises(ValueError, match="different batches"):
+        model(input_ids=own)
+
+
+def test_peers_with_different_batches():
+    run_ranks(different_batches, 2)
+
+
+def unsynchronized_replicas():
+    for by_hand, own_mesh in ((False, False), (True, False), (False, True)):
+        model, _, mesh, device = pair()
+        tpembed.parallelize(model, mesh["tp"] if own_mesh else mesh)
+        optimizer, batches = OPTIMIZERS["AdamW"](model.parameters()), [batch(device) for _ in range(2)]
+        for number in range(3):
+            model(**batches[tpembed.data_rank(mesh)[0]]).loss.backward()
+            for parameter in model.parameters() if by_hand else ():
+                grad = parameter.grad.to_local() if hasattr(parameter, "to_local") else parameter.grad
+                dist.all_reduce(grad.detach().div_(2), group=mesh.get_group("dp_replicate"))
+            if number and not (by_hand or own_mesh):
+                with pytest.raises(ValueError, match=r"differs between the mesh's replicas.*data_parallel"):
+                    optimizer.step()
+            else:
+                optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_replicas_that_nothing_synchronizes():
+    run_ranks(unsynchronized_replicas, 4)
+
+
+def late_layers():
+    for place in ("child", "deeper", "outside"):
+        for seed in (dist.get_rank(), 0):
+            model, _, mesh, device = pair()
+            shard(model, mesh)
+            inputs, optimizer = batch(device), OPTIMIZERS["AdamW"](model.parameters())
+            step(model, optimizer, inputs)
+            torch.manual_seed(seed)
+            value_head = nn.Linear(32, 1, device=device)
+            if place != "outside":
+                (model if place == "child" else model.model.norm).value_head = value_head
+            optimizer.add_param_group({"params": value_head.parameters()})
+            # As a kernel that is not deterministic would.
+            value_head.weight.register_hook(lambda grad: grad * (1 + 1e-3 * dist.get_rank()))
+
+            def train(model=model, optimizer=optimizer, value_head=value_head, inputs=inputs):
+                value_head(model(**inputs, output_hidden_states=True).hidden_states[-1]).square().mean().backward()
+                optimizer.step()
+
+            if dist.all_reduce(differ := torch.tensor(seed, device=device)) or differ:
+                with pytest.raises(ValueError, match=r"differs between ranks.*same seed"):
+                    train()
+            else:
+                train(), train()
+                assert_equal_across_ranks(value_head.weight)
+
+
+def test_a_layer_that_is_added_late_or_lies_outside():
+    run_ranks(late_layers, 2)
+
+
+def hand_built_models():
+    mesh, device = seeded_mesh()
+    ids = torch.arange(12, device=device).view(2, 6)
+    for fault in (None, "same seed", "sum_gradients_over_tp"):
+        torch.manual_seed(0)
+        options = {"mesh": mesh, "sequence_parallel": fault == "sum_gradients_over_tp"}
+        embedding, head = (
+            tpembed.VocabParallelEmbedding(13, 8, **options),
+            tpembed.VocabParallelLMHead(8, 13, **options),
+        )
+        torch.manual_seed(dist.get_rank() if fault == "same seed" else 0)
+        plain = nn.Linear(8, 8, device=device)
+        plain.weight.register_hook(lambda grad: grad * (1 + 1e-3 * dist.get_rank()))
+        optimizer = torch.optim.SGD(nn.ModuleList([embedding, plain, head]).parameters(), 0.1)
+        for _ in range(1 if fault else 6):
+            head(plain(embedding(ids)), ids).backward()
+            with pytest.raises(ValueError, match=fault) if fault else contextlib.nullcontext():
+                optimizer.step()
+        if not fault:
+            assert_equal_across_ranks(plain.weight)
+
+
+def test_a_hand_built_models_replicated_weights():
+    run_ranks(hand_built_models, 2)
+
+
+def editing_whole_weights(dp_shard):
+    model, dense, mesh, device = pair(dp_shard=dp_shard)
+    shard(model, mesh)
+    parameters = list(model.parameters())
+
+    def edit(each):
+        torch.manual_seed(dist.get_rank() if each is model else 0)
+        assert {type(parameter) for parameter in each.parameters()} == {nn.Parameter}
+        assert each.lm_head.weight is each.get_input_embeddings().weight
+        each.lm_head.weight.data[-3:] = torch.randn(3, 32, device=device)
+        nn.init.orthogonal_(each.model.layers[0].mlp.down_proj.weight)
+        nn.init.normal_(each.model.norm.weight)
+        each.model.layers[0].self_attn.q_proj.weight = nn.Parameter(torch.randn(32, 32, device=device))
+
+    for each in (model, dense):
+        with tpembed.whole_weights(each):
+            edit(each)
+    for error, action in ((ZeroDivisionError, "1 / 0"), (ValueError, "head.weight.data = head.weight[:5]")):
+        with pytest.raises(error, match="zero|resize_token_embeddings"), tpembed.whole_weights(model.lm_head) as head:
+            head.weight.data.zero_()
+            exec(action, {"head": head})
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_same_weights(model, dense)
+    inputs = batch(device)
+    close(model(**inputs).loss, dense(**inputs).loss)
+
+
+@pytest.mark.parametrize("dp_shard", [1, 2])
+def test_whole_weights(dp_shard):
+    run_ranks(editing_whole_weights, 2 * dp_shard, args=(dp_shard,))
+
+
+def resizing():
+    cases = [("llama", True, (108,)), ("llama", False, (103, 16)), ("gemma3_text", True, (90,)), ("gpt2", True, (104,))]
+    for family, tied, arguments in cases:
+        changes = {"layer_types": ["full_attention"]} if "gemma" in family else {}
+        model, dense, mesh, device = pair(family=family, tie_word_embeddings=tied, **changes)
+        tpembed.parallelize(model, mesh)
+        early = OPTIMIZERS["AdamW"](model.parameters())
+        for each in (model, dense):
+            torch.manual_seed(dist.get_rank() if each is model else 0)
+            assert each.resize_token_embeddings(*arguments) is each.get_input_embeddings()
+        assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
+        assert model.config.vocab_size == dense.config.vocab_size == model.lm_head.vocab_size
+        ids = torch.arange(-12, 0, device=device)[None] + dense.config.vocab_size
+        inputs = {"input_ids": ids, "labels": ids}
+        oracle = OPTIMIZERS["AdamW"](dense.parameters())
+        close(step(model, early, inputs), step(dense, oracle, inputs), rtol=1e-4, atol=0)
+        assert_same_weights(model, dense)
+
+
+def test_resizing_after_sharding():
+    run_ranks(resizing, 2)
+
+
+def moving_average(dp_shard):
+    model, dense, mesh, device = pair(dp_shard=dp_shard)
+    average, oracle = tpembed.MovingAverage(model, 0.6), AveragedModel(dense, multi_avg_fn=get_ema_multi_avg_fn(0.6))
+    shard(model, mesh)
+    optimizers = [OPTIMIZERS["AdamW"](each.parameters()) for each in (model, dense)]
+    for inputs in [batch(device) for _ in range(3)]:
+        step(model, optimizers[0], inputs), step(dense, optimizers[1], inputs)
+        average.step()
+        oracle.update_parameters(dense)
+        with average.applied(), torch.no_grad():
+            close(model(**inputs).loss, oracle(**inputs).loss)
+            assert_same_weights(model, oracle.module)
+        assert_same_weights(model, dense)
+
+    # Steps that bf16 would round away.
+    layer = tpembed.ColumnParallelLinear(4, 4, bias=False, mesh=mesh, dtype=torch.bfloat16)
+    average = tpembed.MovingAverage(layer, 0.999)
+    for value in (1, 2, 2):
+        layer.weight.data.fill_(value)
+        average.step()
+        average.load_state_dict(average.state_dict())
+    close(whole(average.state[layer.weight]["average"]), torch.full((4, 4), 2 - 0.999**2, device=device))
+
+
+@pytest.mark.parametrize("dp_shard", [1, 2])
+def test_moving_average(dp_shard):
+    run_ranks(moving_average, 2 * dp_shard, args=(dp_shard,))
+
+
+def picking_by_class():
+    model, dense, mesh, device = pair()
+    shard(model, mesh)
+    for each in (model, dense):
+        for module in each.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+    for ours, theirs in zip(model.parameters(), dense.parameters(), strict=True):
+        close(whole(ours).std(), theirs.std(), rtol=0.2, atol=0)
+    inputs = batch(device)
+    close(model(**inputs).loss, dense(**inputs).loss, rtol=0.02, atol=0)
+
+
+def test_modules_picked_by_class():
+    run_ranks(picking_by_class, 2)

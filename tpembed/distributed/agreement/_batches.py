@@ -1,0 +1,95 @@
+"""Checking now and then that TP peers pass the same batch. Different ones would be mixed up, with no error."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._checksum import checksum
+from tpembed.distributed.agreement._protocol import agree
+
+# A check makes the host wait for the device. So it runs at the first few calls, and then rarely.
+_FIRST_CALLS, _PERIOD = 4, 128
+# Floating-point inputs may come from kernels that are not deterministic, so a few values are compared roughly.
+_SAMPLES, _TOLERANCE = 32, 0.1
+
+
+def is_due(call: int) -> bool:
+    """Whether to check at the call with this number, from 1: at 1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 384 and so on."""
+    return call <= _FIRST_CALLS or call % _PERIOD == 0 or call.bit_count() == 1
+
+
+class Calls(Counter[bool]):
+    """Counts calls with and without gradients apart, since training and evaluation have a loader each."""
+
+    def next_is_due(self) -> bool:
+        self[mode := torch.is_grad_enabled()] += 1
+        return is_due(self[mode])
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def check_same_batch(values: Iterable[Any], layout: Layout) -> None:
+    """Raise on all TP peers if they have different tensors among `values`."""
+    _check(values, Ranks.tp_peers(layout))
+
+
+def _check(values: Iterable[Any], peers: Ranks) -> None:
+    # A dispatch mode may be tracing, or counting operators.
+    if peers.capturing() or torch._C._len_torch_dispatch_stack():
+        return
+    tensors = [each for each in values if type(each) is torch.Tensor and _has_values(each)]
+    # Beside ids, floating-point tensors may be a cache of this rank's heads.
+    tensors = [each for each in tensors if not each.is_floating_point()] or tensors
+
+    def describe() -> dict[str, Any]:
+        exact = [int(checksum(each.long())) for each in tensors if not each.is_floating_point()]
+        rough = [
+            each.flatten()[:: max(each.numel() // _SAMPLES, 1) | 1] for each in tensors if each.is_floating_point()
+        ]
+        return {"exact": [exact, [each.shape for each in tensors]], "rough": [each.tolist() for each in rough]}
+
+    def compare(by_rank: dict[int, dict[str, Any]]) -> None:
+        first, *others = by_rank.values()
+        for other in others:
+            if other["exact"] != first["exact"] or any(map(_far_apart, first["rough"], other["rough"])):
+                raise ValueError(
+                    f"ranks {list(by_rank)} share the model's layers but got different batches; split and seed the "
+                    "data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and num_replicas, or "
+                    "read from the loader that accelerator.prepare returns"
+                )
+
+    agree(peers, describe, compare)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_complex() or is_wrapped)
+
+
+def _far_apart(ours: list[float], theirs: list[float]) -> bool:
+    first, second = torch.tensor([ours, theirs], dtype=torch.float64, device="cpu")
+    return bool((first - second).norm() > _TOLERANCE * first.norm())
+
+
+def checked_ids(ids: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """In compiled code, `ids` by way of an operator that compares them when a check is due."""
+    return _checked_ids(ids, layout.group.group_name)
+
+
+_compiled_calls: Counter[str] = Counter()
+
+
+@torch.library.custom_op("tpembed::checked_ids", mutates_args=())
+def _checked_ids(ids: torch.Tensor, group_name: str) -> torch.Tensor:
+    _compiled_calls[group_name] += 1
+    if is_due(_compiled_calls[group_name]):
+        _check([ids], Ranks((dist.distributed_c10d._resolve_process_group(group_name),), ids.device))  # type: ignore[arg-type]
+    return ids.clone()
+
+
+_checked_ids.register_fake(lambda ids, group_name: torch.empty_like(ids))

@@ -1,0 +1,288 @@
+"""Running PyTorch's operators on sharded tensors as if they were whole.
+
+A plain tensor among the operands counts as whole, and as equal on all ranks.
+
+| Operator                        | How it runs                                                         |
+| ------------------------------- | ------------------------------------------------------------------- |
+| Elementwise, and optimizers'    | On this rank's parts, with no communication                         |
+| A random fill                   | On this rank's part, with other numbers for every block of rows     |
+| A norm or a sum of all elements | On this rank's part, and then on all the ranks' results             |
+| Any other                       | On all-gathered copies. What it writes to them goes to the shards.  |
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from tpembed._dtypes import math_dtype
+from tpembed.distributed._collectives import all_gather
+from tpembed.distributed._layout import sharded_over
+from tpembed.distributed._mesh import mesh_device
+from tpembed.distributed._parameters import initialize
+from tpembed.distributed.tensor._parts import (
+    await_holders,
+    is_replicated,
+    own_part,
+    replicated,
+    same_layout,
+    whole,
+    with_part,
+)
+
+aten = torch.ops.aten
+Arguments = dict[str, Any]
+
+# Elementwise operators that PyTorch does not tag so, and tagged names that also stand for reductions.
+_ALSO_ELEMENTWISE = {"alias", "copy", "detach", "empty_like", "fill", "full_like", "ones_like", "zero", "zeros_like"}
+_ALSO_ELEMENTWISE |= {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd", "_pin_memory", "_to_copy"}
+_NOT_ELEMENTWISE = {"equal", "max", "min"}
+# DTensor runs these without communication.
+_LOCAL = {"is_pinned", "is_same_size", "permute", "record_stream", "t", "transpose", "unsqueeze"}
+_FILL_OF = {aten.randn_like.default: aten.normal_.default, aten.rand_like.default: aten.uniform_.default}
+
+
+class WholeTensors(TorchDispatchMode):
+    """The context in which operators treat DTensors so."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(issubclass(each, DTensor) for each in types):
+            return func(*args, **(kwargs or {}))
+        names, written, run = _describe(func)
+        arguments = dict(zip(names, args, strict=False), **(kwargs or {}))
+        targets = [each for name in written for each in _tensors(arguments.get(name))]
+        views = [view for each in targets if (view := vars(each).get(_VIEW)) is not None]
+        for view in views:
+            # The base may have changed since the view was taken.
+            own_part(view.gathered, view.base).copy_(view.base._local_tensor)
+        if run is _gathered:
+            # In inference mode, operators that are made of others arrive here whole.
+            with self:
+                result = func.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            # A view shares its base's version counter, which a tensor made in inference mode cannot do.
+            with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
+                return run(func, arguments)
+        result = run(func, arguments)
+        for view in views:
+            view.base._local_tensor.copy_(own_part(view.gathered, view.base))
+        if written and func._schema.returns:
+            returned = [arguments[name] for name in written]
+            return result if func._schema.returns[0].alias_info is None else _one_or_tuple(returned)
+        return result
+
+
+class _GatheredView(NamedTuple):
+    """The origin of a view of an all-gathered copy, such as `weight[5]`. Writing to the view must change `base`."""
+
+    base: DTensor
+    gathered: torch.Tensor
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+
+_VIEW = "_tpembed_view"
+
+
+@functools.cache
+def _describe(func: Any) -> tuple[list[str], list[str], Callable[[Any, Arguments], Any]]:
+    """An operator's arguments, those that it writes to, and the function that runs it."""
+    arguments = func._schema.arguments
+    written = [each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write]
+    return [each.name for each in arguments], written, _runner(func) if func.namespace == "aten" else _gathered
+
+
+def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
+    name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
+    if torch.Tag.inplace_view in func.tags:
+        return _refuse_reshaping
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        return _random
+    if func in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar, aten.sum.default):
+        return _reduction
+    if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        return _unscale
+    if name in _LOCAL or name.startswith("new_") or name in ("slice", "select", "view", "expand"):
+        return _local_if_possible
+    packet = getattr(aten, name, None)
+    tagged = packet is not None and any(
+        torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads()
+    )
+    is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    if (name in _ALSO_ELEMENTWISE or (tagged and name not in _NOT_ELEMENTWISE)) and not is_composite:
+        return _elementwise
+    return _gathered
+
+
+def _call(func: Any, arguments: Arguments) -> Any:
+    return func(**arguments)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, torch.Tensor)]
+
+
+def _one_or_tuple(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _elementwise(func: Any, arguments: Arguments) -> Any:
+    """An operator on lists is the same as one on each position of the lists."""
+    written = _describe(func)[1]
+    operands = {name: found for name, value in arguments.items() if (found := _tensors(value))}
+    lists = {name: found for name, found in operands.items() if isinstance(arguments[name], list | tuple)}
+    columns = lists or operands
+    targets = [number for number, name in enumerate(columns) if name in written]
+    rows = list(zip(*columns.values(), strict=True))
+    likes = [_result_layout(row, targets) for row in rows]
+    if any(like is NotImplemented for like in likes):
+        return _gathered(func, arguments)
+    parts = {name: whole(found[0]) for name, found in operands.items() if name not in columns}
+    for name, column in columns.items():
+        own = [_part_for(tensor, like) for tensor, like in zip(column, likes, strict=True)]
+        parts[name] = own if lists else own[0]
+    result = _call(func, arguments | parts)
+    if written:
+        return result
+    results = [
+        part if like is None else with_part(part, like)
+        for part, like in zip(_tensors(result), likes * (1 if lists else len(_tensors(result))), strict=True)
+    ]
+    if func.is_view and (view := vars(rows[0][0]).get(_VIEW)) is not None:
+        vars(results[0])[_VIEW] = view
+    return results if lists else _one_or_tuple(results)
+
+
+def _result_layout(operands: tuple[torch.Tensor, ...], targets: list[int]) -> Any:
+    """The DTensor whose layout the result has, `None` if it is plain, or `NotImplemented` if no operand's will do."""
+    if targets:
+        first = operands[targets[0]]
+        like = first if isinstance(first, DTensor) else None
+        for other in (operands[each] for each in targets[1:]):
+            fits = like is not None and same_layout(like, other) if isinstance(other, DTensor) else like is None
+            if not fits and other.ndim:
+                return NotImplemented
+    else:
+        held = [each for each in operands if isinstance(each, DTensor)]
+        if (like := next((each for each in held if not is_replicated(each)), None)) is None:
+            return NotImplemented if held and len(operands) > 1 else held[0] if held else None
+        others = [each.shape for each in operands if each.shape != like.shape and each.ndim]
+        if others and torch.broadcast_shapes(like.shape, *others) != like.shape:
+            return NotImplemented
+    return NotImplemented if like is not None and any(each.is_partial() for each in like.placements) else like
+
+
+def _part_for(tensor: torch.Tensor, like: DTensor | None) -> torch.Tensor:
+    """What this rank needs of an operand, to compute its part of a result that is laid out as `like` is."""
+    if like is not None and isinstance(tensor, DTensor) and same_layout(tensor, like):
+        return tensor._local_tensor
+    full = whole(tensor)
+    return full if like is None or not full.ndim else own_part(full.broadcast_to(like.shape), like)
+
+
+def _unscale(func: Any, arguments: Arguments) -> None:
+    """`GradScaler`'s step. An overflow in one shard must skip the optimizer's step on all ranks."""
+    _elementwise(func, arguments)
+    for group in dict.fromkeys(group for each in arguments["self"] for group in sharded_over(each)):
+        dist.all_reduce(whole(arguments["found_inf"]), dist.ReduceOp.MAX, group=group)
+
+
+def _random(func: Any, arguments: Arguments) -> Any:
+    """Ranks that have one seed would otherwise fill their shards alike."""
+    tensor, *others = [each for value in arguments.values() for each in _tensors(value)]
+    if others or not tensor.ndim or not tensor.is_floating_point() or _VIEW in vars(tensor):
+        return _gathered(func, arguments)
+    if func in _FILL_OF:
+        tensor = _elementwise(aten.empty_like.default, arguments)
+        func, arguments = _FILL_OF[func], {}
+    elif not func._schema.is_mutable:
+        return _gathered(func, arguments)
+
+    def draw(block: torch.Tensor, generator: torch.Generator) -> None:
+        _call(func, arguments | {"self": block, "generator": generator})
+
+    initialize(tensor, draw, arguments.get("generator"))
+    return tensor
+
+
+def _reduction(func: Any, arguments: Arguments) -> Any:
+    """A norm of the ranks' norms, or a sum of their sums. Tensors of one layout share a collective."""
+    tensors, order = _tensors(arguments["self"]), arguments.get("ord", 2)
+    is_simple = order > 0 and arguments.get("dim") is None and not arguments.get("keepdim")
+    if not is_simple or not all(
+        each.is_floating_point() and not each.is_meta and not _is_partial(each) for each in tensors
+    ):
+        return _gathered(func, arguments)
+    reduce = torch.sum if func is aten.sum.default else functools.partial(torch.linalg.vector_norm, ord=order)
+    by_layout = defaultdict(list)
+    for number, tensor in enumerate(tensors):
+        by_layout[sharded_over(tensor), tensor.device, arguments.get("dtype") or tensor.dtype].append(number)
+    results: list[Any] = [None] * len(tensors)
+    for (groups, device, dtype), numbers in by_layout.items():
+        parts = [getattr(tensors[number], "_local_tensor", tensors[number]) for number in numbers]
+        # The infinity norm of an empty tensor is an error, so an empty shard counts as a zero.
+        parts, wide = [each if each.numel() else each.new_zeros(1) for each in parts], math_dtype(dtype)
+        own = [parts[0].sum(dtype=wide)] if reduce is torch.sum else torch._foreach_norm(parts, order, dtype=wide)
+        values, first = torch.stack(own), tensors[numbers[0]]
+        for group in await_holders(first) if isinstance(first, DTensor) else groups:
+            gathered = all_gather(values.to(mesh_device(first.device_mesh)), group, group.size())
+            values = reduce(gathered.view(group.size(), -1), dim=0)
+        for number, value in zip(numbers, values.to(device, dtype), strict=True):
+            results[number] = replicated(value, tensor) if isinstance(tensor := tensors[number], DTensor) else value
+    return results if func is aten._foreach_norm.Scalar else results[0]
+
+
+def _is_partial(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
+
+
+def _local_if_possible(func: Any, arguments: Arguments) -> Any:
+    """Views that keep every rank's part on that rank, and operators that read no values."""
+    tensor, name = arguments["self"], func.overloadpacket.__name__
+    if not isinstance(tensor, DTensor) or (func.is_view and (_VIEW in vars(tensor) or is_replicated(tensor))):
+        return _gathered(func, arguments)
+    if name in ("slice", "select", "view", "expand"):
+        shape = _call(func, arguments | {"self": torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")}).shape
+        if shape == tensor.shape and func is not aten.view.dtype:
+            return with_part(tensor._local_tensor.view_as(tensor._local_tensor), tensor)
+        split = [getattr(each, "dim", None) for each in tensor.placements]
+        if name in ("view", "expand") or arguments.get("dim", 0) % tensor.ndim in split:
+            return _gathered(func, arguments)
+    return _call(func, arguments)
+
+
+def _gathered(func: Any, arguments: Arguments) -> Any:
+    """Results are whole on every rank. They are DTensors if all operands are, on one mesh."""
+    operands = [each for value in arguments.values() for each in _tensors(value)]
+    copies = {id(each): whole(each) for each in {id(each): each for each in operands}.values()}
+    result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
+    for target in (each for name in _describe(func)[1] for each in _tensors(arguments.get(name))):
+        if isinstance(target, DTensor) and copies[id(target)] is not target._local_tensor:
+            if _is_partial(target):
+                _refuse_reshaping(func, arguments)
+            target._local_tensor.copy_(own_part(copies[id(target)], target))
+    first = operands[0]
+    if not all(isinstance(each, DTensor) and each.device_mesh == first.device_mesh for each in operands):
+        return result
+    result = tree_map_only(torch.Tensor, lambda each: replicated(each, first), result)
+    if func.is_view:
+        view = _GatheredView(first, copies[id(first)]) if sharded_over(first) else vars(first).get(_VIEW)
+        for each in _tensors(result) if view is not None else ():
+            vars(each)[_VIEW] = view
+    return result
+
+
+def _refuse_reshaping(func: Any, arguments: Arguments) -> None:
+    raise NotImplementedError(
+        f"{func.overloadpacket.__name__} cannot change a sharded tensor in place; edit the weights within "
+        "tpembed.whole_weights(module), or call resize_token_embeddings"
+    )

@@ -1,0 +1,241 @@
+"""`ShardedTensor`: the DTensor that tpembed's sharded weights, and their gradients, are.
+
+With a bare DTensor, `weight[5] = 0` changes only a copy, `grad.norm().item()` is the norm of one shard, and a plain
+tensor among the operands is an error. The subclass gives the whole tensor's results. It overrides
+`__torch_function__`, since torch 2.11 ignores a DTensor subclass's `__torch_dispatch__`.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpembed.distributed._mesh import DATA_DIMS
+from tpembed.distributed._parameters import shard_like
+from tpembed.distributed.tensor._dispatch import WholeTensors
+from tpembed.distributed.tensor._parts import is_replicated, replicated, same_layout, whole
+
+_Value = TypeVar("_Value")
+_plain = torch._C.DisableTorchFunctionSubclass
+# These run backward passes, or no operator at all.
+_UNCHANGED = {"backward", "grad", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "__len__"}
+_VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_READS_NO_VALUES = {"to", "type_as", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "mse_loss", "l1_loss"}
+
+
+class ShardedTensor(DTensor):
+    """A DTensor that acts like the whole tensor. What needs other ranks' parts must run on all those ranks."""
+
+    __slots__ = ()
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(each, DTensor) or each is torch.Tensor for each in types):
+            return NotImplemented
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with _plain():
+            if name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEW_ATTRIBUTES:
+                return func(*args)
+            if name in _UNCHANGED or _is_tracing():
+                return _adopt_all(func(*args, **kwargs))
+            if name == "__set__":
+                return _set_data(*args)
+            if torch.is_grad_enabled():
+                args, kwargs = _for_autograd(name, (args, kwargs))
+            with WholeTensors():
+                result = func(*args, **kwargs)
+            return _adopt_all(result)
+
+    @property  # type: ignore[override]
+    def grad(self) -> torch.Tensor | None:
+        with _plain():
+            return adopt(torch.Tensor.grad.__get__(self))  # type: ignore[attr-defined]
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        with _plain():
+            torch.Tensor.grad.__set__(self, value if value is None else _laid_out(value, self))  # type: ignore[attr-defined]
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return self._local_tensor
+        if grad_placements or _is_tracing():
+            return super().to_local(grad_placements=grad_placements)
+        return _ToLocal.apply(self)
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> DTensor:  # type: ignore[override]
+        return adopt(DTensor.__tensor_unflatten__(*args))
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        if _is_fsdps(self):
+            raise NotImplementedError(
+                "FSDP would never call a hook from register_hook; use register_post_accumulate_grad_hook, or edit "
+                "parameter.grad after the backward pass"
+            )
+        return super().register_hook(lambda grad: hook(adopt(grad)))
+
+    def tolist(self) -> Any:
+        return _whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _whole(self).numpy(force=force)
+
+    def __array__(self, dtype: Any = None) -> Any:
+        return _whole(self).__array__(dtype)
+
+    def __format__(self, specification: str) -> str:
+        return repr(self) if self.ndim else format(self.item(), specification)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with _plain():
+            return repr(self._local_tensor) if is_replicated(self) else super().__repr__()
+
+    def __copy__(self) -> torch.Tensor:
+        alias = self.detach().requires_grad_(self.requires_grad)
+        vars(alias).update(vars(self))
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle the whole tensor as a plain one on the CPU, so that no file holds a shard in place of the whole."""
+        with _plain():
+            value = whole(self).to("cpu", copy=True).requires_grad_(self.requires_grad)
+        return (nn.Parameter(value, value.requires_grad) if isinstance(self, nn.Parameter) else value).__reduce_ex__(
+            protocol
+        )
+
+
+# As DTensor does, so that optimizers and clipping keep their fast default.
+optimizer._foreach_supported_types.append(ShardedTensor)
+_foreach_utils._foreach_supported_types.append(ShardedTensor)  # type: ignore[arg-type]
+
+
+def adopt(value: _Value) -> _Value:
+    """Turn a bare DTensor into a `ShardedTensor`, in place. Any other value stays as it is."""
+    if type(value) is DTensor:
+        value.__class__ = ShardedTensor  # type: ignore[assignment]
+    return value
+
+
+def adopt_parameters(model: nn.Module) -> None:
+    """Adopt the DTensors that FSDP has made of the model's parameters. Call it while they are not gathered."""
+    for parameter in model.parameters():
+        if isinstance(parameter, DTensor) and _is_fsdps(parameter):
+            adopt(parameter)
+
+
+def _is_fsdps(tensor: DTensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not set(DATA_DIMS).isdisjoint(tensor.device_mesh.mesh_dim_names or ())
+
+
+def _is_tracing() -> bool:
+    """`torch.compile` records what DTensor itself does."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def _adopt_all(result: Any) -> Any:
+    for each in result if isinstance(result, list | tuple) else (result,):
+        adopt(each)
+    return result
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    with _plain():
+        return whole(tensor)
+
+
+def _laid_out(value: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """`value` with the layout of `like`, which has the same shape."""
+    if value.shape != like.shape:
+        raise ValueError(
+            f"a sharded tensor of shape {tuple(like.shape)} cannot take a value of shape {tuple(value.shape)}; to "
+            "change the size of a vocabulary, call resize_token_embeddings"
+        )
+    return value if isinstance(value, DTensor) and same_layout(value, like) else shard_like(whole(value), like)
+
+
+def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
+    """`tensor.data = value`, which in a bare DTensor leaves the old part in place."""
+    if _is_fsdps(tensor):
+        raise NotImplementedError(
+            "FSDP would not see a new .data in a parameter; write into it with parameter.data.copy_(value), or edit "
+            "it within tpembed.whole_weights(module)"
+        )
+    value = _laid_out(value.detach(), tensor)
+    tensor.data = value
+    tensor._local_tensor, tensor._spec = value._local_tensor, value._spec  # type: ignore[attr-defined]
+
+
+def _for_autograd(name: str, arguments: Any) -> Any:
+    """Make the operands all plain or all DTensors, since the backward pass is left to DTensor, which refuses a mix."""
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    plain = [each for each in tensors if not isinstance(each, DTensor)]
+    if not plain or not any(each.requires_grad for each in tensors) or name in _READS_NO_VALUES:
+        return arguments
+    held = [each for each in tensors if isinstance(each, DTensor)]
+    if not any(each.ndim or not is_replicated(each) for each in held):
+        # A penalty that is added to a loss.
+        return tree_map_only(DTensor, _ToLocal.apply, arguments)
+    if (name.endswith("_") and not name.endswith("__")) or name == "__setitem__":
+        return arguments
+    if name.strip("_") in _ARITHMETIC and not any(each.requires_grad for each in plain):
+        # A penalty on the distance from a plain tensor, or a mask.
+        like = held[0]
+        return tree_map_only(
+            torch.Tensor,
+            lambda each: each if isinstance(each, DTensor) or not each.ndim else replicated(each, like),
+            arguments,
+        )
+    return tree_map_only(DTensor, _Gather.apply, arguments)
+
+
+class _ToLocal(torch.autograd.Function):
+    """As DTensor's own, in less time, since the gradient is known to have the tensor's layout."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        ctx.spec = tensor._spec
+        ctx.set_materialize_grads(False)
+        return tensor._local_tensor.view_as(tensor._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is None:
+            return None
+        spec = ctx.spec
+        if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
+            return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+        return DTensor(grad, spec, requires_grad=False)
+
+
+class _Gather(torch.autograd.Function):
+    """The ranks' inputs may differ, and nothing here can tell whether their gradients are to be summed."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        return whole(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> None:
+        raise NotImplementedError(
+            "a sharded weight gets no gradient through an operation with a plain tensor, such as F.linear(x, weight); "
+            "call its layer instead. If the weight is tied to another module's, parallelize the module that holds both"
+        )

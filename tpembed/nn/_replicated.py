@@ -1,0 +1,60 @@
+"""Keeping cuBLAS from dropping terms in a model's linear layers that are not sharded, such as adapters."""
+
+import copyreg
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tpembed._dtypes import matmul_dtype
+from tpembed._optional import is_instance
+from tpembed.distributed._layout import Layout
+from tpembed.nn._region import mix_in
+from tpembed.ops import _dispatch
+from tpembed.ops.matmul._gemm import may_drop_terms
+from tpembed.ops.matmul._linear import sharded_linear
+from tpembed.ops.matmul._sharded import Edges
+
+_NO_COLLECTIVES = Edges(Layout(), enters=False, leaves=False)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`F.linear`, by tpembed's matmul where one of the sums in either pass has a length that is at risk."""
+    if _dispatch.uses_kernels(x) and type(x) in _dispatch.PLAIN_TYPES and type(weight) in _dispatch.PLAIN_TYPES:
+        lengths, dtype = (x.shape[:-1].numel(), *weight.shape), matmul_dtype(x, weight, bias)
+        if any(may_drop_terms(length, dtype) for length in lengths):
+            return sharded_linear(x, weight, bias, False, _NO_COLLECTIVES)
+    return F.linear(x, weight, bias)
+
+
+def guard_plain_linears(model: nn.Module) -> None:
+    """Give the model's plain linear layers on a GPU a base class that computes by `linear`."""
+    for module in model.modules():
+        is_conv1d = is_instance(module, "transformers.pytorch_utils", "Conv1D") and type(module).__base__ is nn.Module
+        if (type(module) is nn.Linear or is_conv1d) and _dispatch.uses_kernels(module.weight):  # type: ignore[arg-type]
+            mix_in(module, _GuardedConv1D if is_conv1d else GuardedLinear)
+
+
+class _Guarded(nn.Module):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle or a copy has the plain class, which the model's first call guards again."""
+        guard, *plain = type(self).__bases__
+        if guard not in (GuardedLinear, _GuardedConv1D):
+            return super().__reduce_ex__(protocol)
+        return copyreg._reconstructor, (*plain, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+
+class GuardedLinear(_Guarded):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class _GuardedConv1D(_Guarded):
+    """GPT-2's linear layer, whose weight is transposed."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight.T, self.bias)
