@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify its checksums")
     export = commands.add_parser("export", help="write a checkpoint's model as a folder that transformers loads")
     for command, run in ((inspect, _inspect), (export, _export)):
-        command.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its latest one")
+        command.add_argument("checkpoint", help="a checkpoint, or a run folder for its latest one")
         command.set_defaults(run=run)
         # A later flag could make an abbreviation ambiguous.
         command.allow_abbrev = False
@@ -99,8 +99,9 @@ def _export(args: argparse.Namespace) -> None:
     print(_printable(f"exported {reader.folder} to {args.folder}"))
 
 
-def _open(path: Path) -> Reader:
-    return Reader(path if (path / _folder.MANIFEST).exists() else latest(path) or path)
+def _open(path: str) -> Reader:
+    folder = _folder.expanded(path)
+    return Reader(folder if (folder / _folder.MANIFEST).exists() else latest(path) or folder)
 
 
 def _verify(reader: Reader, names: Iterable[str]) -> None:

@@ -4,13 +4,16 @@ import errno
 import random
 import resource
 import shutil
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import nn
 
 import tpembed
 from support.checkpoints import (
@@ -25,6 +28,7 @@ from support.checkpoints import (
     train,
 )
 from tpembed import checkpoint
+from tpembed.distributed._layout import local
 from tpembed.testing import run_ranks
 
 IDS = torch.arange(VOCAB)
@@ -182,8 +186,10 @@ def one_rank_errs(path):
         checkpoint.save(path / str(last), model)
     with pytest.raises(ValueError, match="only one of ranks 0 and 1 passed an optimizer"):
         checkpoint.save(path, model, optimizer if last else None)
-    optimizer.state[model.embedding.weight]["scales"] = torch.ones(2)
-    with pytest.raises(NotImplementedError, match="optimizer's scales is not a DTensor"):
+    with pytest.raises(ValueError, match="ranks 0 and 1 passed different optimizers"):
+        checkpoint.save(path, model, [optimizer] * (1 + last))
+    optimizer.state[model.embedding.weight]["scales"] = torch.full((2,), float(last))
+    with pytest.raises(ValueError, match=r"embedding.weight/scales differs between ranks 0 and 1.*whole and equal"):
         checkpoint.save(path, model, optimizer)
     other, _ = build(mesh, seed=1)
     before = state_of(other)
@@ -238,6 +244,8 @@ def saves_alone(path):
         start = time.monotonic()
         with pytest.raises(TimeoutError, match=r"checkpoint.save must be called on every rank.*rank\(s\) \[1\]"):
             checkpoint.save(path, impatient)
+        with pytest.raises(TimeoutError, match=r"full_state_dict must be called on every rank.*rank\(s\) \[1\]"):
+            tpembed.full_state_dict(impatient)
         assert time.monotonic() - start < 30 and not path.exists()
     barrier()
     model, _ = build(mesh)
@@ -248,3 +256,74 @@ def saves_alone(path):
 @pytest.mark.ranks
 def test_a_save_on_one_rank_times_out_and_the_next_one_works(tmp_path):
     assert run_ranks(saves_alone, 2, args=[tmp_path / "new"]) == ["together"] * 2
+
+
+def one_replica_gathers():
+    mesh = tpembed.init_mesh(2)
+    model, _ = build(mesh)
+    expected = state_of(model)
+    if tpembed.data_rank(mesh)[0] == 1:
+        assert_identical(tpembed.full_state_dict(model), expected)
+    barrier()
+
+
+@pytest.mark.ranks
+def test_full_state_dict_needs_only_the_ranks_that_hold_the_shards():
+    run_ranks(one_replica_gathers, 4)
+
+
+def replicas_train_apart(path):
+    mesh = tpembed.init_mesh(2)
+    replica, device = tpembed.data_rank(mesh)[0], mesh.device_type
+    torch.manual_seed(0)
+    model = nn.Sequential(tpembed.VocabParallelEmbedding(VOCAB, 4, mesh=mesh), nn.BatchNorm1d(4, device=device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(average):
+        optimizer.zero_grad()
+        model(IDS[replica : replica + 3].to(device)).pow(3).sum().backward()
+        for parameter in model.parameters() if average else ():
+            dist.all_reduce(local(parameter.grad), group=mesh.get_group("dp_replicate"))
+        optimizer.step()
+
+    step(average=True)
+    checkpoint.save(path, model, optimizer)
+    saved, expected = files_in(path), state_of(model)
+    step(average=False)
+    with pytest.raises(ValueError, match=r"model/0.weight differs between ranks 0 and 2.*tpembed.data_parallel"):
+        checkpoint.save(path, model, optimizer, background=True)
+    checkpoint.load(path, model, optimizer)
+    if dist.get_rank() % 2:
+        model[1].bias.data[3] += 1e-4
+    with pytest.raises(ValueError, match=r"model/1.bias differs between ranks 0 and 1.*TP peers"):
+        checkpoint.save(path, model)
+    assert files_in(path) == saved
+    return expected["1.running_mean"], model[1].running_mean.cpu()
+
+
+@pytest.mark.ranks
+def test_weights_that_differ_between_ranks_are_refused_and_buffers_are_not(tmp_path):
+    results = run_ranks(replicas_train_apart, 4, args=[tmp_path])
+    assert not torch.equal(results[0][0], results[2][0])
+    assert_identical([loaded for _, loaded in results], [results[0][0]] * 4)
+
+
+def on_local_disks(root):
+    model, _ = build(tpembed.init_mesh())
+    checkpoint.save(root / "0" / "copied", model)
+    (disk := root / str(dist.get_rank())).mkdir(exist_ok=True)
+    # One path that leads each rank to another folder, as on nodes that share no filesystem.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(disk)
+        patch.setattr(Path, "resolve", lambda path: path)
+        with pytest.raises(FileNotFoundError, match="all ranks must save to one shared filesystem"):
+            checkpoint.save("/proc/self/cwd/run", model, step=1)
+        with pytest.raises(FileNotFoundError, match=r"rank 1 finds none.*shared filesystem"):
+            checkpoint.load("/proc/self/cwd/copied", model)
+    assert (disk / "run/step-00000001").is_dir()
+
+
+@pytest.mark.ranks
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_each_rank_creates_the_folder_and_separate_disks_are_named(tmp_path):
+    run_ranks(on_local_disks, 2, args=[tmp_path])

@@ -1,5 +1,6 @@
-"""Real kills and a really full disk."""
+"""Real kills, real races and a really full disk."""
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import tpembed
 from support import run_as_user
 from support.checkpoints import assert_identical
 from tpembed import checkpoint
+from tpembed.checkpoint._claim import CLAIM, claim
 
 # The calls by which a save changes the disk, and `set`, by which a rank tells the others something.
 EFFECTS = {"mkdir", "open", "write", "fsync", "replace", "unlink", "rmdir", "set"}
@@ -43,11 +45,15 @@ def save_until_killed(rank, store, path, options, victim, moment):
     os._exit(0)
 
 
-def was_killed(tmp_path, *args):
+def forkserver():
     # Forked from a process that has imported PyTorch, a rank starts in milliseconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch.distributed.fsdp", "torch._dynamo", "pytest", "tpembed"])
-    store = tmp_path / "store"
+    return context
+
+
+def was_killed(tmp_path, *args):
+    context, store = forkserver(), tmp_path / "store"
     store.unlink(missing_ok=True)
     ranks = [context.Process(target=save_until_killed, args=(rank, str(store), *args)) for rank in range(2)]
     for rank in ranks:
@@ -89,6 +95,97 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, vic
     # A rank writes two files in four calls each. Python 3.12 does not show a profiler the calls to `set`.
     assert survivors == sorted(survivors) and survivors.count(1) >= 8 and survivors[-1] == 2
     print(f"{moment} kills")
+
+
+def refuse_locks(*args):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def save_with_a_pause(path, options, moment, has_locks, pipe):
+    """Stop before one of the save's effects on the disk, until the test says to go on."""
+    if not has_locks:
+        os.lockf = refuse_locks
+    effects = itertools.count()
+
+    def pause_on_cue(frame, event, function):
+        if event == "c_call" and function.__name__ in EFFECTS and next(effects) == moment:
+            pipe.send("paused")
+            pipe.recv()
+
+    model = table(2)
+    sys.setprofile(pause_on_cue)
+    try:
+        checkpoint.save(path, model, extra=2, **options)
+        outcome = "saved"
+    except FileExistsError:
+        outcome = "refused"
+    sys.setprofile(None)
+    pipe.send(outcome)
+    os._exit(0)
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.parametrize(
+    ("has_locks", "in_run"),
+    [(True, True), (False, False), pytest.param(False, True, marks=pytest.mark.slow)],
+)
+def test_a_second_writer_at_any_moment_leaves_a_whole_checkpoint(tmp_path, monkeypatch, has_locks, in_run):
+    if not has_locks:
+        monkeypatch.setattr(os, "lockf", refuse_locks)
+    path, outcomes = tmp_path / "checkpoint", set()
+
+    def place(step):
+        return {"step": step, "keep": 1} if in_run else {}
+
+    for moment in itertools.count():
+        shutil.rmtree(path, ignore_errors=True)
+        checkpoint.save(path, table(1), extra=1, **place(1))
+        ours, theirs = multiprocessing.Pipe()
+        first = forkserver().Process(target=save_with_a_pause, args=(path, place(2), moment, has_locks, theirs))
+        first.start()
+        theirs.close()
+        try:
+            if ours.recv() != "paused":
+                break
+            try:
+                checkpoint.save(path, table(3), extra=3, background=moment % 2, **place(3))
+                checkpoint.wait()
+                second = "saved"
+            except FileExistsError as error:
+                assert "another job is writing" in str(error)
+                second = "refused"
+            ours.send("go on")
+            outcomes.add(outcome := (ours.recv(), second))
+        finally:
+            first.kill()
+            first.join()
+        model = table(0)
+        survivor = checkpoint.load(checkpoint.latest(path) if in_run else path, model)
+        assert survivor in (2, 3) and outcome[survivor - 2] == "saved"
+        assert_identical(model.weight, table(survivor).weight)
+    assert outcomes == {("saved", "saved"), ("saved", "refused") if has_locks else ("refused", "saved")}
+
+
+def die_and_leave_a_worker(path, pipe):
+    with claim(path):
+        if os.fork():
+            os.kill(os.getpid(), signal.SIGKILL)
+        pipe.poll(60)
+        os._exit(0)
+
+
+@pytest.mark.ranks(pooled=False)
+def test_a_killed_jobs_data_loader_does_not_keep_its_claim(tmp_path):
+    ours, theirs = multiprocessing.Pipe()
+    job = forkserver().Process(target=die_and_leave_a_worker, args=(tmp_path, theirs))
+    job.start()
+    job.join()
+    try:
+        assert job.exitcode == -signal.SIGKILL and (tmp_path / CLAIM).exists()
+        checkpoint.save(tmp_path, table(1))
+        assert not (tmp_path / CLAIM).exists()
+    finally:
+        ours.send("exit")
 
 
 def fill_the_disk(disk):

@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import sys
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -121,6 +122,10 @@ def test_no_flipped_bit_in_the_manifest_goes_unnoticed(tmp_path):
                 checkpoint.load(tmp_path, model)
 
 
+def nested(depth, wrap=lambda value: [value]):
+    return wrap(nested(depth - 1, wrap)) if depth else 0
+
+
 def pieces(index):
     return index["tensors"]["model/embedding.weight"]["pieces"]
 
@@ -136,6 +141,9 @@ def pieces(index):
         (lambda manifest, index: pieces(index)[1].update(file=pieces(index)[0]["file"]), "does not hold the piece"),
         (lambda manifest, index: index["ranks"][0].update(extra={"pickle": "gAQ="}), "unknown type pickle"),
         (lambda manifest, index: index["ranks"][0]["random"].update(cpu=3), "random state"),
+        (lambda manifest, index: index["ranks"][0].update(extra=nested(101)), "nested more than 100 deep"),
+        (lambda manifest, index: manifest.update(abandons=[[]]), "is damaged"),
+        (lambda manifest, index: index.update(optimizers=[{}]), "not a valid index"),
         (lambda manifest, index: index.pop("model"), "not a valid index"),
         (lambda manifest, index: index["optimizer"]["groups"][0].clear(), "not a valid index"),
     ],
@@ -154,6 +162,44 @@ def test_a_wrong_checkpoint_with_right_checksums_is_refused(tmp_path, edit, mess
     with pytest.raises(ValueError, match=message):
         checkpoint.load(tmp_path, model, optimizer)
     assert_identical(state_of(model, optimizer), before)
+
+
+def test_save_and_load_have_the_same_limits(tmp_path, monkeypatch):
+    model, loop = nn.Identity(), []
+    loop.append(loop)
+    for wrap in (lambda value: [value], lambda value: (value,), lambda value: {0: value}):
+        checkpoint.save(tmp_path, model, extra=(deepest := nested(100, wrap)))
+        for extra in (wrap(deepest), loop):
+            with pytest.raises(ValueError, match="nested more than 100 deep"):
+                checkpoint.save(tmp_path, model, extra=extra)
+        assert checkpoint.load(tmp_path, model) == deepest
+    with pytest.raises(ValueError, match=r"over its limit of 34 MiB.*TPEMBED_MAX_INDEX_MIB"):
+        checkpoint.save(tmp_path, model, extra=(large := "x" * (34 << 20)))
+    assert checkpoint.load(tmp_path, model) == deepest
+    monkeypatch.setenv("TPEMBED_MAX_INDEX_MIB", "35")
+    checkpoint.save(tmp_path, model, extra=large)
+    assert checkpoint.load(tmp_path, model) == large
+
+
+def test_json_past_a_limit_is_refused_without_being_read(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    manifest = json.loads((tmp_path / MANIFEST).read_text())
+    content = b"[" + b"[]," * 30_000_000 + b"[]]"
+    (tmp_path / manifest["index"]).write_bytes(content)
+    manifest["files"][manifest["index"]] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    for text, message in [
+        (json.dumps(manifest).encode(), "over its limit of 40 MiB"),
+        (content, "limit of 16 MiB"),
+        (b"[" * 100_000, "nested more than 100 deep"),
+    ]:
+        (tmp_path / MANIFEST).write_bytes(text)
+        tracemalloc.start()
+        try:
+            with pytest.raises(ValueError, match=message):
+                checkpoint.load(tmp_path, nn.Identity())
+            assert tracemalloc.get_traced_memory()[1] < 10 << 20
+        finally:
+            tracemalloc.stop()
 
 
 def test_another_model_or_optimizer_is_refused_by_name(tmp_path):
@@ -220,7 +266,7 @@ def other_optimizers_continue(path, optimizers, sharded=True):
 def test_other_optimizers(tmp_path):
     optimizers = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "Adam": {"amsgrad": True}}
     run_ranks(other_optimizers_continue, 2, args=[tmp_path, optimizers])
-    # Its state has other shapes than its parameters, and PyTorch cannot run it on shards.
+    # Its state has other shapes than its parameters.
     other_optimizers_continue(tmp_path, {"Adafactor": {}}, sharded=False)
 
 

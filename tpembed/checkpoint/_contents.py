@@ -8,26 +8,28 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _model, _optimizer, _rank_state, _values
+from tpembed.checkpoint import _copies, _model, _optimizer, _rank_state, _values
 from tpembed.checkpoint._engine import EngineSave
 from tpembed.checkpoint._files import DTYPE_NAMES, bytes_of
 from tpembed.checkpoint._folder import data_file_name
 from tpembed.checkpoint._stored import check_layout, covers_once
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
+from tpembed.distributed.agreement._store import StoreGroup
 
 
 class Contents:
     """This rank's part of every tensor, by stored name."""
 
-    def __init__(self, engine: EngineSave | None = None) -> None:
-        self._engine = engine
+    def __init__(self, ranks: StoreGroup, engine: EngineSave | None) -> None:
+        self._ranks, self._engine = ranks, engine
+        self._fingerprints: dict[str, tuple[str, int]] = {}
         self.shards: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, dict[str, Any]] = {}
         # Stored names by tensor id. The tensors are kept alive too, so that Python cannot reuse an id.
         self._seen: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def describe(self, model: nn.Module, optimizer: Optimizer | None, extra: Any) -> dict[str, Any]:
+    def describe(self, model: nn.Module, optimizers: list[Optimizer], extra: Any) -> dict[str, Any]:
         model = _model.unwrapped(model)
         # `state_dict` comes first, since it makes FSDP put its shards back in place of all-gathered weights.
         state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
@@ -36,25 +38,34 @@ class Contents:
             # An engine's fp32 weights stand in for the model's, which are rounded from them.
             self._seen[id(state[key])] = self._add_flattened(f"model/{key}", state[key], values), state[key]
         return {
-            "model": {key: self._shared(value, f"model/{key}") for key, value in state.items()},
-            "optimizer": None if optimizer is None else self._describe_optimizer(optimizer, model, state),
+            "model": {key: self._of_model(value, f"model/{key}") for key, value in state.items()},
+            "optimizers": self._describe_optimizers(optimizers, model, state),
             "transformers": _model.transformers_files(model),
             "extra": self._own(extra, "extra"),
             "random": {name: self._own(value, name) for name, value in random.items()},
             "first_tp_peer": _model.first_tp_peer(model),
             "tensors": self._tensors,
+            "fingerprints": self._fingerprints,
         }
 
-    def _describe_optimizer(self, optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        if self._engine is None:
-            return _optimizer.describe(optimizer, model, self._shared, self._own)
-        return self._engine.describe_optimizer(
-            lambda name, key, values: self._add_flattened(name, state[key], values), self._shared, self._own
-        )
+    def _describe_optimizers(self, optimizers: list[Optimizer], model: nn.Module, state: dict[str, Any]) -> list[Any]:
+        def add_shard(name: str, key: str, values: torch.Tensor | None) -> str:
+            return self._add_flattened(name, state[key], values)
+
+        if self._engine is not None and optimizers:
+            return [self._engine.describe_optimizer(add_shard, self._shared, self._own)]
+        return [
+            _optimizer.describe(each, model, f"optimizer{number or ''}", self._shared, self._own)
+            for number, each in enumerate(optimizers)
+        ]
+
+    def _of_model(self, value: Any, where: str) -> Any:
+        # Buffers may rightly differ, as BatchNorm's statistics do. The first rank's are kept, as DDP keeps them.
+        return _values.encode(value, where, self._add_compared if isinstance(value, nn.Parameter) else self._add)
 
     def _shared(self, value: Any, where: str) -> Any:
-        """Encode a value that the ranks hold together, as shards or as copies."""
-        return _values.encode(value, where, self._add)
+        """Encode a value that the ranks hold together, as shards or as equal copies."""
+        return _values.encode(value, where, self._add_compared)
 
     def _own(self, value: Any, where: str) -> Any:
         """Encode a value that may differ between ranks."""
@@ -66,6 +77,13 @@ class Contents:
             self._seen[id(tensor)] = name, tensor
             self._add_shard(name, tensor, tensor.dtype, local(tensor.detach()))
         return self._seen[id(tensor)][0]
+
+    def _add_compared(self, name: str, tensor: torch.Tensor) -> str:
+        is_new = id(tensor) not in self._seen
+        name = self._add(name, tensor)
+        if is_new and _copies.has_copies(tensor, self._ranks.size):
+            self._fingerprints[name] = tensor.device.type, _copies.fingerprint(tensor, self._ranks.heartbeat)
+        return name
 
     def _add_flattened(self, name: str, like: torch.Tensor, flattened: torch.Tensor | None) -> str:
         self._add_shard(name, like, torch.float32, None if flattened is None else flattened.view(local(like).shape))
@@ -107,6 +125,7 @@ def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any]
                 file = data_file_name(token, "model" if name.startswith("model/") else "state", rank)
                 entry["pieces"].append({"file": file, **piece})
                 duties[rank].setdefault(file, []).append(name)
+    _check_copies(descriptions)
     for name, entry in tensors.items():
         if not covers_once(entry["shape"], [(piece["offset"], piece["shape"]) for piece in entry["pieces"]]):
             raise ValueError(f"the ranks' shards of {name} do not make up the whole of it")
@@ -115,20 +134,35 @@ def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any]
         {"replica": replica, "extra": each["extra"], "random": each["random"]}
         for replica, each in zip(replicas, descriptions, strict=True)
     ]
-    sections = {section: first[section] for section in ("model", "optimizer", "transformers")}
-    return {**sections, "ranks": ranks, "tensors": tensors}, duties
+    sections = {"model": first["model"], **_optimizer.index_sections(first["optimizers"])}
+    return {**sections, "transformers": first["transformers"], "ranks": ranks, "tensors": tensors}, duties
 
 
 def _check_alike(first: dict[str, Any], other: dict[str, Any], rank: int) -> None:
     """Raise unless this rank describes the model and optimizer as rank 0 does, whose description alone is kept."""
-    if (first["optimizer"] is None) != (other["optimizer"] is None):
+    if bool(first["optimizers"]) != bool(other["optimizers"]):
         raise ValueError(f"only one of ranks 0 and {rank} passed an optimizer")
-    pairs = {"model": (first["model"], other["model"])}
-    if first["optimizer"] is not None:
-        pairs["optimizer"] = first["optimizer"]["state"], other["optimizer"]["state"]
-    for what, (ours, theirs) in pairs.items():
+    if [each["class"] for each in first["optimizers"]] != [each["class"] for each in other["optimizers"]]:
+        raise ValueError(f"ranks 0 and {rank} passed different optimizers")
+    pairs = [("model", first["model"], other["model"])]
+    for ours, theirs in zip(first["optimizers"], other["optimizers"], strict=True):
+        pairs.append(("optimizer", ours["state"], theirs["state"]))
+    for what, ours, theirs in pairs:
         if different := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
             raise ValueError(f"the {what}'s state differs between ranks 0 and {rank}, at {different[0]}")
+
+
+def _check_copies(descriptions: list[dict[str, Any]]) -> None:
+    """Raise if two ranks hold the same piece with different values. Weights come first, as the likelier cause."""
+    holders: dict[tuple[Any, ...], int] = {}
+    for of_model in (True, False):
+        for rank, description in enumerate(descriptions):
+            for name, (device, fingerprint) in description["fingerprints"].items():
+                if name.startswith("model/") == of_model and (piece := description["tensors"][name]["piece"]):
+                    first = holders.setdefault((name, device, *piece["offset"], *piece["shape"]), rank)
+                    if descriptions[first]["fingerprints"][name][1] != fingerprint:
+                        tp_peers = descriptions[first]["first_tp_peer"] == description["first_tp_peer"]
+                        raise _copies.unequal_copies(name, first, rank, tp_peers)
 
 
 def _check_storable(name: str, tensor: torch.Tensor) -> None:

@@ -51,5 +51,12 @@ def attach(module: nn.Module, engine: Engine) -> None:
     vars(module)[_ATTRIBUTE] = engine
 
 
+def sole_optimizer(optimizers: list[Any]) -> Any:
+    """The optimizer that was passed with an engine, or `None`."""
+    if len(optimizers) > 1:
+        raise ValueError("an engine has one optimizer; pass only the one that initialize or prepare returned")
+    return optimizers[0] if optimizers else None
+
+
 def engine_of(model: object) -> Engine | None:
     return vars(model).get(_ATTRIBUTE) if isinstance(model, nn.Module) else None

@@ -132,11 +132,11 @@ def write_tensors(path: Path, tensors: Iterable[Outgoing], progress: Progress) -
                 yield bytes_of(block)
                 progress(block.nbytes)
 
-    return _write(path, chunks())
+    return write_bytes(path, chunks())
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> dict[str, Any]:
-    return _write(path, [json.dumps(value, indent=indent).encode()])
+    return write_bytes(path, [json.dumps(value, indent=indent).encode()])
 
 
 def sha256_of(path: Path, progress: Progress) -> str:
@@ -166,11 +166,11 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    """Write and fsync a new file, and return its size and checksum."""
+def write_bytes(path: Path, chunks: Iterable[bytes | memoryview], mode: str = "xb") -> dict[str, Any]:
+    """Write and fsync a file, by default a new one, and return its size and checksum."""
     digest, size = hashlib.sha256(), 0
     try:
-        with path.open("xb") as file:
+        with path.open(mode) as file:
             for chunk in chunks:
                 size += file.write(chunk)
                 digest.update(chunk)

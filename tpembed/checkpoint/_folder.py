@@ -1,4 +1,8 @@
-"""A checkpoint's folder: which files are tpembed's, and the atomic rename of the manifest that commits a save."""
+"""A checkpoint's folder: which files are tpembed's, and the atomic rename of the manifest that commits a save.
+
+A save creates its draft manifest before any other file, and a sweep deletes the drafts before any other file. So a save
+that has lost a file to another writer cannot commit, even where the filesystem has no locks to keep the two apart.
+"""
 
 import json
 import logging
@@ -7,7 +11,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._files import make_folder, sync_folder, write_json
+from tpembed.checkpoint._claim import CLAIM, ClaimedError, claim
+from tpembed.checkpoint._files import sync_folder, write_bytes
+from tpembed.checkpoint._limits import check_manifest_size, read_json
 
 VERSION = 1
 MANIFEST = "tpembed-checkpoint.json"
@@ -24,13 +30,17 @@ class NewerFormatError(ValueError):
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
+    return expanded(path).absolute()
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
     """The folder that a user's path names, with `~` expanded."""
     text = os.fspath(path)
     if not text:
         raise ValueError("path must not be empty")
     if _URL.match(text):
         raise ValueError(f"{text} is a URL, but tpembed needs a folder; mount the storage, or copy the files yourself")
-    return Path(os.path.expanduser(text)).absolute()
+    return Path(os.path.expanduser(text))
 
 
 def data_file_name(token: str, section: str, rank: int) -> str:
@@ -41,17 +51,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a complete checkpoint: {path} is missing")
-    try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    check_manifest_size(path, path.stat().st_size)
+    manifest = read_json(path)
     match manifest:
         case {"format": "tpembed-checkpoint", "version": int(version)} if version > VERSION:
             raise NewerFormatError(
                 f"{path} has format version {version}, but this tpembed reads up to {VERSION}; upgrade tpembed"
             )
         case {"format": "tpembed-checkpoint", "version": 1, "index": str(index), "files": dict(files)}:
-            if index in files and all(_is_record(name, record) for name, record in files.items()):
+            abandons = manifest.get("abandons", [])
+            lists_names = isinstance(abandons, list) and all(isinstance(name, str) for name in abandons)
+            if lists_names and index in files and all(_is_record(name, record) for name, record in files.items()):
                 return manifest
     raise ValueError(f"{path} is damaged: it does not list a checkpoint's files")
 
@@ -65,9 +75,8 @@ def check_sizes(folder: Path, files: dict[str, Any]) -> None:
             raise ValueError(f"{path} is damaged: it has {size} bytes, but {MANIFEST} says {record['bytes']}")
 
 
-def prepare(folder: Path) -> None:
-    """Create the folder and delete leftovers of failed saves. A checkpoint that is there stays loadable."""
-    make_folder(folder)
+def prepare(folder: Path, token: str) -> None:
+    """Delete leftovers of failed saves, and start this one. A checkpoint that is there stays loadable."""
     try:
         read_manifest(folder)
     except NewerFormatError:
@@ -75,28 +84,47 @@ def prepare(folder: Path) -> None:
     except (FileNotFoundError, ValueError):
         pass
     sweep(folder)
+    _draft(folder, token).touch()
 
 
-def commit(folder: Path, token: str, index: dict[str, Any], files: dict[str, Any]) -> None:
+def commit(folder: Path, token: str, index: bytes, files: dict[str, Any], place_in_run: dict[str, Any]) -> None:
+    index_name, draft = f"tpembed-{token}-index.json", _draft(folder, token)
     try:
         check_sizes(folder, files)
+        files = {index_name: write_bytes(folder / index_name, [index]), **files}
+        manifest = {"format": _FORMAT, "version": VERSION, "index": index_name, "files": files, **place_in_run}
+        text = json.dumps(manifest, indent=2).encode()
+        check_manifest_size(folder / MANIFEST, len(text))
+        # This mode does not create the draft again if another writer has deleted it.
+        write_bytes(draft, [text], "r+b")
+        sync_folder(folder)
+        os.replace(draft, folder / MANIFEST)
     except FileNotFoundError as error:
+        if not draft.exists():
+            raise ClaimedError(folder) from error
         raise FileNotFoundError(f"{error}; all ranks must save to one shared filesystem") from error
-    index_name, staged = f"tpembed-{token}-index.json", folder / f"tpembed-{token}-manifest.json"
-    files = {index_name: write_json(folder / index_name, index, indent=None), **files}
-    write_json(staged, {"format": _FORMAT, "version": VERSION, "index": index_name, "files": files})
-    sync_folder(folder)
-    os.replace(staged, folder / MANIFEST)
     sync_folder(folder)
 
 
-def sweep(folder: Path) -> None:
-    """Delete the files of failed and replaced saves. If the manifest is unreadable, keep all: any may be needed."""
+def sweep(folder: Path, token: str = "") -> None:
+    """Delete the files of failed and replaced saves, or only of the one with `token`.
+
+    If the manifest is unreadable, keep all but the drafts: any may be needed.
+    """
+
+    def listed() -> list[Path]:
+        return [path for path in folder.iterdir() if _OUR_FILE.fullmatch(path.name) and token in path.name]
+
     try:
+        found = listed()
+        # Listed anew, since a listing may miss a file that is created while it runs, and show a later one.
+        for path in listed():
+            if path.name.endswith("-manifest.json"):
+                path.unlink(missing_ok=True)
         needed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
-        for path in folder.iterdir():
-            if _OUR_FILE.fullmatch(path.name) and path.name not in needed:
-                path.unlink()
+        for path in found:
+            if path.name not in needed:
+                path.unlink(missing_ok=True)
     except ValueError:
         pass
     except OSError as error:
@@ -105,14 +133,19 @@ def sweep(folder: Path) -> None:
 
 def delete(folder: Path) -> None:
     """Delete the checkpoint, and the folder too unless it holds anything else."""
-    (folder / MANIFEST).unlink(missing_ok=True)
-    sweep(folder)
+    with claim(folder):
+        (folder / MANIFEST).unlink(missing_ok=True)
+        sweep(folder)
     if not any(folder.iterdir()):
         folder.rmdir()
 
 
 def has_our_files(folder: Path) -> bool:
-    return any(path.name == MANIFEST or _OUR_FILE.fullmatch(path.name) for path in folder.iterdir())
+    return any(path.name in (MANIFEST, CLAIM) or _OUR_FILE.fullmatch(path.name) for path in folder.iterdir())
+
+
+def _draft(folder: Path, token: str) -> Path:
+    return folder / f"tpembed-{token}-manifest.json"
 
 
 def _is_record(name: str, record: Any) -> bool:

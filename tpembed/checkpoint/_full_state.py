@@ -8,8 +8,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._joined import join_parts
-from tpembed.distributed._layout import wrap_like
+from tpembed.checkpoint._model import groups_of
+from tpembed.distributed._layout import sharded_over, wrap_like
 from tpembed.distributed._ranks import sendable
+from tpembed.distributed.agreement._store import StoreGroup
 
 
 @torch.no_grad()
@@ -21,7 +23,11 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     keep = not (rank0_only and dist.is_initialized() and dist.get_rank() != 0)
     gathered: dict[int, Any] = {}
     state = {}
-    for key, value in model.state_dict(keep_vars=True).items():
+    sharded = model.state_dict(keep_vars=True)
+    # Meet the ranks that hold the other shards first: a collective would wait for them without saying why.
+    for group in dict.fromkeys(group for value in sharded.values() for group in sharded_over(value)):
+        StoreGroup.of("full_state_dict", group, groups_of(model))
+    for key, value in sharded.items():
         if isinstance(value, torch.Tensor):
             if id(value) not in gathered:
                 whole = _whole(value) if isinstance(value, DTensor) else value

@@ -9,27 +9,45 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _background, _model, _optimizer, _rank_state, _values
-from tpembed.checkpoint._engine import EngineLoad, engine_of
+from tpembed.checkpoint import _background, _folder, _model, _optimizer, _rank_state, _runs, _values
+from tpembed.checkpoint._engine import EngineLoad, engine_of, sole_optimizer
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, check_layout
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: _optimizer.Optimizers = None) -> Any:
     """Restore the model, the optimizer and the random state in place, and return `extra`. Call it on every rank.
 
     The layout may differ from the one that saved. If the checkpoint is damaged or is another model's, every rank raises
     and nothing has changed. Build a learning-rate scheduler before this call, and restore its state after it.
+    Several optimizers are passed as a list, in the order in which they were saved.
     """
     _background.wait()
     ranks = _model.store_group("checkpoint.load", model)
-    loading = _Loading(ranks, model, optimizer)
-    replicas = agree(ranks, lambda: loading.verify(Path(path)), _replicas_of_ranks)
+    loading = _Loading(ranks, model, _optimizer.listed(optimizer))
+    agree(ranks, lambda: _look_for(_folder.expanded(path)), _check_all_found)
+    replicas = agree(ranks, lambda: loading.verify(_folder.expanded(path)), _replicas_of_ranks)
     agree(ranks, lambda: loading.plan(replicas))
     agree(ranks, loading.apply)
     return loading.extra
+
+
+def _look_for(folder: Path) -> dict[str, Any]:
+    found = (folder / _folder.MANIFEST).is_file()
+    if not found and _runs.steps(folder):
+        raise FileNotFoundError(f"{folder} is a run folder; load tpembed.checkpoint.latest(run), or one of its steps")
+    return {"path": str(folder), "found": found}
+
+
+def _check_all_found(reports: dict[int, Any]) -> None:
+    ranks = {report["found"]: rank for rank, report in reversed(reports.items())}
+    if len(ranks) > 1:
+        raise FileNotFoundError(
+            f"rank {ranks[True]} finds a checkpoint in {reports[ranks[True]]['path']}, but rank {ranks[False]} finds "
+            f"none in {reports[ranks[False]]['path']}; all ranks must load one folder on a shared filesystem"
+        )
 
 
 def _replicas_of_ranks(reports: dict[int, Any]) -> list[int]:
@@ -42,8 +60,9 @@ def _replicas_of_ranks(reports: dict[int, Any]) -> list[int]:
 
 
 class _Loading:
-    def __init__(self, ranks: StoreGroup, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self._ranks, self._model, self._optimizer = ranks, model, optimizer
+    def __init__(self, ranks: StoreGroup, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._ranks, self._model, self._optimizers = ranks, model, optimizers
+        self._optimizer_states: list[tuple[Optimizer, dict[str, Any]]] = []
         self._fills: list[tuple[Stored, torch.Tensor]] = []
         self._engine_load: EngineLoad | None = None
 
@@ -59,10 +78,13 @@ class _Loading:
         reader = self._reader
         self._plan_model()
         if engine := engine_of(self._model):
-            self._engine_load = engine.plan_load(reader, self._model_state, self._optimizer)
-        elif self._optimizer is not None:
-            self._optimizer_state, fills = _optimizer.plan(self._optimizer, self._model, reader)
-            self._fills += fills
+            self._engine_load = engine.plan_load(reader, self._model_state, sole_optimizer(self._optimizers))
+        elif self._optimizers:
+            sections = _optimizer.saved_sections(self._optimizers, reader)
+            for optimizer, saved in zip(self._optimizers, sections, strict=True):
+                optimizer_state, fills = _optimizer.plan(optimizer, self._model, saved, reader)
+                self._optimizer_states.append((optimizer, optimizer_state))
+                self._fills += fills
         extra, random = _rank_state.inherit(reader.index["ranks"], replicas, self._ranks.rank)
         self.extra = reader.value(extra)
         self._random = {name: reader.value(state) for name, state in random.items()}
@@ -111,7 +133,7 @@ class _Loading:
         self._model.load_state_dict(self._model_state)
         if self._engine_load is not None:
             self._engine_load.apply(self._ranks.heartbeat)
-        elif self._optimizer is not None:
-            self._optimizer.load_state_dict(self._optimizer_state)
-            _optimizer.restore_dtypes(self._optimizer, self._model, self._optimizer_state, self._reader)
+        for optimizer, state in self._optimizer_states:
+            optimizer.load_state_dict(state)
+            _optimizer.restore_dtypes(optimizer, self._model, state, self._reader)
         _rank_state.set_random_state(self._random, self._gpu)

@@ -1,10 +1,10 @@
 """Saving and loading an optimizer's state by parameter name, since positions and groups change with the layout."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tpembed.checkpoint import _values
@@ -13,22 +13,41 @@ from tpembed.checkpoint._model import check_same_keys, plain_key
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, empty_like
 
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 _MEMBERSHIP = ("params", "param_names")
 # These options are not restored: they pick an implementation for the hardware at hand.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 
-def describe(optimizer: Optimizer, model: nn.Module, encode_state: Encoder, encode_option: Encoder) -> dict[str, Any]:
-    """The index's `optimizer` section."""
+def listed(optimizers: Optimizers) -> list[Any]:
+    if optimizers is None:
+        return []
+    return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+
+
+def index_sections(optimizers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The index's entries for these described optimizers."""
+    if len(optimizers) < 2:
+        return {"optimizer": optimizers[0] if optimizers else None}
+    # A reader that knows only `optimizer` finds a class that matches none, so it loads the weights or refuses.
+    classes = _together(each["class"] for each in optimizers)
+    stand_in = {"class": classes, "groups": [{"params": [], "options": {}}], "state": {}}
+    return {"optimizer": stand_in, "optimizers": optimizers}
+
+
+def describe(
+    optimizer: Optimizer, model: nn.Module, prefix: str, encode_state: Encoder, encode_option: Encoder
+) -> dict[str, Any]:
+    """The optimizer's section of the index. Its tensors' stored names start with `prefix`."""
     members = _members(optimizer, model)
     packed = optimizer.state_dict()
     state, groups = {}, []
     for group, parameters in zip(packed["param_groups"], members, strict=True):
         groups.append(describe_group(group, list(parameters), encode_option))
-        for number, (name, parameter) in zip(group["params"], parameters.items(), strict=True):
+        for number, name in zip(group["params"], parameters, strict=True):
             if values := packed["state"].get(number):
-                _check_follows_sharding(name, parameter, values)
-                state[name] = {key: encode_state(value, f"optimizer/{name}/{key}") for key, value in values.items()}
+                state[name] = {key: encode_state(value, f"{prefix}/{name}/{key}") for key, value in values.items()}
     return {"class": type(optimizer).__name__, "groups": groups, "state": state}
 
 
@@ -37,13 +56,22 @@ def describe_group(group: dict[str, Any], names: list[str], encode_option: Encod
     return {"params": names, "options": options}
 
 
-def saved_groups(optimizer: Optimizer, members: list[dict[str, Any]], reader: Reader) -> list[dict[str, Any]]:
-    """The optimizer's groups with the saved options, and with names for parameters."""
-    saved = reader.index["optimizer"]
-    if saved is None:
+def saved_sections(optimizers: list[Optimizer], reader: Reader) -> list[dict[str, Any]]:
+    """The index's section for each of these optimizers."""
+    saved = reader.optimizers()
+    if not saved:
         raise ValueError(f"{reader.folder} was saved without an optimizer")
-    if saved["class"] != type(optimizer).__name__:
-        raise ValueError(f"{reader.folder} holds the state of {saved['class']}, not of {type(optimizer).__name__}")
+    stored, given = [each["class"] for each in saved], [type(each).__name__ for each in optimizers]
+    if stored != given:
+        hint = "; pass a list of the saved optimizers, in that order" if len(saved) > 1 else ""
+        raise ValueError(f"{reader.folder} holds the state of {_together(stored)}, not of {_together(given)}{hint}")
+    return saved
+
+
+def saved_groups(
+    optimizer: Optimizer, members: list[dict[str, Any]], saved: dict[str, Any], reader: Reader
+) -> list[dict[str, Any]]:
+    """The optimizer's groups with the saved options, and with names for parameters."""
     options_of = {name: group["options"] for group in saved["groups"] for name in group["params"]}
     names = [name for parameters in members for name in parameters]
     check_same_keys(names, options_of, f"the optimizer in {reader.folder} has other parameters")
@@ -61,11 +89,12 @@ def saved_groups(optimizer: Optimizer, members: list[dict[str, Any]], reader: Re
     return groups
 
 
-def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[str, Any], list[tuple[Stored, Any]]]:
+def plan(
+    optimizer: Optimizer, model: nn.Module, saved: dict[str, Any], reader: Reader
+) -> tuple[dict[str, Any], list[tuple[Stored, Any]]]:
     """A state dict for `optimizer`, and the tensors in it that are yet to be filled. Nothing is changed."""
     members = _members(optimizer, model)
-    groups = saved_groups(optimizer, members, reader)
-    saved = reader.index["optimizer"]
+    groups = saved_groups(optimizer, members, saved, reader)
     names = [name for parameters in members for name in parameters]
     state: dict[str, Any] = {}
     fills = []
@@ -76,10 +105,9 @@ def plan(optimizer: Optimizer, model: nn.Module, reader: Reader) -> tuple[dict[s
             if stored is not None and stored.shape and stored.shape == parameter.shape:
                 value = _room_for(stored, parameter, optimizer.state.get(parameter, {}).get(key))
                 fills.append((stored, value))
-            elif stored is not None and stored.shape and isinstance(parameter, DTensor):
-                raise NotImplementedError(f"{name} is sharded, but its saved {key} has another shape")
             else:
-                # `load_state_dict` moves a step count to the device that the implementation wants.
+                # Such as a step count or Adafactor's factors, which every rank gets whole. `load_state_dict` moves
+                # them to the device that the implementation wants.
                 value = reader.value(value)
             state.setdefault(name, {})[key] = value
     numbers = {name: number for number, name in enumerate(names)}
@@ -116,11 +144,8 @@ def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Ten
     return [{names[id(parameter)]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 
 
-def _check_follows_sharding(name: str, parameter: torch.Tensor, values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        follows = isinstance(value, DTensor) and value.shape == parameter.shape
-        if isinstance(parameter, DTensor) and isinstance(value, torch.Tensor) and value.ndim and not follows:
-            raise NotImplementedError(f"{name} is sharded, but the optimizer's {key} is not a DTensor of its shape")
+def _together(classes: Iterable[str]) -> str:
+    return " + ".join(classes)
 
 
 def _shared_options(options_of: dict[str, dict[str, Any]]) -> dict[str, Any]:

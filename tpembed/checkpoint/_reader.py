@@ -1,12 +1,12 @@
 """Reading a checkpoint from disk, and validating its index and files."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tpembed.checkpoint import _folder, _values
 from tpembed.checkpoint._files import DTYPES, Entry, Progress, read_header, sha256_of
+from tpembed.checkpoint._limits import check_index_size, read_json
 from tpembed.checkpoint._stored import Stored, covers_once
 
 
@@ -18,10 +18,11 @@ class Reader:
         self.files: dict[str, Any] = manifest["files"]
         self.index_name: str = manifest["index"]
         self._headers: dict[str, dict[str, Entry]] = {}
+        check_index_size(folder, self.files[self.index_name]["bytes"], len(self.files) - 1)
         self.verify([self.index_name], lambda amount: None)
         path = folder / self.index_name
+        self.index: dict[str, Any] = read_json(path)
         try:
-            self.index: dict[str, Any] = json.loads(path.read_bytes())
             self._check_index()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is not a valid index: {error!r}") from error
@@ -58,6 +59,10 @@ class Reader:
         """The stored name for each of the model's keys that is a tensor."""
         return {key: name for key, value in self.index["model"].items() if (name := _values.tensor_name(value))}
 
+    def optimizers(self) -> list[dict[str, Any]]:
+        """The index's section for each saved optimizer."""
+        return [] if self.index["optimizer"] is None else self.index.get("optimizers", [self.index["optimizer"]])
+
     def _check_index(self) -> None:
         """Validate the index's structure. Its checksum shows only that it is undamaged, not that tpembed wrote it."""
         match self.index:
@@ -65,15 +70,14 @@ class Reader:
                 pass
             case _:
                 raise ValueError("a section is missing or malformed")
-        match self.index["optimizer"]:
-            case None:
-                pass
-            case {"class": str(), "state": dict(), "groups": [_, *_] as groups} if all(
-                isinstance(group["params"], list) and isinstance(group["options"], dict) for group in groups
-            ):
-                pass
-            case _:
-                raise ValueError("the optimizer is malformed")
+        for optimizer in [] if self.index["optimizer"] is None else [self.index["optimizer"], *self.optimizers()]:
+            match optimizer:
+                case {"class": str(), "state": dict(), "groups": [_, *_] as groups} if all(
+                    isinstance(group["params"], list) and isinstance(group["options"], dict) for group in groups
+                ):
+                    pass
+                case _:
+                    raise ValueError("the optimizer is malformed")
         if not all(type(rank["replica"]) is int and "extra" in rank and rank["random"] for rank in self.index["ranks"]):
             raise ValueError("a rank is malformed")
         for name, fields in self.index["tensors"].items():

@@ -4,18 +4,24 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+
+from tpembed.checkpoint._limits import MAX_NESTING
 
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", torch.Size: "tuple", set: "set"}
 # MultiStepLR keeps its milestones in a Counter.
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", defaultdict: "dict", Counter: "counter"}
 
 
-def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str]) -> Any:
+def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str], depth: int = 0) -> Any:
     """Encode `value` as JSON. `where` names it in errors. `add_tensor(where, tensor)` returns a stored name."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"{where[:60]}... contains itself or is nested more than {MAX_NESTING} deep; flatten it")
+    inner = partial(encode, add_tensor=add_tensor, depth=depth + 1)
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
     kind = type(value)
@@ -31,13 +37,10 @@ def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str
         return {"ndarray": add_tensor(where, torch.from_numpy(value.copy()))}
     if kind is list or kind in _COLLECTIONS:
         members = sorted(value, key=repr) if kind is set else value
-        items = [encode(item, f"{where}[{index}]", add_tensor) for index, item in enumerate(members)]
+        items = [inner(item, f"{where}[{index}]") for index, item in enumerate(members)]
         return items if kind is list else {_COLLECTIONS[kind]: items}
     if kind in _MAPPINGS:
-        pairs = [
-            [encode(key, f"a key of {where}", add_tensor), encode(item, f"{where}[{key!r}]", add_tensor)]
-            for key, item in value.items()
-        ]
+        pairs = [[inner(key, f"a key of {where}"), inner(item, f"{where}[{key!r}]")] for key, item in value.items()]
         return {_MAPPINGS[kind]: pairs}
     hint = "; pass its state_dict()" if hasattr(value, "state_dict") else ""
     raise TypeError(
@@ -46,18 +49,20 @@ def encode(value: Any, where: str, add_tensor: Callable[[str, torch.Tensor], str
     )
 
 
-def decode(value: Any, read_tensor: Callable[[str], torch.Tensor]) -> Any:
+def decode(value: Any, read_tensor: Callable[[str], torch.Tensor], depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        raise ValueError(f"the checkpoint holds a value that is nested more than {MAX_NESTING} deep")
     match value:
         case list():
-            return [decode(item, read_tensor) for item in value]
+            return [decode(item, read_tensor, depth + 1) for item in value]
         case {"dict": list(pairs)}:
-            return dict(decode(pairs, read_tensor))
+            return dict(decode(list(pair), read_tensor, depth) for pair in pairs)
         case {"counter": list(pairs)}:
-            return Counter(dict(decode(pairs, read_tensor)))
+            return Counter(decode({"dict": pairs}, read_tensor, depth))
         case {"tuple": list(items)}:
-            return tuple(decode(items, read_tensor))
+            return tuple(decode(items, read_tensor, depth))
         case {"set": list(items)}:
-            return set(decode(items, read_tensor))
+            return set(decode(items, read_tensor, depth))
         case {"float": str(text)}:
             return float(text)
         case {"bytes": str(text)}:

@@ -75,12 +75,13 @@ class _Load:
         self._optimizer_state = None
         if optimizer is not None:
             partitions.check_optimizer(optimizer)
-            groups = _optimizer.saved_groups(partitions.optimizer, self._members, reader)
+            (saved,) = _optimizer.saved_sections([partitions.optimizer], reader)
+            groups = _optimizer.saved_groups(partitions.optimizer, self._members, saved, reader)
             self._optimizer_state = {
                 "state": {number: state for number in range(len(groups)) if (state := self._plan_state(number))},
                 "param_groups": [{**group, "params": [number]} for number, group in enumerate(groups)],
             }
-            self._restore_engine = partitions.engine.plan(reader.value(reader.index["optimizer"].get("deepspeed")))
+            self._restore_engine = partitions.engine.plan(reader.value(saved.get("deepspeed")))
 
     def apply(self, progress: Callable[[], None]) -> None:
         for stored, name, span, partition in self._fills:

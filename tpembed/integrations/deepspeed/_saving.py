@@ -1,11 +1,12 @@
 """Replacing an engine instance's save and load methods, which know nothing of TP shards."""
 
 import os
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
 from tpembed import checkpoint
+from tpembed.checkpoint._claim import claim
+from tpembed.checkpoint._folder import expanded
 from tpembed.checkpoint._model import store_group
 from tpembed.distributed.agreement._protocol import agree
 
@@ -22,12 +23,14 @@ def _save_checkpoint(
     engine: Any, save_dir: str | os.PathLike[str], tag: Any = None, client_state: Any = None, save_latest: bool = True
 ) -> bool:
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    checkpoint.save(Path(save_dir, tag), engine, engine.optimizer, extra=client_state or {})
+    run = expanded(save_dir)
+    checkpoint.save(run / tag, engine, engine.optimizer, extra=client_state or {})
 
     def point_to_it(results: object) -> None:
-        draft = Path(save_dir, f"{_LATEST}.draft")
-        draft.write_text(tag, encoding="utf-8")
-        draft.replace(Path(save_dir, _LATEST))
+        with claim(run):
+            draft = run / f"{_LATEST}.draft"
+            draft.write_text(tag, encoding="utf-8")
+            draft.replace(run / _LATEST)
 
     if save_latest:
         agree(store_group("save_checkpoint", engine), lambda: None, point_to_it)
@@ -37,8 +40,9 @@ def _save_checkpoint(
 def _load_checkpoint(
     engine: Any, load_dir: str | os.PathLike[str], tag: Any = None, *, load_module_only: bool = False
 ) -> tuple[str | None, Any]:
+    run = expanded(load_dir)
     if tag is None:
-        latest = Path(load_dir, _LATEST)
+        latest = run / _LATEST
         tag = agree(
             store_group("load_checkpoint", engine),
             lambda: None,
@@ -47,7 +51,7 @@ def _load_checkpoint(
     if tag is None:
         # DeepSpeed's return value when there is no checkpoint yet.
         return None, None
-    path = Path(load_dir, str(tag))
+    path = run / str(tag)
     return str(path), checkpoint.load(path, engine, None if load_module_only else engine.optimizer)
 
 
