@@ -31,8 +31,18 @@ def claim(folder: Path) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_holders.pop, key)
         if os.name == "posix":
-            undo.enter_context(_locked(folder / CLAIM))
+            with blaming_another_writer(folder):
+                undo.enter_context(_locked(folder / CLAIM))
         yield
+
+
+@contextmanager
+def blaming_another_writer(folder: Path) -> Iterator[None]:
+    """For creating files in a folder that was just made. Without locks, another job's pruning may delete it."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise ClaimedError(folder) from error
 
 
 @contextmanager

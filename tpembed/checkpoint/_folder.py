@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._claim import CLAIM, ClaimedError, claim
+from tpembed.checkpoint._claim import CLAIM, ClaimedError, blaming_another_writer, claim
 from tpembed.checkpoint._files import sync_folder, write_bytes
 from tpembed.checkpoint._limits import check_manifest_size, read_json
 
@@ -84,7 +84,8 @@ def prepare(folder: Path, token: str) -> None:
     except (FileNotFoundError, ValueError):
         pass
     sweep(folder)
-    _draft(folder, token).touch()
+    with blaming_another_writer(folder):
+        _draft(folder, token).touch()
 
 
 def commit(folder: Path, token: str, index: bytes, files: dict[str, Any], place_in_run: dict[str, Any]) -> None:
@@ -99,11 +100,11 @@ def commit(folder: Path, token: str, index: bytes, files: dict[str, Any], place_
         write_bytes(draft, [text], "r+b")
         sync_folder(folder)
         os.replace(draft, folder / MANIFEST)
+        sync_folder(folder)
     except FileNotFoundError as error:
         if not draft.exists():
             raise ClaimedError(folder) from error
         raise FileNotFoundError(f"{error}; all ranks must save to one shared filesystem") from error
-    sync_folder(folder)
 
 
 def sweep(folder: Path, token: str = "") -> None:
@@ -125,7 +126,7 @@ def sweep(folder: Path, token: str = "") -> None:
         for path in found:
             if path.name not in needed:
                 path.unlink(missing_ok=True)
-    except ValueError:
+    except (FileNotFoundError, ValueError):
         pass
     except OSError as error:
         _logger.warning("tpembed: could not delete unused files in %s: %s", folder, error)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tpembed.checkpoint import _background, _folder, _runs
-from tpembed.checkpoint._claim import claim
+from tpembed.checkpoint._claim import blaming_another_writer, claim
 from tpembed.checkpoint._contents import Contents, join
 from tpembed.checkpoint._engine import EngineSave, engine_of, sole_optimizer
 from tpembed.checkpoint._files import Outgoing, blocks_of, write_tensors
@@ -143,7 +143,8 @@ class Saving:
             records = {}
             for file, shards in self._files.items():
                 tensors = [Outgoing(name, shard.dtype, shard.shape, blocks_of(shard)) for name, shard in shards.items()]
-                records[file] = write_tensors(self.folder / file, tensors, self._ranks.heartbeat)
+                with blaming_another_writer(self.folder):
+                    records[file] = write_tensors(self.folder / file, tensors, self._ranks.heartbeat)
             return records
 
         def commit(records: dict[int, Any]) -> None:
