@@ -17,6 +17,7 @@ from torch import nn
 from tpembed import nn as layers
 from tpembed.distributed._key_exchange import Replicas
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
 from tpembed.models import families
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
@@ -123,5 +124,5 @@ def _convert_model(model: nn.Module, logits: str) -> None:
         replicated=parts["left_alone"],
     )
     converted = ParallelState(Layout(), families.with_known_parts(plan, model), logits)
-    converted.install(model)
+    converted.install(model, Ranks())
     converted.adapters = adapters

@@ -264,9 +264,8 @@ def other_optimizers_continue(path, optimizers, sharded=True):
 
 @pytest.mark.ranks
 def test_other_optimizers(tmp_path):
-    optimizers = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "Adam": {"amsgrad": True}}
+    optimizers = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "Adam": {"amsgrad": True}, "Adafactor": {}}
     run_ranks(other_optimizers_continue, 2, args=[tmp_path, optimizers])
-    # Its state has other shapes than its parameters.
     other_optimizers_continue(tmp_path, {"Adafactor": {}}, sharded=False)
 
 

@@ -163,6 +163,11 @@ def refusals(folder):
     with pytest.raises(ValueError, match="only one of ranks 0 and 1 passed an optimizer"):
         checkpoint.save(folder, engine, engine.optimizer if dist.get_rank() else None)
 
+    for call in (engine.save_checkpoint, engine.load_checkpoint):
+        with pytest.raises(ValueError, match="is a URL"):
+            call("s3://bucket/run")
+    with pytest.raises(ValueError, match="an engine has one optimizer"):
+        checkpoint.save(folder, engine, [engine.optimizer] * 2)
     stock = StockRun(qwen3(), device)
     with pytest.raises(ValueError, match="not this model's"):
         checkpoint.save(folder, engine, stock.optimizer)

@@ -1,12 +1,15 @@
 """cuBLAS can leave out the last terms of a sum whose length is just past a round number. The layers must not."""
 
+import copy
 import itertools
+import pickle
 
 import pytest
 import torch
+from torch import nn
 
-from support import DenseMLP, dense_loss, relative_error, results_of
-from tpembed import SwiGLUMLP
+from support import DenseMLP, assert_same_gradients, dense_loss, relative_error, results_of
+from tpembed import SwiGLUMLP, parallelize
 from tpembed.functional import linear_cross_entropy
 from tpembed.ops.matmul._gemm import linear_into, matmul_into
 
@@ -56,3 +59,34 @@ def test_the_last_class_and_token_reach_the_losss_gradients(tokens, vocab):
     ours = results_of(lambda *both: linear_cross_entropy(*both, labels), x, weight)
     exact = results_of(lambda *both: dense_loss(*both, labels), x.double(), weight.double())
     assert all(relative_error(actual, expected) < 0.02 for actual, expected in zip(ours, exact, strict=True))
+
+
+def model_with_plain_layers(hidden, **factory):
+    """A parallelized model whose narrow layers, as an adapter's are, stay as they were."""
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    layers = [nn.Embedding(50, hidden), nn.Linear(hidden, 16), conv1d(hidden, 16), nn.Linear(hidden, 16, bias=False)]
+    dense = nn.Sequential(*layers).to(**factory)
+    return parallelize(copy.deepcopy(dense), embedding="0"), dense
+
+
+@pytest.mark.parametrize("tokens", [64, 65])
+def test_plain_linear_layers_give_the_same_results(device, tokens):
+    model, dense = model_with_plain_layers(32, device=device)
+    ids = torch.randint(50, (1, tokens), device=device)
+    for each in (model, dense):
+        each(ids).square().mean().backward()
+    assert_same_gradients(model, dense)
+    restored = pickle.loads(pickle.dumps(model))
+    assert [type(layer) for layer in restored[1:]] == [type(layer) for layer in dense[1:]]
+    torch.testing.assert_close(restored(ids), dense(ids))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_last_token_reaches_plain_linear_layers(compiled):
+    model, dense = model_with_plain_layers(4096, **BF16)
+    ids = torch.randint(50, (4097,), device="cuda")
+    (torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model)(ids)[-1].sum().backward()
+    dense.double()(ids[-1:]).sum().backward()
+    for ours, exact in zip(model.parameters(), dense.parameters(), strict=True):
+        assert relative_error(ours.grad, exact.grad) < 0.05

@@ -104,7 +104,7 @@ def stock_tools():
     close(averages[0](**inputs).loss, averages[1](**inputs).loss)
     runs[0][1].step()
     assert runs[0][1].state[model.lm_head.weight]["exp_avg"].placements == model.lm_head.weight.placements
-    with pytest.raises(NotImplementedError, match="tpembed.data_parallel"):
+    with pytest.raises(NotImplementedError, match=r"tpembed.data_parallel"):
         nn.parallel.DistributedDataParallel(nn.Sequential(model))
 
     joined = tiny_model("phi3").to(device)
@@ -247,7 +247,7 @@ def editing_whole_weights(dp_shard):
         with tpembed.whole_weights(each):
             edit(each)
     for error, action in ((ZeroDivisionError, "1 / 0"), (ValueError, "head.weight.data = head.weight[:5]")):
-        with pytest.raises(error, match="zero|resize_token_embeddings"), tpembed.whole_weights(model.lm_head) as head:
+        with pytest.raises(error, match=r"zero|resize_token_embeddings"), tpembed.whole_weights(model.lm_head) as head:
             head.weight.data.zero_()
             exec(action, {"head": head})
     assert list(map(id, model.parameters())) == list(map(id, parameters))

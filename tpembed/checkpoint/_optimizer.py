@@ -12,6 +12,7 @@ from tpembed.checkpoint._engine import Encoder
 from tpembed.checkpoint._model import check_same_keys, plain_key
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._stored import Stored, empty_like
+from tpembed.distributed.tensor._replaced import update_optimizer
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -133,13 +134,14 @@ def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Ten
     """Each group's parameters, by name."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    update_optimizer(optimizer)
     names = {id(parameter): plain_key(name) for name, parameter in model.named_parameters()}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if id(parameter) not in names:
                 raise ValueError(
                     f"the optimizer has a parameter of shape {tuple(parameter.shape)} that the model does not; "
-                    "build the optimizer after parallelize and data_parallel"
+                    "pass a module that holds all of the optimizer's parameters"
                 )
     return [{names[id(parameter)]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 

@@ -52,7 +52,7 @@ def _plain_in_place_of(layers: list[Any], model: nn.Module) -> Iterator[list[Any
     paths = [next(path for path, module in model.named_modules() if module is layer) for layer in layers]
     copies: dict[int, nn.Parameter] = {}
     for path, layer in zip(paths, layers, strict=True):
-        plain: nn.Module = (
+        plain: Any = (
             nn.Linear(1, 1, layer.bias is not None, "meta")
             if isinstance(layer, nn.Linear)
             else nn.Embedding(1, 1, device="meta")

@@ -74,7 +74,7 @@ def _key(path: str, name: str) -> str:
 
 def _ranks_sharing(module: nn.Module) -> Ranks:
     groups = tuple(group for group in groups_of(module) if group.size() > 1)
-    tensors = (owner._parameters[name] for owner in module.modules() for name in owner._parameters)
+    tensors: Iterator[Any] = (owner._parameters[name] for owner in module.modules() for name in owner._parameters)
     meshes: list[DeviceMesh] = [each.device_mesh for each in tensors if isinstance(each, DTensor)]
     return Ranks(groups, mesh_device(meshes[0])) if meshes else Ranks()
 
@@ -98,7 +98,7 @@ def _load_changes(module: nn.Module, state: dict[str, torch.Tensor]) -> None:
     for key, value in state.items():
         path, _, name = key.rpartition(".")
         owner = module.get_submodule(path)
-        present = owner._parameters[name]
+        present: Any = owner._parameters[name]
         part = own_part(value, present) if isinstance(present, DTensor) else value
         if not torch.equal(part.to(present.device), local(present)):
             owner.load_state_dict({name: value}, strict=False)

@@ -22,7 +22,7 @@ _ENDED = "ended"
 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
-    return group._get_sequence_number_for_group()
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def gone_ahead(ranks: list[int]) -> list[int]:

@@ -127,7 +127,7 @@ def _call(func: Any, arguments: Arguments) -> Any:
     return func(**arguments)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: Any) -> list[Any]:
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, torch.Tensor)]
 
 
@@ -146,7 +146,7 @@ def _elementwise(func: Any, arguments: Arguments) -> Any:
     likes = [_result_layout(row, targets) for row in rows]
     if any(like is NotImplemented for like in likes):
         return _gathered(func, arguments)
-    parts = {name: whole(found[0]) for name, found in operands.items() if name not in columns}
+    parts: Arguments = {name: whole(found[0]) for name, found in operands.items() if name not in columns}
     for name, column in columns.items():
         own = [_part_for(tensor, like) for tensor, like in zip(column, likes, strict=True)]
         parts[name] = own if lists else own[0]

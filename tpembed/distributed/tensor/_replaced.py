@@ -56,7 +56,8 @@ def update_optimizer(optimizer: Optimizer) -> None:
     """Give the optimizer the current parameters, and shard any state of theirs that is whole, as one from a file is."""
     for group in optimizer.param_groups:
         for number, old in enumerate(group["params"]):
-            new = group["params"][number] = current(old)
+            new: Any = current(old)
+            group["params"][number] = new
             if new is not old and old in optimizer.state:
                 optimizer.state[new] = optimizer.state.pop(old)
             state = optimizer.state.get(new, {}) if isinstance(new, DTensor) else {}

@@ -23,6 +23,7 @@ from tpembed.distributed.tensor._parts import is_replicated, replicated, same_la
 
 _Value = TypeVar("_Value")
 _plain = torch._C.DisableTorchFunctionSubclass
+_GRAD: Any = torch.Tensor.grad
 # These run backward passes, or no operator at all.
 _UNCHANGED = {"backward", "grad", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "__len__"}
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -57,12 +58,12 @@ class ShardedTensor(DTensor):
     @property  # type: ignore[override]
     def grad(self) -> torch.Tensor | None:
         with _plain():
-            return adopt(torch.Tensor.grad.__get__(self))  # type: ignore[attr-defined]
+            return adopt(_GRAD.__get__(self))
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         with _plain():
-            torch.Tensor.grad.__set__(self, value if value is None else _laid_out(value, self))  # type: ignore[attr-defined]
+            _GRAD.__set__(self, value if value is None else _laid_out(value, self))
 
     @grad.deleter
     def grad(self) -> None:
