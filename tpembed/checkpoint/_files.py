@@ -148,6 +148,14 @@ def sha256_of(path: Path, progress: Progress) -> str:
     return digest.hexdigest()
 
 
+def make_folder(folder: Path) -> None:
+    """Create the folder and its parents, durably."""
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in created:
+        sync_folder(each.parent)
+
+
 def sync_folder(folder: Path) -> None:
     """Call fsync on the folder, so that its new and renamed entries survive a power cut."""
     if os.name == "posix":

@@ -7,13 +7,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._files import sync_folder, write_json
+from tpembed.checkpoint._files import make_folder, sync_folder, write_json
 
 VERSION = 1
 MANIFEST = "tpembed-checkpoint.json"
 _FORMAT = "tpembed-checkpoint"
 # Each save has a token of its own, so it never writes to a file of the checkpoint that it replaces.
 _OUR_FILE = re.compile(r"tpembed-[0-9a-f]{16}-((model|state)-[0-9]+\.safetensors|(index|manifest)\.json)")
+# One slash is enough, since `Path` drops the second. A single letter is a drive.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+::)*[A-Za-z][A-Za-z0-9+.-]+:/")
 _logger = logging.getLogger("tpembed")
 
 
@@ -22,9 +24,13 @@ class NewerFormatError(ValueError):
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path):
+    """The folder that a user's path names, with `~` expanded."""
+    text = os.fspath(path)
+    if not text:
         raise ValueError("path must not be empty")
-    return Path(path).absolute()
+    if _URL.match(text):
+        raise ValueError(f"{text} is a URL, but tpembed needs a folder; mount the storage, or copy the files yourself")
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def data_file_name(token: str, section: str, rank: int) -> str:
@@ -61,10 +67,7 @@ def check_sizes(folder: Path, files: dict[str, Any]) -> None:
 
 def prepare(folder: Path) -> None:
     """Create the folder and delete leftovers of failed saves. A checkpoint that is there stays loadable."""
-    created = [each for each in (folder, *folder.parents) if not each.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for each in created:
-        sync_folder(each.parent)
+    make_folder(folder)
     try:
         read_manifest(folder)
     except NewerFormatError:
