@@ -15,6 +15,7 @@ from tpembed.checkpoint import _folder, _values, latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
 from tpembed.checkpoint._files import DTYPES
 from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._tokenizer import TokenizerChoice
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.models import families
 
@@ -46,8 +47,9 @@ def _parser() -> argparse.ArgumentParser:
         command.allow_abbrev = False
     inspect.add_argument("--tensors", action="store_true", help="list the model's tensors too")
     inspect.add_argument("--no-verify", action="store_true", help="check only that the files have the right sizes")
-    export.add_argument("folder", type=Path, help="where to write")
+    export.add_argument("folder", help="where to write")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")
+    export.add_argument("--tokenizer", metavar="FOLDER", help="default: that of the model that the run started from")
     export.add_argument("--max-file-bytes", type=int, default=MAX_FILE_BYTES, metavar="N", help="default: %(default)s")
     return parser
 
@@ -92,7 +94,8 @@ def _export(args: argparse.Namespace) -> None:
     # Only the model's files, so that weights can be rescued from a checkpoint whose other files are damaged.
     pieces = [piece for name in reader.model_tensors().values() for piece in reader.index["tensors"][name]["pieces"]]
     _verify(reader, sorted({piece["file"] for piece in pieces}))
-    with Export(StoreGroup("export"), args.folder) as export:
+    tokenizer = TokenizerChoice(args.tokenizer, reader.index["transformers"].get("source"))
+    with Export(StoreGroup("export"), args.folder, tokenizer) as export:
         export.plan(reader, families.joins_for(reader.index["transformers"]["config"]), dtype, args.max_file_bytes)
         with Meter("writing", export.bytes) as meter:
             export.write(meter.advance)

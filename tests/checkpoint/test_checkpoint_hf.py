@@ -154,13 +154,11 @@ def test_every_rank_names_what_is_wrong_with_a_folder(tmp_path):
     path = tmp_path / "model.safetensors"
     good = {key: value.clone() for key, value in load_file(path).items()}
     head = good["model.embed_tokens.weight"].clone()
-    # Only the second rank reads this row.
-    head[-1] += 1
     for tensors, message in [
         ({key: value for key, value in good.items() if key != "model.norm.weight"}, "it lacks model.norm.weight"),
         ({**good, "score.weight": head}, "it also has score.weight"),
         ({**good, "model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \(3,\)"),
-        ({**good, "lm_head.weight": head}, "ties model.embed_tokens.weight and lm_head.weight"),
+        ({**good, "lm_head.weight": head[1:]}, r"lm_head.weight has shape \(100, 32\)"),
     ]:
         save_file(tensors, path)
         check(ValueError, message)

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-import shutil
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,27 @@ import torch
 from torch import nn
 
 from tpembed.checkpoint import _background, _model
-from tpembed.checkpoint._files import (
-    DTYPE_NAMES,
-    Outgoing,
-    Progress,
-    read_header,
-    sync_folder,
-    write_json,
-    write_tensors,
-)
+from tpembed.checkpoint._claim import claim
+from tpembed.checkpoint._files import Outgoing, Progress, read_header, write_json, write_tensors
 from tpembed.checkpoint._folder import absolute
 from tpembed.checkpoint._joined import Joins, grouped, joins_of
 from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._save import Saving
+from tpembed.checkpoint._source import remembered_tokenizer, source_of
+from tpembed.checkpoint._stored import Stored
+from tpembed.checkpoint._swap import Swap
+from tpembed.checkpoint._tokenizer import TokenizerChoice
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+# The shards of transformers' distributed checkpoints, which it loads in preference to any other weights.
+DISTRIBUTED_SHARDS = "shard-?????-model-?????-of-?????.safetensors"
+# transformers builds a model in no other dtype.
+MODEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_FILE_BYTES = 5_000_000_000
-_STAGE = ".tpembed-export"
+_STAGE, _HEAD = ".tpembed-export", "lm_head.weight"
 # Keys of quantized, keyed, parametrized and adapted layers, for which transformers would draw random weights.
 _REPLACED_LAYER = re.compile(r"(torch8|torch4|paddle8)_table$|\.row_keys$|\.parametrizations\.|\.base_layer\.")
 _OUR_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+-tpembed-[0-9a-f]{16}\.safetensors")
@@ -41,63 +43,78 @@ def export_hf(
     model: nn.Module,
     *,
     dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
     max_file_bytes: int = MAX_FILE_BYTES,
 ) -> None:
-    """Write a folder that transformers' `from_pretrained` loads, without tpembed. Call it on every rank.
+    """Write a folder with a model and its tokenizer, which transformers loads without tpembed. Call it on every rank.
 
-    It replaces an earlier export, but never a model that something else wrote. Save the tokenizer yourself.
+    It replaces an earlier export whole or not at all, and never a model that something else wrote.
 
     Args:
         dtype: For the floating-point weights. By default they keep theirs.
+        tokenizer: A tokenizer, or a folder with one. By default the one that you saved in `path`, or else the one
+            from where the model was loaded.
         max_file_bytes: Start another file where one would grow larger. A tensor is never split.
     """
     _background.wait()
     ranks = _model.store_group("checkpoint.export_hf", model)
 
     def check() -> None:
+        absolute(path)
         check_options(dtype, max_file_bytes)
         if not _model.is_transformers_model(_model.unwrapped(model)):
             raise TypeError(f"export_hf needs a transformers model, not a {type(model).__name__}")
+        if not (isinstance(tokenizer, str | os.PathLike | None) or hasattr(tokenizer, "save_pretrained")):
+            raise TypeError(f"tokenizer must be transformers' or a folder, not a {type(tokenizer).__name__}")
 
     agree(ranks, check)
-    joins = joins_of(_model.unwrapped(model))
-    with Export(ranks, path) as export:
+    plain = _model.unwrapped(model)
+    choice = TokenizerChoice(tokenizer, source_of(plain), remembered_tokenizer(plain))
+    with Export(ranks, path, choice) as export:
         # Save a temporary checkpoint and join the shards from disk, so that no rank has to gather the model.
         Saving(ranks, lambda: export.stage, model, None, None).write()
-        agree(ranks, lambda: export.plan(Reader(export.stage), joins, dtype, max_file_bytes))
+        agree(ranks, lambda: export.plan(Reader(export.stage), joins_of(plain), dtype, max_file_bytes))
         export.write(ranks.heartbeat)
 
 
 def check_options(dtype: torch.dtype | None, max_file_bytes: int) -> None:
-    if dtype is not None and not (dtype in DTYPE_NAMES and dtype.is_floating_point):
-        raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    if dtype is not None and dtype not in MODEL_DTYPES:
+        raise ValueError(f"dtype must be a floating-point torch.dtype of 16 bits or more, not {dtype!r}")
     if type(max_file_bytes) is not int or max_file_bytes < 1:
         raise ValueError(f"max_file_bytes must be a positive integer, not {max_file_bytes!r}")
 
 
 class Export:
-    """One export in progress. Files are written in a hidden subfolder, and moved out of it when all are complete."""
+    """One export in progress. Files are written in a hidden subfolder, and swapped in when all are complete."""
 
-    def __init__(self, ranks: StoreGroup, path: str | os.PathLike[str]) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: StoreGroup, path: str | os.PathLike[str], tokenizer: TokenizerChoice) -> None:
+        self._ranks, self._tokenizer = ranks, tokenizer
         self._folder = absolute(path)
         self.stage = self._folder / _STAGE
+        self._swap = Swap(self.stage, keystone=CONFIG)
+        self._held = ExitStack()
 
     def __enter__(self) -> "Export":
-        agree(self._ranks, lambda: None, lambda _: self._make_stage())
+        with ExitStack() as on_error:
+            on_error.push(self._held)
+            agree(self._ranks, lambda: None, lambda _: self._make_stage())
+            on_error.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._ranks.rank == 0:
-            shutil.rmtree(self.stage, ignore_errors=True)
+        self._held.close()
 
     def plan(self, reader: Reader, joins: Joins, dtype: torch.dtype | None, max_file_bytes: int) -> None:
-        self._settings = reader.index["transformers"]
+        self._settings, stored_names = reader.index["transformers"], reader.model_tensors()
+        # That key would point transformers to the source's name for its weights.
+        self._config = {key: value for key, value in self._settings["config"].items() if key != "transformers_weights"}
+        if self._config.get("tie_word_embeddings") and list(stored_names.values()).count(stored_names.get(_HEAD)) == 1:
+            self._config["tie_word_embeddings"] = False
         groups: list[list[Outgoing]] = []
         seen, room = set(), 0
-        for key, (name, *lower_parts) in grouped(reader.model_tensors(), joins).items():
+        for key, (name, *lower_parts) in grouped(stored_names, joins).items():
             # transformers ties the head to the embedding again if the config says so. Any other tie needs both copies.
-            if name in seen and key == "lm_head.weight" and self._settings["config"].get("tie_word_embeddings"):
+            if name in seen and key == _HEAD and self._config.get("tie_word_embeddings"):
                 continue
             if _REPLACED_LAYER.search(key):
                 raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
@@ -105,7 +122,7 @@ class Export:
             parts = [reader.tensor(each) for each in (name, *lower_parts)]
             target = dtype if dtype is not None and parts[0].dtype.is_floating_point else parts[0].dtype
             shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if lower_parts else parts[0].shape
-            tensor = Outgoing(key, target, shape, chain(*(part.blocks(target) for part in parts)))
+            tensor = Outgoing(key, target, shape, _converted(key, parts, target))
             if not groups or tensor.bytes > room:
                 groups.append([])
                 room = max_file_bytes
@@ -120,49 +137,67 @@ class Export:
 
     def write(self, progress: Progress) -> None:
         def write_own_files() -> None:
+            # On every rank, since NFS may have cached that the folder is missing.
+            self._swap.new.mkdir(parents=True, exist_ok=True)
             for name in list(self._files)[self._ranks.rank :: self._ranks.size]:
-                write_tensors(self.stage / name, self._files[name], progress)
+                write_tensors(self._swap.new / name, self._files[name], progress)
 
-        agree(self._ranks, write_own_files, lambda _: self._publish())
+        agree(self._ranks, write_own_files, lambda _: self._publish(progress))
 
     def _make_stage(self) -> None:
-        present = [name for name in (WEIGHTS, WEIGHTS_INDEX) if (self._folder / name).exists()]
-        foreign = [name for name in present if not _is_ours(self._folder / name)]
-        if not present:
-            foreign = [name for name in ("config.json", "generation_config.json") if (self._folder / name).exists()]
-        if foreign:
-            raise FileExistsError(f"{self._folder / foreign[0]} was not written by tpembed; export to another folder")
-        if self.stage.exists():
-            shutil.rmtree(self.stage)
-        self.stage.mkdir(parents=True)
+        self._held.enter_context(claim(self._folder))
+        # First what a killed export left, and in the end what this one leaves.
+        self._swap.finish()
+        self._held.callback(self._swap.finish)
+        _check_replaceable(self._folder)
+        self.stage.mkdir(exist_ok=True)
 
-    def _publish(self) -> None:
+    def _publish(self, progress: Progress) -> None:
         tensors = [tensor for group in self._files.values() for tensor in group]
         dtype = next((tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point), torch.float32)
-        documents: dict[str, Any] = {}
+        documents = {CONFIG: {**self._config, "dtype": str(dtype).removeprefix("torch.")}}
         if WEIGHTS not in self._files:
             weight_map = {tensor.name: name for name, group in self._files.items() for tensor in group}
             metadata = {"total_size": self.bytes, "writer": "tpembed"}
             documents[WEIGHTS_INDEX] = {"metadata": metadata, "weight_map": weight_map}
         if self._settings.get("generation_config") is not None:
-            documents["generation_config.json"] = self._settings["generation_config"]
-        documents["config.json"] = {**self._settings["config"], "dtype": str(dtype).removeprefix("torch.")}
+            documents[GENERATION_CONFIG] = self._settings["generation_config"]
+        obsolete = self._tokenizer.stage(self._folder, self._swap.new, self._config, progress)
         for name, document in documents.items():
-            write_json(self.stage / name, document)
-        for name in (*self._files, *documents):
-            os.replace(self.stage / name, self._folder / name)
-        sync_folder(self._folder)
-        # Delete the old export's weights. Reverse name order deletes an index before the files that it lists.
-        for path in sorted(self._folder.iterdir(), reverse=True):
-            is_weights = path.name in (WEIGHTS, WEIGHTS_INDEX) or _OUR_SHARD.fullmatch(path.name)
-            if is_weights and path.name not in self._files and path.name not in documents:
-                path.unlink()
-        shutil.rmtree(self.stage, ignore_errors=True)
+            write_json(self._swap.new / name, document)
+        obsolete += [WEIGHTS, WEIGHTS_INDEX, GENERATION_CONFIG, *filter(_OUR_SHARD.fullmatch, os.listdir(self._folder))]
+        self._swap.commit(name for name in obsolete if (self._folder / name).exists())
+        # Before the other ranks return, which may read or write the folder at once.
+        self._held.close()
+
+
+def _converted(key: str, parts: list[Stored], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    for part in parts:
+        for block in part.blocks(part.dtype):
+            converted = block.to(dtype)
+            if dtype != part.dtype and (overflowed := converted.isinf()).any():
+                finite = [value for value in block[overflowed].double().unique().tolist() if abs(value) < torch.inf]
+                if finite:
+                    raise ValueError(f"{key} holds {finite[-1]:g}, too large for {dtype}; export in a wider dtype")
+            yield converted
+
+
+def _check_replaceable(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{folder} has an adapter, which transformers would apply on top of the export; export to another folder"
+        )
+    present = [folder / name for name in (WEIGHTS, WEIGHTS_INDEX) if (folder / name).exists()]
+    foreign = [*(path for path in present if not _is_ours(path)), *folder.glob(DISTRIBUTED_SHARDS)]
+    if not present:
+        foreign += [folder / name for name in (CONFIG, GENERATION_CONFIG) if (folder / name).exists()]
+    if foreign:
+        raise FileExistsError(f"{foreign[0]} was not written by tpembed; export to another folder")
 
 
 def _is_ours(path: Path) -> bool:
     try:
         metadata = read_header(path)[1] if path.name == WEIGHTS else json.loads(path.read_bytes())["metadata"]
         return metadata["writer"] == "tpembed"
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return False
