@@ -15,6 +15,7 @@ from tpembed.checkpoint import _folder, _values, latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
 from tpembed.checkpoint._files import DTYPES
 from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._source import saved_source
 from tpembed.checkpoint._tokenizer import TokenizerChoice
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.models import families
@@ -94,7 +95,7 @@ def _export(args: argparse.Namespace) -> None:
     # Only the model's files, so that weights can be rescued from a checkpoint whose other files are damaged.
     pieces = [piece for name in reader.model_tensors().values() for piece in reader.index["tensors"][name]["pieces"]]
     _verify(reader, sorted({piece["file"] for piece in pieces}))
-    tokenizer = TokenizerChoice(args.tokenizer, reader.index["transformers"].get("source"))
+    tokenizer = TokenizerChoice(args.tokenizer, saved_source(reader.index["transformers"]))
     with Export(StoreGroup("export"), args.folder, tokenizer) as export:
         export.plan(reader, families.joins_for(reader.index["transformers"]["config"]), dtype, args.max_file_bytes)
         with Meter("writing", export.bytes) as meter:

@@ -1,4 +1,4 @@
-"""A real model that is killed at TP=2 and resumed at TP=3, against unmodified transformers that is never stopped."""
+"""Real models against unmodified transformers: one is killed at TP=2 and resumed at TP=3, and exports are served."""
 
 import os
 import signal
@@ -55,3 +55,13 @@ def test_killed_on_two_ranks_and_resumed_on_three(tmp_path):
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(exported(batches[0]).logits, dense(batches[0]).logits, rtol=0, atol=1e-2)
     print("largest relative difference:", max(abs(a / b - 1) for a, b in zip(losses, expected[1:], strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"), [(f"{NAME}-Instruct", [{"role": "user", "content": "Hi"}]), ("distilbert/distilgpt2", "Hello")]
+)
+def test_a_pipeline_serves_the_export_as_it_does_the_hubs_model(tmp_path, name, prompt):
+    checkpoint.export_hf(tmp_path, tpembed.from_pretrained(name))
+    ours, theirs = (transformers.pipeline("text-generation", each) for each in (str(tmp_path), name))
+    assert ours.tokenizer.special_tokens_map == theirs.tokenizer.special_tokens_map
+    assert ours(prompt, max_new_tokens=4, do_sample=False) == theirs(prompt, max_new_tokens=4, do_sample=False)

@@ -194,8 +194,7 @@ def states_during(action, folder, copies):
 
     def copy(frame, event, function):
         if event == "c_call" and function.__name__ in EFFECTS:
-            paths = sorted(os.path.join(top, name) for top, *names in os.walk(folder) for name in sum(names, []))
-            entries = tuple((path, os.lstat(path).st_ino) for path in paths)
+            entries = tuple((path, path.lstat().st_ino) for path in sorted(folder.rglob("*")))
             if entries not in seen:
                 seen[entries] = shutil.copytree(folder, copies / str(len(seen)), symlinks=True)
 
@@ -208,7 +207,8 @@ def states_during(action, folder, copies):
 
 
 @pytest.mark.parametrize(
-    ("old_bytes", "new_bytes", "links"), [(10**9, 40_000, True), (40_000, 10**9, True), (10**9, 10**9, False)]
+    ("old_bytes", "new_bytes", "links"),
+    [(10**9, 40_000, True), pytest.param(40_000, 10**9, True, marks=pytest.mark.slow), (10**9, 10**9, False)],
 )
 def test_a_kill_at_any_moment_leaves_the_whole_old_export_or_the_whole_new(
     tmp_path, monkeypatch, old_bytes, new_bytes, links

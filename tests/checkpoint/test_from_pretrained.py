@@ -261,6 +261,8 @@ def test_a_download_slower_than_the_timeout(tmp_path):
 
 
 def one_rank_leaves():
+    # The first mesh's timeout would become that of the pooled ranks.
+    tpembed.init_mesh(2)
     with PatientRanks("loading", Ranks.peers_and_replicas(tpembed.init_mesh(2, timeout=3))) as ranks:
         if dist.get_rank() != 3:
             with pytest.raises(TimeoutError, match="heard nothing"):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -108,7 +109,9 @@ class Export:
         self._settings, stored_names = reader.index["transformers"], reader.model_tensors()
         # That key would point transformers to the source's name for its weights.
         self._config = {key: value for key, value in self._settings["config"].items() if key != "transformers_weights"}
-        if self._config.get("tie_word_embeddings") and list(stored_names.values()).count(stored_names.get(_HEAD)) == 1:
+        head_is_alone = sum(name == stored_names.get(_HEAD) for name in stored_names.values()) == 1
+        if head_is_alone and self._config.get("tie_word_embeddings"):
+            # A server that trusts the config would drop the head.
             self._config["tie_word_embeddings"] = False
         groups: list[list[Outgoing]] = []
         seen, room = set(), 0
@@ -148,9 +151,11 @@ class Export:
         self._held.enter_context(claim(self._folder))
         # First what a killed export left, and in the end what this one leaves.
         self._swap.finish()
+        if self.stage.exists():
+            shutil.rmtree(self.stage)
         self._held.callback(self._swap.finish)
         _check_replaceable(self._folder)
-        self.stage.mkdir(exist_ok=True)
+        self.stage.mkdir()
 
     def _publish(self, progress: Progress) -> None:
         tensors = [tensor for group in self._files.values() for tensor in group]

@@ -66,6 +66,14 @@ def source_of(model: Any) -> dict[str, Any] | None:
     return {"name": name, "folder": os.path.abspath(name), "vocab_size": None} if name else None
 
 
+def saved_source(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The source in the `transformers` section of a checkpoint's index. Older checkpoints have none."""
+    match settings:
+        case {"source": {"name": str(), "folder": str(), "vocab_size": int() | None} as source}:
+            return dict(source)
+    return None
+
+
 def remembered_tokenizer(model: Any) -> Files:
     return vars(model).get("_tpembed_source", (None, {}))[1]
 
@@ -76,7 +84,9 @@ def find_tokenizer(source: dict[str, Any], progress: Progress) -> tuple[Files, i
         folder = Path(source["folder"])
         if not folder.is_dir():
             folder = _snapshot_with_tokenizer(source["name"], progress)
-        size = source["vocab_size"] or vocab_size(json.loads((folder / "config.json").read_bytes()))
+        # The config there says best whom the tokenizer is for, since the folder may have been overwritten.
+        config = folder / "config.json"
+        size = vocab_size(json.loads(config.read_bytes())) if config.is_file() else source["vocab_size"]
         return read_tokenizer(folder), size
     return {}, None
 

@@ -46,7 +46,9 @@ class HubFiles:
     def find(self, name: str) -> Path | None:
         from transformers.utils import cached_file
 
-        if (found := cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.arguments)) is None:
+        if (
+            found := cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.arguments)
+        ) is None:
             return None
         if not self._is_local:
             self._root = Path(found).parents[len(Path(self.subfolder, name).parts) - 1]

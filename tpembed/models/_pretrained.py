@@ -152,7 +152,9 @@ def _config(files: HubFiles, config: Any, hub: dict[str, Any], overrides: dict[s
 
     if isinstance(config, transformers.PreTrainedConfig):
         if overrides:
-            raise TypeError(f"from_pretrained got {', '.join(overrides)}, which it does not take beside a config object")
+            raise TypeError(
+                f"from_pretrained got {', '.join(overrides)}, which it does not take beside a config object"
+            )
         return copy.deepcopy(config)
     if config is None:
         location = files.folder
