@@ -155,6 +155,14 @@ def test_the_command_takes_a_tokenizer(tmp_path):
     assert word_in(tmp_path / "out") == "w"
 
 
+def test_the_command_brings_the_tokenizer_that_the_run_started_from(tmp_path):
+    save_source(tmp_path / "in")
+    for name, load in (("ours", tpembed.from_pretrained), ("theirs", stock)):
+        checkpoint.save(tmp_path / "run", load(tmp_path / "in"))
+        assert main(["export", str(tmp_path / "run"), str(tmp_path / name)]) == 0
+        assert word_in(tmp_path / name) == "w"
+
+
 def refusals(folder):
     model, out = tpembed.parallelize(tiny_model(), tpembed.init_mesh()), folder / "out"
     with torch.no_grad():

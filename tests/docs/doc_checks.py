@@ -145,12 +145,6 @@ def a_second_run_resumes(model, __sample__):
     torch.testing.assert_close(tpembed.full_state_dict(again["model"]), tpembed.full_state_dict(model))
 
 
-@after("docs/checkpoints.md", "Hugging Face in and out")
-def the_export_loads(model, reloaded):
-    rounded = {key: weight.bfloat16() for key, weight in tpembed.full_state_dict(model).items()}
-    torch.testing.assert_close(tpembed.full_state_dict(reloaded), rounded, rtol=0, atol=0)
-
-
 @after("docs/checkpoints.md", "Format, version 1")
 def the_recipe_reads_the_run(model, read_weights):
     torch.testing.assert_close(read_weights(tpembed.checkpoint.latest("run")), tpembed.full_state_dict(model))

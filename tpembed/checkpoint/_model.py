@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed._optional import is_instance
 from tpembed.checkpoint._engine import engine_of
+from tpembed.checkpoint._source import source_of
 from tpembed.distributed._mesh import tp_dim
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.nn._base import ShardedModule
@@ -76,7 +77,7 @@ def is_transformers_model(model: object) -> bool:
 
 
 def transformers_files(model: Any) -> dict[str, Any] | None:
-    """The contents of a Hugging Face model's `config.json` and `generation_config.json`."""
+    """The contents of a Hugging Face model's `config.json` and `generation_config.json`, and where it came from."""
     if not is_transformers_model(model):
         return None
     config = json.loads(model.config.to_json_string())
@@ -84,7 +85,7 @@ def transformers_files(model: Any) -> dict[str, Any] | None:
     generation = None
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         generation = json.loads(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
-    return {"config": config, "generation_config": generation}
+    return {"config": config, "generation_config": generation, "source": source_of(model)}
 
 
 def check_same_architecture(model: nn.Module, saved_files: dict[str, Any] | None) -> None:
