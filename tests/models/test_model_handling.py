@@ -108,8 +108,7 @@ def test_pickles_without_a_mesh(family):
     model = reloaded(reloaded(model))
     assert_same_step(model, dense)
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
-    with pytest.raises(NotImplementedError, match="resize_token_embeddings before"):
-        model.resize_token_embeddings(200)
+    assert model.resize_token_embeddings(200).num_embeddings == model.lm_head.vocab_size == 200
 
 
 def casts(mesh):

@@ -119,7 +119,7 @@ def hooks_end_with_their_models():
     model.last_output = model(**batch(device)).loss * 2
     kept, norm = model.get_input_embeddings(), weakref.ref(model.model.norm)
     del model
-    assert process_hooks() == 2 and norm() is None
+    assert process_hooks() == 4 and norm() is None
     del duplicate, kept
     assert process_hooks() == 0
 

@@ -221,8 +221,7 @@ def test_changes_only_this_model():
     close(first(**inputs).loss, loss)
     with pytest.raises(ValueError, match="already parallelized"):
         tpembed.parallelize(first)
-    with pytest.raises(NotImplementedError, match=r"before tpembed\.parallelize"):
-        first.resize_token_embeddings(200)
+    assert isinstance(first.resize_token_embeddings(200), tpembed.VocabParallelEmbedding)
 
 
 def test_a_model_without_a_language_head():

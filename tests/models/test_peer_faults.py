@@ -30,9 +30,10 @@ def resizes_first():
     mesh, device = seeded_mesh()
     dense = tiny_model(vocab_size=7)
     model = tpembed.parallelize(copy.deepcopy(dense), mesh)
-    for owner in (model, model.model):
-        with pytest.raises(NotImplementedError, match=r"resize_token_embeddings before tpembed\.parallelize"):
-            owner.resize_token_embeddings(10)
+    with pytest.raises(NotImplementedError, match="on the whole model"):
+        model.model.resize_token_embeddings(10)
+    with pytest.raises(NotImplementedError, match="before data_parallel"):
+        tpembed.data_parallel(model, mesh, param_dtype=torch.bfloat16).resize_token_embeddings(10)
     assert model.config.vocab_size == 7
     dense.resize_token_embeddings(10)
     model = tpembed.parallelize(copy.deepcopy(dense), mesh)
@@ -43,7 +44,7 @@ def resizes_first():
 
 
 @pytest.mark.ranks
-def test_resizing_comes_before_sharding():
+def test_resizing_before_sharding():
     run_ranks(resizes_first, 2)
 
 

@@ -31,6 +31,7 @@ from support import (
 )
 from support.layer_problems import VARIANTS, variant
 from tpembed import SwiGLUMLP, VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.distributed._layout import wrap_like
 from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu, swiglu_backward
 from tpembed.testing import run_ranks
 
@@ -333,7 +334,8 @@ def load_the_first_ranks_state(path):
     before = whole(module.weight)
     module.load_state_dict(saved_and_loaded(module.state_dict()))
     if dist.get_rank() == 0:
-        torch.save(module.state_dict(), path)
+        # As a bare DTensor, which is what release 0.1 wrote.
+        torch.save({"weight": wrap_like(module.weight.to_local().detach(), module.weight)}, path)
     dist.barrier()
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match=r"weight is another rank's shard.*full_state_dict"):

@@ -84,7 +84,9 @@ def batches_of_a_whole_model():
             with reported("training is False on rank 2, but True on rank 3"):
                 model.train(is_last())(**inputs)
     assert [len(module._forward_pre_hooks) for module in model.modules()] == hooks
-    assert model(input_ids=samples[dist.get_rank() :: 4]).logits.shape == (2, 12, VOCAB)
+    # The switch is off again, so only the check that is always on speaks.
+    with torch.no_grad(), reported("got different batches"):
+        tpembed.parallelize(tiny_model(), mesh)(input_ids=samples[dist.get_rank() :: 4])
 
 
 @pytest.mark.ranks
@@ -146,6 +148,9 @@ def sequence_parallel():
     tpembed.check_ranks(tpembed.sum_gradients_over_tp(model, mesh), mesh)
     tpembed.check_ranks(forgetful, mesh)
     train(copy.deepcopy(model), ids, ids, extra)
+    with reported("different gradients.*sum_gradients_over_tp"):
+        train(forgetful, ids, ids, extra)
+    forgetful.norm.weight.data -= forgetful.norm.weight.grad
     with reported("replicated weights: norm.weight is .* on rank 0, but .* on rank 1"):
         train(forgetful, ids, ids, extra)
     with reported("the inputs of embedding: input is"):

@@ -328,3 +328,19 @@ def picking_by_class():
 
 def test_modules_picked_by_class():
     run_ranks(picking_by_class, 2)
+
+
+def eight_bit_adam():
+    import bitsandbytes
+
+    model, dense, mesh, device = pair(hidden_size=64, intermediate_size=128)
+    shard(model, mesh)
+    optimizers = [bitsandbytes.optim.AdamW8bit(each.parameters(), **ADAM) for each in (model, dense)]
+    for inputs in [batch(device) for _ in range(2)]:
+        step(model, optimizers[0], inputs), step(dense, optimizers[1], inputs)
+    close(tpembed.full_state_dict(model), tpembed.full_state_dict(dense), rtol=0, atol=2e-4)
+
+
+def test_bitsandbytes():
+    pytest.importorskip("bitsandbytes")
+    run_ranks(eight_bit_adam, 2)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout, layers_weights
@@ -107,7 +106,7 @@ class ParallelState:
         always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
         # In compiled code, the embedding makes the occasional check.
         if always or (self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()):
-            check_same_batch(tree_leaves((args, [kwargs[name] for name in sorted(kwargs)])), self.layout)
+            check_same_batch((args, kwargs), self.layout)
 
     def _attach(self, model: nn.Module) -> None:
         vars(model)["_tpembed_state"] = self

@@ -1,7 +1,7 @@
 """Checking now and then that TP peers pass the same batch. Different ones would be mixed up, with no error."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -33,9 +33,16 @@ class Calls(Counter[bool]):
 
 @torch.compiler.disable
 @torch.no_grad()
-def check_same_batch(values: Iterable[Any], layout: Layout) -> None:
-    """Raise on all TP peers if they have different tensors among `values`."""
-    _check(values, Ranks.tp_peers(layout))
+def check_same_batch(inputs: Any, layout: Layout) -> None:
+    """Raise on all TP peers if they have different tensors in `inputs`, which may be nested."""
+    _check(_leaves(inputs), Ranks.tp_peers(layout))
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        # A dict that was made from a set has another order in each process.
+        value = [value[key] for key in sorted(value, key=str)]
+    return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list | tuple) else [value]
 
 
 def _check(values: Iterable[Any], peers: Ranks) -> None:
