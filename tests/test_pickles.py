@@ -65,8 +65,8 @@ def test_models_that_release_0_1_pickled_still_train(name):
             # Phi-3 was saved with logits="always", and Granite with "never".
             assert (output.logits is not None) == (name == "phi3")
             assert (model.eval()(ids, labels=ids).logits is None) == (name == "granite")
-            with pytest.raises(NotImplementedError, match="resize_token_embeddings before"):
-                model.resize_token_embeddings(20)
+            resized = copy.deepcopy(model)
+            assert resized.resize_token_embeddings(20).num_embeddings == resized.lm_head.vocab_size == 20
         loss.backward()
         close(loss, case["loss"])
         close(gradients(model), expected)
