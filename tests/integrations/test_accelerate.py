@@ -157,6 +157,9 @@ def read_batches():
             seen += accelerator.gather_for_metrics({"ids": batch})["ids"].tolist()
             names += accelerator.gather_for_metrics(list(map(str, batch.tolist())))
         assert sorted(seen) == list(loader.dataset) and names == list(map(str, seen))
+    accelerator.dataloader_config.dispatch_batches = False
+    seen = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(SizedStream(), 2))]
+    assert torch.cat(seen).tolist() == list(Stream())
     with pytest.warns(match="__len__") if dist.get_world_size() > 2 else contextlib.nullcontext():
         seen = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(Stream(), 2))]
     assert torch.cat(seen)[:5].tolist() == list(Stream())
@@ -171,6 +174,97 @@ def read_batches():
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_peers_share_batches_and_metrics_count_each_sample_once(ranks):
     run_ranks(read_batches, ranks)
+
+
+class ShuffledStream(torch.utils.data.IterableDataset):
+    """Has no length, and each rank reads it in an order of its own."""
+
+    def __init__(self, count):
+        self.order = torch.randperm(count, generator=torch.Generator().manual_seed(dist.get_rank())).tolist()
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.order if worker is None else self.order[worker.id :: worker.num_workers])
+
+
+def read_streams():
+    accelerator = sharded_accelerator(dp_shard=2)
+    workers = {"num_workers": 2, "multiprocessing_context": "fork"}
+    for count, size, options in [(1, 2, {}), (5, 2, {}), (7, 2, {}), (8, 2, {}), (5, None, {}), (14, 3, workers)]:
+        loader = accelerator.prepare(DataLoader(ShuffledStream(count), size, collate_fn=torch.tensor, **options))
+        for _ in range(2):
+            seen, names = [], []
+            for batch in loader:
+                assert batch.device.type == accelerator.device.type and batch.numel() == (size or 1)
+                assert_equal_across_ranks(batch, accelerator.mesh.get_group("tp"))
+                seen += accelerator.gather_for_metrics(batch).tolist()
+                names += accelerator.gather_for_metrics(list(map(str, batch.view(-1).tolist())))
+            assert sorted(seen) == list(range(count)) and names == list(map(str, seen))
+
+    def gathered(loader):
+        return [accelerator.gather_for_metrics(batch).tolist() for batch in loader]
+
+    loader = accelerator.prepare(DataLoader(SizedStream(), 2))
+    assert len(loader) == 2 and gathered(loader) == [[0, 1, 2, 3], [4]]
+    assert (
+        gathered(accelerator.skip_first_batches(loader, 1))
+        == gathered(accelerate.skip_first_batches(loader, 1))
+        == [[4]]
+    )
+    assert gathered(accelerator.prepare(DataLoader(Stream(), 2, drop_last=True))) == [[0, 1, 2, 3]]
+    accelerator.dataloader_config.split_batches = True
+    assert gathered(accelerator.prepare(DataLoader(Stream(), 4))) == [[0, 1, 2, 3], [4]]
+
+
+@pytest.mark.ranks
+def test_replicas_get_each_sample_of_a_stream_once():
+    run_ranks(read_streams, 4, timeout=120)
+
+
+def schedule(kind, optimizer, length):
+    schedulers = torch.optim.lr_scheduler
+    if kind == "cosine":
+        return schedulers.CosineAnnealingLR(optimizer, length)
+    # Flat at first, so that the saved learning rate fits any early position.
+    return schedulers.LambdaLR(optimizer, lambda n: min(1, 2 - 2 * n / length) if kind == "flat" else 1 - n / length)
+
+
+def resume_schedules(folder):
+    def rates(replicas, kind, length, batch, steps, resume=False):
+        accelerator = sharded_accelerator(replicas, tp=2 // replicas)
+        model = accelerator.prepare(tpembed.parallelize(new_model(), accelerator.mesh))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        loader = DataLoader(range(32), batch)
+        optimizer, scheduler, _ = accelerator.prepare(optimizer, schedule(kind, optimizer, length), loader)
+        if resume:
+            accelerator.load_state(folder)
+        seen = []
+        for _ in range(steps):
+            seen.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        if not resume:
+            accelerator.save_state(folder)
+        return seen
+
+    def alone(kind, length):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        scheduler = schedule(kind, optimizer, length)
+        return [(scheduler.get_last_lr()[0], optimizer.step(), scheduler.step())[0] for _ in range(length)]
+
+    for kind in ("flat", "cosine", "linear"):
+        # Eight steps of four samples, of which two replicas take the first two steps.
+        before = rates(2, kind, 16, 2, 2)
+        assert before + rates(1, kind, 8, 4, 6, resume=True) == pytest.approx(alone(kind, 8)), kind
+        # Sixteen batches of two samples, of which those replicas have taken four.
+        assert rates(1, kind, 16, 2, 12, resume=True) == pytest.approx(alone(kind, 16)[4:]), kind
+    with pytest.raises(ValueError, match=r"saved with 2 replica.*data_rank"):
+        rates(1, "linear", 100, 4, 1, resume=True)
+
+
+@pytest.mark.ranks
+def test_a_schedule_goes_on_at_another_number_of_replicas(tmp_path):
+    run_ranks(resume_schedules, 2, args=[tmp_path])
 
 
 def use_parameters_from_before_prepare():

@@ -9,6 +9,7 @@ from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
 from accelerate.utils import send_to_device
 
 from tpembed.distributed._layout import Layout
+from tpembed.integrations.accelerate._streams import DispatchedStream
 
 
 class SharedBatches(DataLoaderShard):
@@ -20,17 +21,28 @@ class SharedBatches(DataLoaderShard):
         self._layout = layout
 
     def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.dataset, DispatchedStream):
+            return super().__iter__()
         return from_first_peer(super().__iter__(), self._layout, self.device)
 
     def begin(self) -> None:
         super().begin()
-        # Without `dispatch_batches`, Accelerate does not count the padding in an iterable dataset's last batch.
+        # With `dispatch_batches=False`, Accelerate does not count the padding in an iterable dataset's last batch.
         if isinstance(shard := self.dataset, IterableDatasetShard):
             self.remainder = 0 if shard.drop_last else -1
             # With several workers the count is unknown, since each pads a batch of its own.
             if not shard.drop_last and isinstance(shard.dataset, Sized) and self.num_workers <= 1:
-                total = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
-                self.remainder = len(shard.dataset) % total
+                self.remainder = len(shard.dataset) % (samples_a_round(self) or 1)
+
+
+def samples_a_round(loader: Any) -> int | None:
+    """How many samples all replicas together get from a prepared loader at a time, if its batches have one size."""
+    if isinstance(shard := loader.dataset, IterableDatasetShard):
+        return shard.batch_size * (1 if shard.split_batches else shard.num_processes)
+    try:
+        return loader.total_batch_size
+    except (AttributeError, TypeError):
+        return None
 
 
 def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:

@@ -13,10 +13,11 @@ from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._mesh import data_rank
-from tpembed.integrations.accelerate import _settings
-from tpembed.integrations.accelerate._data import SharedBatches
-from tpembed.integrations.accelerate._metrics import gather_over_replicas, samples_to_keep
+from tpembed.integrations.accelerate import _private, _settings
+from tpembed.integrations.accelerate._data import SharedBatches, samples_a_round
+from tpembed.integrations.accelerate._metrics import gather_over_replicas, real_samples
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
+from tpembed.integrations.accelerate._streams import dispatched
 
 
 class PeerAware(accelerate.Accelerator):
@@ -34,7 +35,15 @@ class PeerAware(accelerate.Accelerator):
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if isinstance(scheduler, ReplicaScheduler):
             return scheduler
-        return ReplicaScheduler(super().prepare_scheduler(scheduler), self._replicas)
+        stock = super().prepare_scheduler(scheduler)
+        prepared = ReplicaScheduler(stock, self._replicas, self._samples_a_step)
+        _private.replace_scheduler(self, stock, prepared)
+        return prepared
+
+    def _samples_a_step(self) -> int | None:
+        """By the first prepared loader, which is taken for that of training."""
+        size = next(map(samples_a_round, _private.prepared_loaders(self)), None)
+        return size and size * self.gradient_accumulation_steps
 
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
@@ -43,9 +52,21 @@ class PeerAware(accelerate.Accelerator):
         if isinstance(data_loader, SharedBatches):
             return data_loader
         _settings.check_loader_options(self.dataloader_config, self._replicas)
-        # Left as `None`, `dispatch_batches` would be on for an iterable dataset.
-        self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
-        return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
+        _settings.check_sampler(data_loader, self._layout.size)
+        config = self.dataloader_config
+        is_stream = isinstance(data_loader.dataset, torch.utils.data.IterableDataset)
+        # A stateful loader saves the position of its own reading.
+        dispatches = is_stream and config.dispatch_batches is None and not config.use_stateful_dataloader
+        if dispatches and self._replicas > 1 and not _private.is_prepared(data_loader):
+            places = self.device_placement if device_placement is None else device_placement
+            data_loader = dispatched(data_loader, self.mesh, config, self.device if places else None)
+            _private.mark_prepared(data_loader)
+        # Accelerate's own dispatcher would split a batch among TP peers.
+        self.dataloader_config = replace(config, dispatch_batches=False)
+        try:
+            return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
+        finally:
+            self.dataloader_config = config
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
@@ -53,7 +74,8 @@ class PeerAware(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gather each sample once, leaving out the TP peers' copies and the samples that pad the last batch."""
-        return gather_over_replicas(input_data, self.mesh, use_gather_object, samples_to_keep(self.gradient_state))
+        counts = real_samples(self.gradient_state, self._replicas)
+        return gather_over_replicas(input_data, self.mesh, use_gather_object, counts)
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
         if self._layout.size > 1:

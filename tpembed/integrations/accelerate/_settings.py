@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, parse_flag_from_env
+from torch.utils.data import DistributedSampler
 
 # An argument, the variable by which `accelerate launch` sets it, and what to do instead.
 _PLUGINS = (
@@ -37,4 +38,13 @@ def check_loader_options(config: DataLoaderConfiguration, replicas: int) -> None
     if not config.even_batches and replicas > 1:
         raise NotImplementedError(
             "tpembed does not support even_batches=False with replicas, which must all run the same number of batches"
+        )
+
+
+def check_sampler(loader: Any, tp: int) -> None:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if tp > 1 and isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        raise ValueError(
+            f"the loader's DistributedSampler has already split the data in {sampler.num_replicas}, so once prepared "
+            "it would leave samples out; use a sampler over all the data, which prepare splits among the replicas"
         )
