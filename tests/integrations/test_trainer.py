@@ -1,5 +1,7 @@
 """tpembed's Trainer on several ranks, against the stock one in one process."""
 
+import copy
+import dataclasses
 import inspect
 import re
 
@@ -10,7 +12,7 @@ from safetensors.torch import load_file
 
 import tpembed
 from support.stacks import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
-from support.tiny_models import VOCAB, transformers
+from support.tiny_models import VOCAB, tiny_model, transformers
 from tpembed.integrations.accelerate import Accelerator, mesh_from_config
 from tpembed.integrations.transformers import Trainer
 from tpembed.integrations.transformers._private import PrivateOverrides
@@ -53,7 +55,10 @@ def new_trainer(folder, layout, seed=0, lora=False, **changes):
     model = with_lora(new_model(seed)) if lora else new_model(seed)
     data = {"train_dataset": samples(), "eval_dataset": samples(8)}
     if layout is None:
-        return transformers.Trainer(model, arguments(folder, use_cpu=True, **changes), **data)
+        # In one batch, the stock class's loss is the mean over all tokens.
+        return transformers.Trainer(
+            model, arguments(folder, use_cpu=True, per_device_eval_batch_size=8, **changes), **data
+        )
     tp, dp_shard = layout
     if dp_shard > 1:
         changes["parallelism_config"] = accelerate.ParallelismConfig(tp_size=tp, dp_shard_size=dp_shard)
@@ -268,6 +273,215 @@ def test_all_ranks_do_what_a_callback_asks_of_one(tmp_path):
     assert (tmp_path / "checkpoint-1/tpembed-checkpoint.json").is_file()
 
 
+class Asks(transformers.TrainerCallback):
+    """Sets one flag at one event, and lists the evaluations and saves."""
+
+    def __init__(self, event, flag):
+        self.done = []
+        self.on_evaluate = lambda args, state, *_, **__: self.done.append(("evaluate", state.global_step))
+        self.on_save = lambda args, state, *_, **__: self.done.append(("save", state.global_step))
+        record = getattr(self, event)
+
+        def ask(args, state, control, **kwargs):
+            record(args, state, control)
+            if flag:
+                setattr(control, flag, True)
+
+        setattr(self, event, ask)
+
+
+WISHES = [
+    ("on_train_begin", "should_training_stop", {}),
+    ("on_step_begin", "should_epoch_stop", {}),
+    ("on_substep_end", "should_training_stop", {}),
+    ("on_log", "should_evaluate", {"max_steps": 1}),
+    ("on_evaluate", "should_save", {"max_steps": 1, "eval_strategy": "steps"}),
+]
+
+
+def follow_wishes(folder, layout):
+    outcomes = []
+    for event, flag, changes in WISHES:
+        trainer = new_trainer(folder, layout, save_strategy="no", **changes)
+        trainer.add_callback(asks := Asks(event, flag if layout is None or dist.get_rank() == 1 else None))
+        outcomes.append((trainer.train().global_step, asks.done))
+    forget_accelerate()
+    return outcomes
+
+
+@pytest.mark.ranks
+def test_a_callback_on_one_rank_acts_from_any_event_as_in_one_process(tmp_path):
+    stock = follow_wishes(tmp_path / "stock", None)
+    assert run_ranks(follow_wishes, 2, args=[tmp_path / "ours", (2, 1)], timeout=120) == [stock, stock]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Only the first rank has the samples in their order."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items[:: -1 if dist.is_initialized() and dist.get_rank() else 1])
+
+
+def packed(rows):
+    rows = [{"input_ids": row["input_ids"][row["attention_mask"].bool()].tolist()} for row in rows]
+    return transformers.DataCollatorWithFlattening()(rows)
+
+
+def mean_over_tokens(model, rows):
+    inputs = torch.utils.data.default_collate(rows)
+    logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:]).item()
+
+
+class MeanOverSamples(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs, labels = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]), inputs["labels"][:, 1:]
+        losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels, reduction="none")
+        return (losses.sum(1) / (labels != -100).sum(1)).mean(), outputs
+
+
+def count_tokens(folder, tp, dp_shard):
+    mesh = tpembed.init_mesh(tp, dp_shard=dp_shard)
+    replicas = tpembed.data_rank(mesh)[1]
+
+    def build(family="llama", kind=Trainer, data=None, **changes):
+        torch.manual_seed(0)
+        dense = tiny_model(family, num_hidden_layers=1, use_cache=False)
+        model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
+        args = arguments(folder, per_device_eval_batch_size=2, save_strategy="no", **changes)
+        return kind(model, args, train_dataset=data), dense
+
+    trainer, dense = build()
+    for count in (5, 7):
+        rows = samples(count)
+        expected = pytest.approx(mean_over_tokens(dense, rows), rel=1e-5)
+        for data in (rows, Stream(rows) if replicas > 1 else rows):
+            metrics = trainer.evaluate(data)
+            assert metrics["eval_loss"] == expected
+            for figures in (metrics, trainer.state.log_history[-1]):
+                assert round(figures["eval_steps_per_second"] * figures["eval_runtime"]) == -(-count // (2 * replicas))
+                assert round(figures["eval_samples_per_second"] * figures["eval_runtime"]) == count
+            output = trainer.predict(data)
+            assert output.metrics["test_loss"] == expected
+            assert output.label_ids.tolist() == [row["labels"].tolist() for row in rows]
+            assert round(output.metrics["test_steps_per_second"] * output.metrics["test_runtime"]) == -(
+                -count // (2 * replicas)
+            )
+    trainer.data_collator = packed
+    assert trainer.evaluate(rows)["eval_loss"] == expected
+    each = [mean_over_tokens(dense, [row]) for row in rows]
+    assert build(kind=MeanOverSamples)[0].evaluate(rows)["eval_loss"] == pytest.approx(sum(each) / 7, rel=1e-5)
+
+    rows = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "labels": ids} for ids in torch.arange(64).view(8, 8)]
+    trainer, dense = build("gpt2", data=rows, max_steps=1, per_device_train_batch_size=4 // replicas)
+    expected = pytest.approx(mean_over_tokens(dense, rows), rel=1e-5)
+    assert trainer.evaluate(rows)["eval_loss"] == expected and trainer.train().training_loss == expected
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "tp", "dp_shard"), [(2, 2, 1), (2, 1, 1), (4, 2, 2)])
+def test_losses_are_the_mean_over_the_real_tokens(tmp_path, ranks, tp, dp_shard):
+    run_ranks(count_tokens, ranks, args=[tmp_path, tp, dp_shard], timeout=200)
+
+
+def train_on_a_stream(folder, layout, resume=None):
+    trainer = new_trainer(folder, layout, max_steps=3, save_steps=1)
+    trainer.train_dataset = Stream(samples())
+    trainer.train(resume)
+    forget_accelerate()
+    return tpembed.full_state_dict(trainer.model)
+
+
+@pytest.mark.ranks
+def test_replicas_train_and_resume_on_one_reading_of_a_stream(tmp_path):
+    stock = train_on_a_stream(tmp_path / "stock", None)
+    for resume in (None, str(tmp_path / "checkpoint-1")):
+        for weights in run_ranks(train_on_a_stream, 2, args=[tmp_path, (1, 1), resume]):
+            torch.testing.assert_close(weights, stock, rtol=1e-4, atol=1e-5)
+
+
+def in_repeated_blocks(data, block):
+    """As TRL's GRPO repeats each block of prompts, once for each step that trains on its completions."""
+    return [index for start in range(0, len(data), block) for index in 2 * list(range(start, start + block))]
+
+
+@dataclasses.dataclass
+class BlockArguments(transformers.TrainingArguments):
+    def __post_init__(self):
+        super().__post_init__()
+        self.block = self.per_device_train_batch_size * self.world_size
+
+
+class BlocksFromArguments(Trainer):
+    def _get_train_sampler(self, data=None):
+        return in_repeated_blocks(data, self.args.block)
+
+
+class BlocksFromAccelerator(Trainer):
+    def block(self):
+        return self.args.per_device_train_batch_size * self.accelerator.num_processes
+
+    def _get_train_sampler(self, data=None):
+        return in_repeated_blocks(data, self.block())
+
+
+def own_share(data):
+    return torch.utils.data.DataLoader(data[dist.get_rank() :: dist.get_world_size()], 4)
+
+
+class OwnShare(Trainer):
+    def get_train_dataloader(self):
+        return own_share(self.train_dataset)
+
+
+class Distributed(Trainer):
+    def _get_train_sampler(self, data=None):
+        return torch.utils.data.DistributedSampler(data)
+
+
+class BlocksForReplicas(BlocksFromAccelerator):
+    def block(self):
+        return self.args.per_device_train_batch_size * self.accelerator.num_processes // self.get_tp_size()
+
+
+class OnlyAsksAboutProcesses(Trainer):
+    def _get_train_sampler(self, data=None):
+        if self.args.world_size > 1 and dist.get_world_size() != 1:
+            print(f"{self.accelerator.num_processes} processes")
+        return in_repeated_blocks(data, 4)
+
+
+def use_subclasses(folder):
+    def first_ids(kind, tp=2):
+        args = arguments(folder)
+        if kind is BlocksFromArguments:
+            args = BlockArguments(str(folder), use_cpu=args.use_cpu, per_device_train_batch_size=4)
+        model = tpembed.parallelize(new_model(), tpembed.init_mesh(tp))
+        loader = kind(model, args, train_dataset=[{"input_ids": [n]} for n in range(8)]).get_train_dataloader()
+        return [n for batch in loader for n in batch["input_ids"].flatten().tolist()]
+
+    for kind, place in [
+        (BlocksFromArguments, "BlockArguments.__post_init__ sizes it by world_size"),
+        (BlocksFromAccelerator, "block sizes it by num_processes"),
+        (OwnShare, "own_share sizes it by get_world_size"),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"{place}.*data_rank"):
+            first_ids(kind)
+    with pytest.raises(ValueError, match="DistributedSampler has already split"):
+        first_ids(Distributed)
+    for kind in (BlocksForReplicas, OnlyAsksAboutProcesses):
+        assert first_ids(kind) == [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2
+    assert first_ids(BlocksFromArguments, tp=1) == [4 * dist.get_rank() + n for n in range(4)] * 2
+
+
+@pytest.mark.ranks
+def test_subclasses_that_size_their_data_by_processes_are_refused(tmp_path):
+    run_ranks(use_subclasses, 2, args=[tmp_path])
+
+
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {
@@ -361,4 +575,4 @@ def test_private_names_are_where_they_were():
         assert "**" in str(ours) or len(ours.parameters) == len(theirs.parameters), name
     needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
-    assert "self._loss_shifts_labels =" in source
+    assert "self._loss_shifts_labels =" in source and "self._globalstep_last_logged =" in source

@@ -15,8 +15,12 @@ from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.integrations.accelerate._mesh import mesh_of
-from tpembed.integrations.transformers._private import PrivateOverrides, has_own_adapter
+from tpembed.integrations.accelerate._streams import DispatchedStream
+from tpembed.integrations.transformers._evaluation import RealSamplesLoss
+from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens, has_own_adapter
 from tpembed.integrations.transformers._settings import accelerator_options, check_arguments
+from tpembed.integrations.transformers._subclasses import check_subclass
+from tpembed.models._scope import attributes
 
 __all__ = ["Trainer"]
 
@@ -28,12 +32,15 @@ class Trainer(PrivateOverrides):
     """
 
     optimizer: Any
+    # The last evaluation's metrics, their prefix, and its steps, until its speed is among them.
+    __untimed: tuple[dict[str, float], str, int] | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
         if self.model is None:
             raise NotImplementedError("tpembed's Trainer does not support model_init; pass a sharded model")
         check_arguments(self.args)
         self.accelerator = Accelerator(mesh=mesh_of(self.model), **accelerator_options(self.args))
+        check_subclass(self, self.get_tp_size())
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -57,6 +64,45 @@ class Trainer(PrivateOverrides):
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Count this rank's share of the operations, since TP peers split the work on one batch."""
         return super().floating_point_ops(inputs) / self.get_tp_size()
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """A causal model's loss is the mean over all labelled tokens, whatever the layout and the batch size."""
+        step = RealSamplesLoss(self, has_mean_over_tokens(self))
+        with attributes(self, prediction_step=step):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        metrics: Any = output.metrics
+        if (loss := step.mean_over_tokens()) is not None:
+            metrics[f"{metric_key_prefix}_loss"] = loss
+        self.__untimed = metrics, metric_key_prefix, step.calls
+        if isinstance(stream := getattr(dataloader, "dataset", None), DispatchedStream):
+            return output._replace(num_samples=stream.num_examples)
+        return output
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().predict(*args, **kwargs)
+        self.__correct_speed({})
+        return output
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        self.__correct_speed(logs)
+        super().log(logs, *args, **kwargs)
+
+    def __correct_speed(self, logs: dict[str, float]) -> None:
+        """The stock trainer works out an evaluation's steps from the number of processes, and not of replicas."""
+        if self.__untimed is not None:
+            (metrics, prefix, steps), self.__untimed = self.__untimed, None
+            for each in (metrics, logs):
+                if f"{prefix}_steps_per_second" in each and (seconds := each.get(f"{prefix}_runtime")):
+                    each[f"{prefix}_steps_per_second"] = round(steps / seconds, 3)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that loads without tpembed. Call it on every rank."""

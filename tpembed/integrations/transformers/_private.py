@@ -2,19 +2,24 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from tpembed import checkpoint
 from tpembed.checkpoint._folder import absolute, read_manifest
+from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate._data import from_first_peer
 from tpembed.integrations.accelerate._state import keep_random_state
+from tpembed.integrations.transformers._evaluation import count_targets
+from tpembed.models._scope import attributes
 
 _CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
@@ -24,12 +29,28 @@ def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
     return model._hf_peft_config_loaded
 
 
+def has_mean_over_tokens(trainer: Any) -> bool:
+    """Whether a batch's loss is known to be a causal model's, which code of the user's own could change."""
+    is_stock = getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
+    return trainer._loss_shifts_labels and is_stock and trainer.compute_loss_func is None
+
+
+def _is_causal_by_default(model: Any) -> bool:
+    """Whether the model gets the causal loss with no `loss_type`, as GPT-2 does. The stock trainer reads that type."""
+    model = unwrapped(model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    kinds = type(model).__mro__ if isinstance(model, transformers.PreTrainedModel) else ()
+    is_causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in kinds)
+    return is_causal and not model.config.is_encoder_decoder and model.loss_function is ForCausalLMLoss
+
+
 class PrivateOverrides(transformers.Trainer):
-    __resuming_mid_epoch = False
+    __resuming_mid_epoch = __has_own_callbacks = False
     label_smoother: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._loss_shifts_labels: bool = self._loss_shifts_labels or _is_causal_by_default(self.model)
         # The stock trainer knows a causal model by its class's name, which FSDP changes.
         if self.label_smoother is not None and self._loss_shifts_labels:
             self.label_smoother = functools.partial(self.label_smoother, shift_labels=True)
@@ -41,6 +62,14 @@ class PrivateOverrides(transformers.Trainer):
         # The stock clipping for such gradients handles only 1-D meshes. False selects the accelerator's, for any mesh.
         return False
 
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        if count is None or self.args.average_tokens_across_devices:
+            return count
+        # In evaluation each replica counts its own tokens, which the stock method would divide among TP peers.
+        own = count_targets(batch_samples[0], self._loss_shifts_labels)
+        return count if own is None else own.to(device)
+
     def _track_num_input_tokens(self, inputs: Any) -> None:
         before = self.state.num_input_tokens_seen
         super()._track_num_input_tokens(inputs)
@@ -50,7 +79,17 @@ class PrivateOverrides(transformers.Trainer):
         # To skip batches, the stock method builds another loader, which does not share them among TP peers.
         first = options["epoch"] == options["epochs_trained"]
         self.__resuming_mid_epoch = first and options["steps_trained_in_current_epoch"] > 0
-        super()._run_epoch(**options)
+        self.__agree_on_control()
+        handler = self.callback_handler
+        with attributes(handler, on_substep_end=functools.partial(self.__end_substep, handler.on_substep_end)):
+            super()._run_epoch(**options)
+
+    def __end_substep(self, call_callbacks: Callable[..., Any], *args: Any) -> Any:
+        self.control = call_callbacks(*args)
+        # transformers' own callbacks never stop a step halfway, and replicas need not meet within one.
+        if self.__has_own_callbacks:
+            self.__agree_on_control()
+        return self.control
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self.__resuming_mid_epoch:
@@ -59,19 +98,36 @@ class PrivateOverrides(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         acts = self.__agree_on_control()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+        logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        with attributes(self, **({"log": functools.partial(self.__log_first, self.log)} if logs else {})):
+            super()._maybe_log_save_evaluate(*args, **kwargs)
         if acts:
             # Callbacks have run again, and may have asked to stop.
             self.__agree_on_control()
+
+    def __log_first(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """All ranks make this call, unlike some later ones, and `on_log` may ask to evaluate or save."""
+        self.__dict__["log"] = log
+        log(*args, **kwargs)
+        self.__agree_on_control()
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        metrics = super()._evaluate(*args, **kwargs)
+        # `on_evaluate` may have asked to save.
+        self.__agree_on_control()
+        return metrics
 
     def __agree_on_control(self) -> bool:
         """Make all ranks do what a callback asked for on any rank, say by its clock, and return whether any asked.
 
         Ranks that disagreed would hang, since each action either runs collectives or ends them.
         """
-        wishes = torch.tensor([int(getattr(self.control, name)) for name in _CONTROLS], device=self.accelerator.device)
+        own = any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks)
+        flags = [own, *(bool(getattr(self.control, name)) for name in _CONTROLS)]
+        wishes = torch.tensor(flags, dtype=torch.int64, device=self.accelerator.device)
         dist.all_reduce(wishes)
-        for name, ranks in zip(_CONTROLS, counts := wishes.tolist(), strict=True):
+        self.__has_own_callbacks, *counts = wishes.tolist()
+        for name, ranks in zip(_CONTROLS, counts, strict=True):
             setattr(self.control, name, ranks > 0)
         return any(counts)
 
