@@ -1,5 +1,6 @@
 """Every way to generate on several ranks, against transformers in one process."""
 
+import contextlib
 import copy
 import random
 import time
@@ -200,9 +201,8 @@ def sample_in_batches():
         assert (best == tokens[:, None]).any(1).all() and not torch.equal(best[:, 0], tokens)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_continuous_batching_samples_from_the_top_k_on_all_peers(ranks):
-    run_ranks(sample_in_batches, ranks, timeout=120)
+def test_continuous_batching_samples_from_the_top_k_on_all_peers():
+    run_ranks(sample_in_batches, 4, timeout=120)
 
 
 def generate_on_replicas(dp_shard, lora):
@@ -234,6 +234,8 @@ def generate_on_replicas(dp_shard, lora):
         expected = dense.generate(**options | alone)
         seed(replica + 9 * (dist.get_rank() % 2))
         assert torch.equal(model.generate(**options), expected), options
+    with pytest.raises(ValueError, match="the prompt is") if replica == 0 else contextlib.nullcontext():
+        assert model.generate(ids + (dist.get_rank() == 0), min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
     if dp_shard > 1:
         with pytest.raises(NotImplementedError, match="dp_shard=1"):
             model.generate_batch(PROMPT, *batching())

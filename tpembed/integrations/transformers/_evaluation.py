@@ -78,7 +78,7 @@ def _first_samples(inputs: Any, count: int, size: int) -> Any:
     """A batch with the loss of the first `count` of its `size` samples, or of all if its form hides them."""
     if not isinstance(inputs, Mapping):
         return inputs
-    batched = {name: value for name, value in inputs.items() if isinstance(value, list) or getattr(value, "shape", ())}
+    batched = {name: value for name, value in inputs.items() if isinstance(value, list) or _has_rows(value)}
     if all(len(value) == size for value in batched.values()):
         return {**inputs, **{name: value[:count] for name, value in batched.items()}}
     if isinstance(positions := inputs.get("position_ids"), torch.Tensor) and positions.shape[:-1] == (1,):
@@ -87,3 +87,7 @@ def _first_samples(inputs: Any, count: int, size: int) -> Any:
         labels = {name: inputs[name].masked_fill(later, -100) for name in ("labels", "shift_labels") if name in batched}
         return {**inputs, **labels}
     return dict(inputs)
+
+
+def _has_rows(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0

@@ -19,7 +19,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import share_random_state
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._protocol import agree
-from tpembed.models._generation._settings import REMEDY, check_same, described, options_of
+from tpembed.models._generation._settings import PeersDisagreeError, check_same, described, options_of
 
 # The relative distance up to which peers' `inputs_embeds` count as one prompt, rounded differently.
 _ROUNDING = 0.02
@@ -60,7 +60,7 @@ class Peers:
         if prompt is not None and prompt.is_floating_point():
             own = prompt.to(self._ranks.device, torch.float32)
             if self._on_any(bool(torch.dist(own, broadcast(own, self._layout)) > _ROUNDING * own.norm())):
-                raise ValueError(f"the ranks disagree on generate: inputs_embeds differs; {REMEDY}")
+                raise PeersDisagreeError("the ranks disagree on generate: inputs_embeds differs")
 
         processors = stock(generation_config, *args, **kwargs)
         # An assistant is given the processors of the model that it assists.

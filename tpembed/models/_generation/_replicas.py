@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._layout import Layout, sharded_over
+from tpembed.models._generation._settings import PeersDisagreeError
 from tpembed.models._scope import attributes
 
 # A pass is announced as one number, made of the model's place in the list and its layers, which early exit varies.
@@ -38,7 +39,12 @@ def replicas_in_step(models: list[Any], layout: Layout) -> Iterator[None]:
         passes = _Passes(list(groups), next(iter(groups.values())), layout.device(None))
         for model in groups:
             scope.enter_context(model.register_forward_pre_hook(passes.announce, with_kwargs=True, prepend=True))
-        yield
+        try:
+            yield
+        except PeersDisagreeError:
+            # The other replicas still need this one's weights. Any other error may have come halfway through a pass.
+            passes.wait_for(_NO_PASS)
+            raise
         passes.wait_for(_NO_PASS)
 
 

@@ -10,7 +10,7 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._checksum import describe_checksum
 from tpembed.distributed.agreement._settings import disagreement
 
-REMEDY = "TP peers compute one result together, so give them the same; split the work by tpembed.data_rank(mesh)"
+_REMEDY = "TP peers compute one result together, so give them the same; split the work by tpembed.data_rank(mesh)"
 # These may hold a rank's own clock or device, or only choose what is returned.
 _MAY_DIFFER = (
     "max_time",
@@ -24,9 +24,16 @@ _MAY_DIFFER = (
 )
 
 
+class PeersDisagreeError(ValueError):
+    """All of a replica's TP peers raise it together, between forward passes."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}; {_REMEDY}"
+
+
 def check_same(subject: str, settings: dict[str, object], layout: Layout) -> None:
     if problem := disagreement(subject, settings, Ranks.tp_peers(layout)):
-        raise ValueError(f"{problem}; {REMEDY}")
+        raise PeersDisagreeError(str(problem))
 
 
 def options_of(generation_config: Any) -> dict[str, object]:
