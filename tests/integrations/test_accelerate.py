@@ -268,22 +268,30 @@ def test_a_schedule_goes_on_at_another_number_of_replicas(tmp_path):
 
 
 def use_parameters_from_before_prepare():
-    accelerator, model = sharded_accelerator(2, tp=1), new_model()
-    parameters = list(model.parameters())
-    optimizer, model = torch.optim.SGD(parameters), accelerator.prepare(model)
-    ids = torch.arange(8, device=accelerator.device)[None]
-    accelerator.backward(model(input_ids=ids, labels=ids).loss)
-    assert accelerator.clip_grad_norm_(parameters, 0.5) > 1
-    assert accelerator.clip_grad_norm_(model.parameters(), 0.5).item() == pytest.approx(0.5, rel=1e-4)
-    accelerator.clip_grad_value_(parameters, 0)
-    assert accelerator.clip_grad_norm_(model.parameters(), 0.5) == 0
-    with pytest.raises(ValueError, match="SGD would update nothing"):
+    def clip_and_step(model, optimizer, parameters, tools):
+        ids = torch.arange(8, device=model.device)[None]
+        model(input_ids=ids, labels=ids).loss.backward()
+        assert tools.clip_grad_norm_(parameters, 0.5) > 1
+        tools.clip_grad_value_(parameters, 0.01)
         optimizer.step()
-    accelerator.prepare(optimizer).step()
+        return tpembed.full_state_dict(model)
+
+    def adagrad(model):
+        """It creates its state at once. A large eps keeps the gradients' scale visible."""
+        return torch.optim.Adagrad(model.parameters(), lr=1, eps=1.0)
+
+    dense = new_model()
+    expected = clip_and_step(dense, adagrad(dense), list(dense.parameters()), torch.nn.utils)
+    for tp, prepares_optimizer in ((1, False), (1, True), (2, True)):
+        accelerator, model = sharded_accelerator(2 // tp, tp=tp), new_model()
+        parameters, optimizer = list(model.parameters()), adagrad(model)
+        model = accelerator.prepare(tpembed.parallelize(model, accelerator.mesh) if tp > 1 else model)
+        optimizer = accelerator.prepare(optimizer) if prepares_optimizer else optimizer
+        torch.testing.assert_close(clip_and_step(model, optimizer, parameters, accelerator), expected)
 
 
 @pytest.mark.ranks
-def test_parameters_listed_before_prepare_are_clipped_and_never_stepped():
+def test_parameters_listed_before_prepare_are_clipped_and_stepped():
     run_ranks(use_parameters_from_before_prepare, 2)
 
 
@@ -361,12 +369,10 @@ def refuse():
         accelerator.prepare(tpembed.parallelize(new_model(), tpembed.init_mesh(2, dp_shard=2)))
     with pytest.raises(NotImplementedError, match="split_between_processes"):
         accelerator.split_between_processes([1, 2, 3, 4])
-    too_early = torch.optim.AdamW(model.parameters())
-    with_state = torch.optim.Adagrad(tpembed.parallelize(model, accelerator.mesh).parameters())
-    with pytest.raises(ValueError, match=r"build the optimizer after tpembed\.parallelize"):
-        accelerator.prepare(model, too_early)
-    with pytest.raises(ValueError, match="Adagrad already has state"):
-        accelerator.prepare(with_state)
+    optimizer = torch.optim.AdamW(tpembed.parallelize(model, accelerator.mesh).parameters())
+    with pytest.raises(ValueError, match="prepare the optimizer with its model"):
+        accelerator.prepare(optimizer)
+    accelerator.prepare(model, optimizer)
     ids = torch.arange(8, device=accelerator.device).roll(dist.get_rank())[None]
     with pytest.raises(ValueError, match="got different batches"):
         model(input_ids=ids, labels=ids)

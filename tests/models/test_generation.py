@@ -126,19 +126,22 @@ def test_every_option_keeps_peers_together():
     run_ranks(use_every_option, 2, timeout=200)
 
 
+@torch.no_grad()
 def count_messages():
     mesh, device = seeded_mesh()
     (model, _), ids, counts = pair(mesh), torch.tensor(PROMPT, device=device), []
     sent = mesh.get_group("tp")._get_sequence_number_for_group
+    # Past the first calls, which compare the batches.
+    for _ in range(16):
+        model(ids)
     for call in (
-        lambda: model(ids),
         lambda: model(ids),
         *(lambda n=n: model.generate(ids, do_sample=True, min_new_tokens=n, max_new_tokens=n) for n in (2, 5)),
     ):
         before = sent()
         call()
         counts.append(sent() - before)
-    _, a_pass, short, long = counts
+    a_pass, short, long = counts
     assert a_pass > 0 and long - short == 3 * a_pass
 
 

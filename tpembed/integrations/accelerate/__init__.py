@@ -15,7 +15,7 @@ from tpembed.integrations.accelerate import _private, _settings, _state
 from tpembed.integrations.accelerate._mesh import choose_mesh, config_of, mesh_from_config, mesh_of
 from tpembed.integrations.accelerate._optimizers import StepByMesh
 from tpembed.integrations.accelerate._peers import PeerAware
-from tpembed.integrations.accelerate._replication import Replication
+from tpembed.integrations.accelerate._replication import fit_optimizer, replicate
 from tpembed.models._state import ParallelState
 from tpembed.nn._stock_guard import has_device_map
 from tpembed.training._data_parallel import no_sync
@@ -44,7 +44,6 @@ class Accelerator(PeerAware):
         _settings.check_options(options)
         self.mesh = choose_mesh(mesh, parallelism_config, options)
         self._config = config_of(self.mesh)
-        self._replication = Replication(self.mesh)
         self._saving_state = False
         super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
         if self.mixed_precision == "fp16":
@@ -91,13 +90,13 @@ class Accelerator(PeerAware):
     ) -> nn.Module:
         """Prepare a model. One that is to be trained must be sharded already, and gets `tpembed.data_parallel`."""
         if not evaluation_mode:
-            self._replication.apply(unwrapped(model))
+            replicate(unwrapped(model), self.mesh)
         ParallelState.for_trainer(unwrapped(model), self._layout, compare_weights=mesh_of(model) is not None)
         # Always evaluation mode: it skips only DistributedDataParallel and checks meant for transformers' own sharding.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        self._replication.update(optimizer, _private.prepared_models(self))
+        fit_optimizer(optimizer, _private.prepared_models(self))
         if not isinstance(optimizer, AcceleratedOptimizer):
             StepByMesh.install(optimizer)
         prepared = super().prepare_optimizer(optimizer, device_placement)
@@ -111,11 +110,11 @@ class Accelerator(PeerAware):
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         self.unscale_gradients()
-        return clip_grad_norm_(self._replication.current(parameters), max_norm, norm_type)
+        return clip_grad_norm_(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         self.unscale_gradients()
-        torch.nn.utils.clip_grad_value_(self._replication.current(parameters), clip_value, foreach=False)
+        torch.nn.utils.clip_grad_value_(parameters, clip_value, foreach=False)
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
         # The stock method would strip the fused forward along with autocast.

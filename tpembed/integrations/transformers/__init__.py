@@ -15,6 +15,7 @@ from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.integrations.accelerate._mesh import mesh_of
+from tpembed.integrations.accelerate._replication import replicate
 from tpembed.integrations.accelerate._streams import DispatchedStream
 from tpembed.integrations.transformers._evaluation import RealSamplesLoss
 from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens, has_own_adapter
@@ -51,7 +52,7 @@ class Trainer(PrivateOverrides):
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         # Apply data parallelism before building the optimizer, which may create its state at once.
-        self.accelerator._replication.apply(unwrapped(self.model))
+        replicate(unwrapped(self.model), self.accelerator.mesh)
         if self.model_wrapped is not self.model:
             # An earlier call has compiled the model, so the stock trainer will not prepare it again.
             self.accelerator.prepare_model(self.model_wrapped)
