@@ -208,8 +208,8 @@ def test_continuous_batching_samples_from_the_top_k_on_all_peers():
     run_ranks(sample_in_batches, 4, timeout=120)
 
 
-def generate_on_replicas(dp_shard, lora):
-    mesh, device = seeded_mesh(2, dp_shard=dp_shard)
+def generate_on_replicas(tp, dp_shard, lora):
+    mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
     models = []
     for layers in (2, 1):
         dense = tiny_model(num_hidden_layers=layers)
@@ -235,10 +235,13 @@ def generate_on_replicas(dp_shard, lora):
         alone = {"assistant_model": dense_assistant if "assistant_model" in options else None, "synced_gpus": False}
         seed(replica)
         expected = dense.generate(**options | alone)
-        seed(replica + 9 * (dist.get_rank() % 2))
+        seed(replica + 9 * (dist.get_rank() % tp))
         assert torch.equal(model.generate(**options), expected), options
-    with pytest.raises(ValueError, match="the prompt is") if replica == 0 else contextlib.nullcontext():
-        assert model.generate(ids + (dist.get_rank() == 0), min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
+    with pytest.raises(ValueError, match="the prompt is") if replica == 0 and tp > 1 else contextlib.nullcontext():
+        assert (
+            model.generate(ids + (dist.get_rank() == 0), min_new_tokens=2, max_new_tokens=2).shape[1]
+            == ids.shape[1] + 2
+        )
     if dp_shard > 1:
         with pytest.raises(NotImplementedError, match="dp_shard=1"):
             model.generate_batch(PROMPT, *batching())
@@ -246,8 +249,8 @@ def generate_on_replicas(dp_shard, lora):
         assert torch.equal(model.generate(ids, max_new_tokens=2), dense.generate(ids, max_new_tokens=2))
 
 
-@pytest.mark.parametrize(("dp_shard", "lora"), [(2, False), (2, True), (1, False)])
-def test_replicas_end_at_different_lengths(dp_shard, lora):
+@pytest.mark.parametrize(("tp", "dp_shard", "lora"), [(2, 2, False), (2, 2, True), (2, 1, False), (1, 2, False)])
+def test_replicas_end_at_different_lengths(tp, dp_shard, lora):
     if lora:
         pytest.importorskip("peft")
-    run_ranks(generate_on_replicas, 4, args=[dp_shard, lora], timeout=200)
+    run_ranks(generate_on_replicas, 2 * tp, args=[tp, dp_shard, lora], timeout=200)

@@ -53,8 +53,7 @@ def _adapt_to_mesh(holder: Any, layout: Layout, is_outermost: bool) -> None:
     """A transformers decoder layer has none of these methods but `apply`, and keeps that as it is."""
     for name in _initialization.INITIALIZERS:
         surround(holder, name, partial(_initialization.from_one_seed, layout))
-    if layout.size > 1:
-        _generation.adapt(holder, layout)
+    _generation.adapt(holder, layout)
     if is_outermost or is_transformers_model(holder):
         surround(holder, "apply", _initialization.on_whole_tensors)
     if is_transformers_model(holder):
