@@ -61,6 +61,7 @@ EDITS = [
     "w.addmm_(x, x[:7])",
     "torch.add(x, 1, out=w)",
     "torch.cumsum(w, 0, out=w)",
+    "w.data -= 0.1 * w.grad.data",
     "w.data = x.clone()",
     "w.data = w.data - w.grad",
     "before = w.data; w.data = x.clone(); w.data = before",

@@ -175,6 +175,9 @@ def _laid_out(value: torch.Tensor, like: DTensor) -> torch.Tensor:
 
 def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
     """`tensor.data = value`, which in a bare DTensor leaves the old part in place."""
+    if isinstance(value, DTensor) and same_layout(tensor, value) and _is_alias(tensor, value):
+        # As in `tensor.data += step`, which has written to it already.
+        return
     if _is_fsdps(tensor):
         raise NotImplementedError(
             "FSDP would not see a new .data in a parameter; write into it with parameter.data.copy_(value), or edit "
@@ -183,6 +186,11 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
     value = _laid_out(value.detach(), tensor)
     tensor.data = value
     tensor._local_tensor, tensor._spec = value._local_tensor, value._spec  # type: ignore[attr-defined]
+
+
+def _is_alias(tensor: DTensor, other: DTensor) -> bool:
+    ours, theirs = tensor._local_tensor, other._local_tensor
+    return (ours.dtype, ours.device) == (theirs.dtype, theirs.device) and not ours.is_meta and ours.is_set_to(theirs)
 
 
 def _for_autograd(name: str, arguments: Any) -> Any:

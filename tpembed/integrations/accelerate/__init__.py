@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import _private, _settings, _state
 from tpembed.integrations.accelerate._mesh import choose_mesh, config_of, mesh_from_config, mesh_of
-from tpembed.integrations.accelerate._optimizers import StepByMesh
 from tpembed.integrations.accelerate._peers import PeerAware
 from tpembed.integrations.accelerate._replication import fit_optimizer, replicate
 from tpembed.models._state import ParallelState
@@ -97,8 +96,6 @@ class Accelerator(PeerAware):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         fit_optimizer(optimizer, _private.prepared_models(self))
-        if not isinstance(optimizer, AcceleratedOptimizer):
-            StepByMesh.install(optimizer)
         prepared = super().prepare_optimizer(optimizer, device_placement)
         _private.mark_prepared(prepared)
         return prepared

@@ -114,7 +114,8 @@ class Trainer(PrivateOverrides):
             if state := full_state_dict(model, rank0_only=True):
                 model.save_pretrained(folder, state_dict=state)
         elif isinstance(model, transformers.PreTrainedModel):
-            checkpoint.export_hf(folder, model)
+            tokenizers = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
+            checkpoint.export_hf(folder, model, tokenizer=next((each for each in tokenizers if each is not None), None))
         elif hasattr(model, "peft_config"):
             model.save_pretrained(folder, is_main_process=self.args.should_save)
         else:

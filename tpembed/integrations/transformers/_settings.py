@@ -4,7 +4,7 @@ from typing import Any
 
 from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin, TorchDynamoPlugin
 
-# The allowed optimizers: they update each element independently, using only operations that DTensor supports.
+# The allowed optimizers: they update each element independently, so a rank needs only its own shards.
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad")
 _REFUSED_IF_SET = {
     "fsdp": "dp_shard in the mesh shards the weights",
