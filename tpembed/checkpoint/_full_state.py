@@ -5,13 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import groups_of
-from tpembed.distributed._layout import sharded_over, wrap_like
-from tpembed.distributed._ranks import sendable
+from tpembed.distributed._layout import sharded_over
 from tpembed.distributed.agreement._store import StoreGroup
+from tpembed.distributed.tensor._parts import whole
 
 
 @torch.no_grad()
@@ -30,14 +29,8 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     for key, value in sharded.items():
         if isinstance(value, torch.Tensor):
             if id(value) not in gathered:
-                whole = _whole(value) if isinstance(value, DTensor) else value
-                gathered[id(value)] = whole.detach().to("cpu", copy=True) if keep else None
+                full = whole(value)
+                gathered[id(value)] = full.detach().to("cpu", copy=True) if keep else None
             value = gathered[id(value)]
         state[key] = value
     return join_parts(state, model) if keep else {}
-
-
-def _whole(tensor: DTensor) -> torch.Tensor:
-    if tensor.dtype != torch.int16:
-        return tensor.full_tensor()
-    return wrap_like(sendable(tensor.to_local()), tensor).full_tensor().view(tensor.dtype)

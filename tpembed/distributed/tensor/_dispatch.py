@@ -43,8 +43,8 @@ Arguments = dict[str, Any]
 _ALSO_ELEMENTWISE = {"alias", "copy", "detach", "empty_like", "fill", "full_like", "ones_like", "zero", "zeros_like"}
 _ALSO_ELEMENTWISE |= {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd", "_pin_memory", "_to_copy"}
 _NOT_ELEMENTWISE = {"equal", "max", "min"}
-# DTensor runs these without communication.
-_LOCAL = {"is_pinned", "is_same_size", "permute", "record_stream", "t", "transpose", "unsqueeze"}
+# These read no values, nor do the `new_*` factories.
+_NO_VALUES = {"is_pinned", "is_same_size", "record_stream"}
 _FILL_OF = {aten.randn_like.default: aten.normal_.default, aten.rand_like.default: aten.uniform_.default}
 
 
@@ -111,8 +111,10 @@ def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
         return _reduction
     if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
         return _unscale
-    if name in _LOCAL or name.startswith("new_") or name in ("slice", "select", "view", "expand"):
-        return _local_if_possible
+    if name in _NO_VALUES or name.startswith("new_"):
+        return _call
+    if name in ("slice", "view", "expand") and func is not aten.view.dtype and func.is_view:
+        return _view
     packet = getattr(aten, name, None)
     tagged = packet is not None and any(
         torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads()
@@ -245,19 +247,11 @@ def _is_partial(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
 
 
-def _local_if_possible(func: Any, arguments: Arguments) -> Any:
-    """Views that keep every rank's part on that rank, and operators that read no values."""
-    tensor, name = arguments["self"], func.overloadpacket.__name__
-    if not isinstance(tensor, DTensor) or (func.is_view and (_VIEW in vars(tensor) or is_replicated(tensor))):
-        return _gathered(func, arguments)
-    if name in ("slice", "select", "view", "expand"):
-        shape = _call(func, arguments | {"self": torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")}).shape
-        if shape == tensor.shape and func is not aten.view.dtype:
-            return with_part(tensor._local_tensor.view_as(tensor._local_tensor), tensor)
-        split = [getattr(each, "dim", None) for each in tensor.placements]
-        if name in ("view", "expand") or arguments.get("dim", 0) % tensor.ndim in split:
-            return _gathered(func, arguments)
-    return _call(func, arguments)
+def _view(func: Any, arguments: Arguments) -> Any:
+    """A view of the same shape, such as `weight[:]`, needs no other rank's part."""
+    tensor = arguments["self"]
+    shape = _call(func, arguments | {"self": torch.empty(tensor.shape, device="meta")}).shape
+    return _elementwise(aten.alias.default, {"self": tensor}) if shape == tensor.shape else _gathered(func, arguments)
 
 
 def _gathered(func: Any, arguments: Arguments) -> Any:

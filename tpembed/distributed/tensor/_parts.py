@@ -38,7 +38,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     sent = part.to(mesh_device(tensor.device_mesh))
     if not any(placement.is_partial() for placement in tensor.placements):
         sent = sendable(sent)
-    return wrap_like(sent, tensor).full_tensor().view(part.dtype).to(part.device)
+    return wrap_like(sent, tensor).full_tensor().contiguous().view(part.dtype).to(part.device)
 
 
 def own_part(full: torch.Tensor, like: DTensor) -> torch.Tensor:

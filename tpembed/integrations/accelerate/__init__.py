@@ -6,7 +6,6 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 

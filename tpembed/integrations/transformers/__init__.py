@@ -114,8 +114,7 @@ class Trainer(PrivateOverrides):
             if state := full_state_dict(model, rank0_only=True):
                 model.save_pretrained(folder, state_dict=state)
         elif isinstance(model, transformers.PreTrainedModel):
-            tokenizers = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
-            checkpoint.export_hf(folder, model, tokenizer=next((each for each in tokenizers if each is not None), None))
+            checkpoint.export_hf(folder, model, tokenizer=self._tokenizer_to_save())
         elif hasattr(model, "peft_config"):
             model.save_pretrained(folder, is_main_process=self.args.should_save)
         else:
@@ -133,11 +132,13 @@ class Trainer(PrivateOverrides):
             copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}
             save_file(copies, os.path.join(folder, SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
 
+    def _tokenizer_to_save(self) -> Any:
+        candidates = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
+        return next((each for each in candidates if each is not None), None)
+
     def _save_companions(self, folder: str) -> None:
-        for tokenizer in (self.processing_class, getattr(self.data_collator, "tokenizer", None)):
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-                break
+        if (tokenizer := self._tokenizer_to_save()) is not None:
+            tokenizer.save_pretrained(folder)
         torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
 
 
