@@ -31,10 +31,24 @@ _READS_NO_VALUES = {"to", "type_as", "expand_as", "view_as", "reshape_as", "_has
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "mse_loss", "l1_loss"}
 
 
+def _direct(name: str) -> Any:
+    """A tensor's attribute that skips `__torch_function__`, which takes several times as long."""
+    attribute = getattr(torch.Tensor, name)
+
+    def read(tensor: torch.Tensor) -> Any:
+        with _plain():
+            return attribute.__get__(tensor)
+
+    return property(read, attribute.__set__)
+
+
 class ShardedTensor(DTensor):
     """A DTensor that acts like the whole tensor. What needs other ranks' parts must run on all those ranks."""
 
     __slots__ = ()
+    # What layers and optimizers read at every step.
+    shape, dtype, device, is_sparse = map(_direct, ("shape", "dtype", "device", "is_sparse"))
+    requires_grad, _version = map(_direct, ("requires_grad", "_version"))
 
     @classmethod
     @torch.compiler.disable
