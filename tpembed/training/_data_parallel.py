@@ -21,6 +21,7 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn._base import Layer
 from tpembed.training._check_ranks import check_ranks, debug_requested
+from tpembed.training._fsdp import averaged_modules, take_over_gradients
 from tpembed.training._model_settings import model_settings
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -63,12 +64,16 @@ def data_parallel(
 
 @contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """Accumulate gradients without averaging them over replicas. Run a step's last backward pass outside it."""
+    """Accumulate gradients without all-reducing them over `dp_replicate`. Run a step's last backward pass outside it.
+
+    They accumulate in `grad`, as on one device, so `zero_grad` discards them. That is why `dp_shard` still
+    reduce-scatters in every pass, and so does a model to which you have applied `fully_shard` yourself.
+    """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         with model.no_sync():
             yield
         return
-    sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    sharded = averaged_modules(model)
     for module in sharded:
         module.set_requires_gradient_sync(False, recurse=False)
     try:
@@ -104,9 +109,11 @@ def _apply_fsdp(
     # Reshard the root too. By default it keeps its all-gathered weights until a backward pass, and if none comes,
     # those copies are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
-    for block in _blocks(model):
-        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype), **options)
-    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False), **options)
+    blocks = _blocks(model)
+    for block in blocks:
+        fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype), **options)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, cast_forward_inputs=False), **options)
+    take_over_gradients(model, blocks, mesh, reduce_dtype or param_dtype)
     if hasattr(model, "get_base_model") and hasattr(model, "generate"):
         # A PEFT model's `generate` bypasses its `forward`, where FSDP all-gathers the embedding and the head.
         register_fsdp_forward_method(model, "generate")
@@ -116,23 +123,6 @@ def _apply_fsdp(
         # tpembed's layers do this by themselves.
         if module._parameters and not isinstance(module, Layer):
             module.register_load_state_dict_pre_hook(take_own_parts)
-    _allocate_outside_inference_mode(model)
-
-
-def _allocate_outside_inference_mode(model: nn.Module) -> None:
-    """Make FSDP allocate its buffers outside inference mode: it keeps those of its first call, for training too."""
-
-    @torch.compiler.disable
-    def before_first_call(model: nn.Module, args: object) -> None:
-        hook.remove()
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                for module in model.modules():
-                    if isinstance(module, FSDPModule):
-                        module.unshard()
-                        module.reshard()
-
-    hook = model.register_forward_pre_hook(before_first_call, prepend=True)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
