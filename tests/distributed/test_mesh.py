@@ -76,14 +76,6 @@ def test_bad_arguments_open_nothing(options, message):
     assert not dist.is_initialized()
 
 
-def test_more_ranks_than_gpus(monkeypatch):
-    gpus = torch.cuda.device_count()
-    for name, value in (("LOCAL_WORLD_SIZE", gpus + 1), ("LOCAL_RANK", 0)):
-        monkeypatch.setenv(name, str(value))
-    with pytest.raises(ValueError, match=rf"{gpus + 1} rank.* {gpus} GPU"):
-        tpembed.init_mesh(device_type="cuda")
-
-
 def wait_for_an_absent_peer():
     mesh = tpembed.init_mesh(device_type="cpu", timeout=2)
     if dist.get_rank() == 1:

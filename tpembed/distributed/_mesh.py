@@ -34,7 +34,8 @@ def init_mesh(
         device_type: `"cuda"` (NCCL) or `"cpu"` (gloo). By default CUDA if there is a GPU.
         timeout: How long a collective may wait, in seconds. By default as long as in the process group that is open
             already, or else ten minutes. The first mesh's timeout becomes the default process group's too.
-        share_gpu: Let several ranks use one GPU, over sockets. For tests: it is slower than one rank.
+        share_gpu: Let several ranks use one GPU, over sockets. For tests: it is slower than one rank. It changes
+            nothing if each rank has a GPU of its own.
     """
     timeout = _world.choose_timeout(timeout)
     store, rank, world_size = _world.find_job(timeout)
@@ -46,9 +47,9 @@ def init_mesh(
         shape = _mesh_shape(world_size, tp, dp_shard)
         device_type = device_type or _world.default_device_type()
         backend = _world.backend_for(device_type)
-        if device_type == "cuda":
-            _world.bind_gpu(world_size, share_gpu)
         settings.update(dp_shard=dp_shard, tp=shape[-1], device_type=device_type, timeout=timeout.total_seconds())
+    if device_type == "cuda":
+        _world.bind_gpu(world_size, share_gpu, job)
 
     if not dist.is_initialized():
         # A fresh key prefix: torchrun keeps its store over restarts, so new ranks would read dead ranks' addresses.

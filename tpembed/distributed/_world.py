@@ -9,10 +9,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _get_default_group, _get_default_store, _set_pg_timeout
+from torch.distributed import distributed_c10d
+from torch.distributed.distributed_c10d import _get_default_group, _get_default_store
+
+from tpembed.distributed._gpus import Seat, assign_gpus
+from tpembed.distributed.agreement._protocol import Channel, agree
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 _SHARED_GPU_HOST = "tpembed-shared-gpu"
+# PyTorch 2.14 made it public, and deprecated the private name.
+_set_timeout = getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout
 
 
 def find_job(timeout: timedelta) -> tuple[dist.Store, int, int]:
@@ -35,28 +41,30 @@ def backend_for(device_type: str) -> str:
     return "nccl" if device_type == "cuda" else "gloo"
 
 
-def bind_gpu(world_size: int, share_gpu: bool) -> None:
-    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-    if "LOCAL_RANK" in os.environ:
-        local_rank = int(os.environ["LOCAL_RANK"])
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+def bind_gpu(world_size: int, share_gpu: bool, job: Channel | None = None) -> None:
+    """Make this rank's GPU the current one. With no `job` to ask, all ranks are on this host and see the same GPUs."""
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0)) % world_size
+    if job is None:
+        seating = assign_gpus(dict.fromkeys(range(world_size), _own_seat(share_gpu) | {"local_rank": None}))
     else:
-        local_rank, local_ranks = rank, world_size
-    gpus = torch.cuda.device_count()
-    if gpus == 0:
-        raise ValueError(f"device_type='cuda' needs a GPU, but this host has {local_ranks} rank(s) and 0 GPUs")
-    if local_ranks > gpus and not os.environ.get("NCCL_HOSTID", "").startswith(_SHARED_GPU_HOST):
-        if not share_gpu:
-            raise ValueError(
-                f"this host has {local_ranks} ranks but {gpus} GPU(s); start at most {gpus}, "
-                "or pass share_gpu=True to let ranks share a GPU, or device_type='cpu'"
-            )
+        seating = agree(job, lambda: _own_seat(share_gpu), assign_gpus)
+    if seating["shared"]:
         # NCCL allows two ranks on one GPU only if it believes that they are on different hosts.
         os.environ["NCCL_HOSTID"] = f"{_SHARED_GPU_HOST}-{socket.gethostname()}-{rank}"
         os.environ["NCCL_IB_DISABLE"] = "1"
-        if local_ranks == world_size:
+        if seating["hosts"] == 1:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.cuda.set_device(local_rank % gpus)
+    torch.cuda.set_device(seating["indices"][rank])
+
+
+def _own_seat(share_gpu: bool) -> Seat:
+    return {
+        "host": socket.gethostname(),
+        "gpus": [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())],
+        "local_rank": int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None,
+        # Ranks that already share a GPU need not ask again.
+        "may_share": share_gpu or os.environ.get("NCCL_HOSTID", "").startswith(_SHARED_GPU_HOST),
+    }
 
 
 def open_world(backend: str, timeout: timedelta, store: dist.Store, rank: int, size: int) -> None:
@@ -80,7 +88,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 def set_world_timeout(timeout: timedelta) -> None:
     if timeout != timeout_of(_get_default_group()):
-        _set_pg_timeout(timeout)
+        _set_timeout(timeout)
 
 
 def _close_world(opened: dist.ProcessGroup | None) -> None:
