@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.compiler import CompiledKernel
 
-# The versions whose launcher is known to take `relaunch`'s arguments. Others go through `compiled[grid]`.
-_KNOWN_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7."))
+# The versions whose key and launcher `tests/kernels/test_launch.py` has compared with ours. Others are not cached.
+_KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
 _KNOBS = triton.knobs.runtime
 _UNKNOWN = "an argument that only Triton can classify"
 _launchers: dict[tuple[object, ...], "Launcher"] = {}
@@ -21,11 +21,12 @@ class Launcher:
     """A kernel with fixed constants and compiler options, and the code that Triton has compiled for it.
 
     The cache's key is the device and whatever Triton may compile into the code about each argument. Addresses and the
-    stream are read at each launch.
+    stream are read at each launch. Where that key is not known, every launch goes through Triton.
     """
 
     def __init__(self, kernel: Any, **options: Any) -> None:
-        self.kernel, self.options = kernel, options
+        # From Triton 3.10 on, a multiplication and an addition are rounded as one only on request.
+        self.kernel, self.options = kernel, {"enable_fp_fusion": True, **options}
         self.constants: tuple[object, ...] = ()
         self._compiled: dict[tuple[object, ...], CompiledKernel] = {}
 
@@ -80,6 +81,9 @@ class Launcher:
         return compiled if isinstance(compiled, CompiledKernel) else None
 
     def _remember(self, key: tuple[object, ...], compiled: CompiledKernel, arguments: int) -> None:
+        # Other backends compile in more than our key holds: ROCm's, whether a tensor's storage is under 2 GiB.
+        if compiled.metadata.target.backend != "cuda" or not triton.__version__.startswith(_KNOWN_VERSIONS):
+            return
         given, rest = self.kernel.params[:arguments], self.kernel.params[arguments:]
         # The key would miss a constant that was passed by position.
         if all(each.is_constexpr for each in rest) and not any(each.is_constexpr for each in given):
@@ -118,7 +122,7 @@ def relaunch(compiled: CompiledKernel, programs: int, device_index: int, values:
     """Run compiled code on the current device's current stream, given a value for every parameter."""
     # Each is a chain of a profiler's hooks, unless a tool has replaced it with one function or with None.
     enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
-    if not _KNOWN_LAUNCHER or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+    if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
         compiled[programs, 1, 1](*values)
     else:
         stream = torch._C._cuda_getCurrentRawStream(device_index)

@@ -13,12 +13,12 @@ from triton.compiler import CompiledKernel
 from tpembed_kernels.runtime.launcher import Launcher, launch
 
 GPU = torch.device("cuda", 0)
-state = types.SimpleNamespace(device=0, stream=0, launches=[], bindings=0)
+state = types.SimpleNamespace(device=0, stream=0, launches=[], bindings=0, gpu=GPUTarget("cuda", 90, 32))
 
 
 class PretendDriver:
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return state.gpu
 
     def get_current_device(self):
         return state.device
@@ -75,6 +75,24 @@ for state.device, index in itertools.product((0, 1, 0), (0, 1, 1, 0)):
     assert state.launched_on == index, "the kernel ran on the current GPU, not on its tensors'"
     fixed(1, torch.device("cuda", index), (floats, None), (3,))
     assert state.launched_on == index, "the kernel ran on the current GPU, not on its tensors'"
+
+with patch.object(triton.knobs.language, "default_fp_fusion", False):
+    compiled = Launcher(fill, VALUES=2).launch_through_triton(1, GPU, (floats, None, 3))
+    assert compiled.metadata.enable_fp_fusion, "the arithmetic depends on Triton's default"
+
+with patch.object(triton, "__version__", "4.0.0"):
+    newer, before = Launcher(fill, VALUES=4), state.bindings
+    for _ in range(2):
+        newer(1, GPU, (floats, None), (), (3,))
+    assert state.bindings == before + 2, "a launch was cached under a key that may be incomplete"
+
+# Triton asks for a device's target when it first compiles for it. The large storage is never touched.
+with patch.multiple(state, device=2, gpu=GPUTarget("hip", "gfx942", 64)):
+    for out in (floats, torch.empty(2**29 + 16).as_subclass(OnGPU)):
+        launch(fill, 1, torch.device("cuda", 2), out, None, 3)
+        fill[(1,)](out, None, 3, enable_fp_fusion=True)
+        assert state.launches[-2] == state.launches[-1], "code with 32-bit offsets ran on a larger storage"
+    assert state.launches[-1][4] != state.launches[-3][4]
 
 triton.knobs.runtime.launch_enter_hook.add(print)
 launch(fill, 1, GPU, floats, None, 3)
