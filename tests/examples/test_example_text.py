@@ -1,7 +1,8 @@
-"""How the examples read `--text`, with the examples run inside the ranks."""
+"""How the examples read `--text` and `--config`, with the examples run inside the ranks."""
 
 import contextlib
 import io
+import json
 import runpy
 import sys
 
@@ -73,3 +74,18 @@ def test_unusable_text_names_the_cause_on_every_rank(tmp_path, example, package,
             (tmp_path / name).write_bytes(content)
         for line in run_ranks(last_words, 2, args=[example, [*options, "--text", tmp_path / name]]):
             assert line.startswith("error: ") and str(tmp_path / name) in line and cause in line
+
+
+@pytest.mark.ranks
+def test_a_wrongly_typed_setting_names_the_cause_in_one_line(tmp_path):
+    path, settings = tmp_path / "config.json", json.loads((ROOT / "examples/tiny_llama.json").read_text())
+    for change, cause in [
+        ({"hidden_size": "128"}, '"hidden_size": "128" is a number in quotes'),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, '"rope_theta": "1e4" is a number in'),
+        ({"num_hidden_layers": 2.5}, "'num_hidden_layers' expected int, got float"),
+        ({"vocab_size": None}, "'vocab_size' expected int"),
+        ({"hidden_size": -128}, "negative dimension -128"),
+    ]:
+        path.write_text(json.dumps(settings | change))
+        for line in run_ranks(last_words, 2, args=["train.py", ["--config", path]]):
+            assert line.startswith(f"error: {path}") and cause in line
