@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tpembed
 from support import DenseMLP, assert_same_gradients, run_python, seeded_mesh, whole
+from tpembed.distributed._layout import local
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -204,6 +205,34 @@ def accumulates_alone(layout):
 
 def test_replicas_may_accumulate_different_numbers_of_micro_batches():
     run(accumulates_alone, LAYOUTS["replicas"])
+
+
+def penalises_weights(layout):
+    pair = Pair(layout)
+    x = torch.randn(4, 5, device=pair.device)
+    for sync in (False, True):
+        for model in (pair.model, pair.dense):
+            # Computed first, so that its gradients come last.
+            penalty = sum(local(parameter).square().sum() for parameter in model.parameters())
+            with contextlib.nullcontext() if sync else tpembed.no_sync(model):
+                (penalty + model(x)).backward()
+    pair.check()
+
+
+def test_a_penalty_on_the_weights_adds_to_their_gradients():
+    run(penalises_weights, LAYOUTS["replicas"])
+
+
+def calls_only_the_layers(layout):
+    pair = Pair(layout)
+    batches = torch.randn(pair.replicas, 4, 5, device=pair.device)
+    for model, x in ((pair.model, batches[pair.replica]), (pair.dense, batches)):
+        model.layers[1](model.layers[0](x)).square().mean().backward()
+    pair.check()
+
+
+def test_layers_may_be_called_without_the_model():
+    run(calls_only_the_layers, LAYOUTS["replicas"])
 
 
 def retries(layout):

@@ -8,6 +8,7 @@ Replicas may use different parameters. They all-reduce the layers in one fixed o
 use, and then agree on the parameters that none of them used, which get no gradient.
 """
 
+import functools
 import math
 import weakref
 from collections import deque
@@ -29,6 +30,10 @@ from tpembed.distributed._mesh import DATA_DIMS, data_dims, mesh_device
 from tpembed.training._lockstep import Lockstep
 from tpembed.training._partial_gradient import PartialGradient, is_partial
 
+_PROBLEM = (
+    "data-parallel replicas are out of step. They must freeze the same parameters and run as many backward passes "
+    "outside no_sync, so a pass that fails on one ends the job. To skip layers on some replicas, use dp_shard=1"
+)
 # All-reduces that may run while the backward pass goes on. Each holds a layer's gradients.
 _MOST_IN_FLIGHT = 2
 # The models whose last backward pass was inside `no_sync`, in that order.
@@ -68,7 +73,7 @@ class Averaging:
         self.buckets, self.dtype, self.device = buckets, dtype, mesh_device(mesh)
         groups = {dim: mesh.get_group(dim) for dim in data_dims(mesh)}
         self.replicas, self.shards = (
-            Lockstep(groups[dim], self.device) if dim in groups and groups[dim].size() > 1 else None
+            Lockstep(groups[dim], self.device, _PROBLEM) if dim in groups and groups[dim].size() > 1 else None
             for dim in DATA_DIMS
         )
         #: Those whose gradient is there only because another replica may have one.
@@ -123,6 +128,8 @@ class Reduction:
         self._used: set[Slot] = set()
         # Results for parameters that perhaps no replica has used.
         self._unsure: list[tuple[Slot, torch.Tensor]] = []
+        # Earlier gradients, taken out of `grad` while they travel. Autograd may put a weight penalty's there meanwhile.
+        self._taken: dict[Slot, torch.Tensor] = {}
 
     @torch.no_grad()
     def add(self, bucket: Bucket, gradients: dict[Slot, torch.Tensor]) -> None:
@@ -163,6 +170,11 @@ class Reduction:
             self._all_reduce_in_order(deque(self._settle_unsure()))
         self._owner.fillers.clear()
         _unaveraged.pop(self._owner, None)
+
+    def abandon(self) -> None:
+        """Give back what earlier passes had accumulated."""
+        for slot, earlier in self._taken.items():
+            slot.parameter.grad = earlier
 
     def _flatten(self, members: list[Slot], gradients: dict[Slot, torch.Tensor]) -> torch.Tensor:
         """A row for each `dp_shard` rank, with its shards of all the members."""
@@ -208,6 +220,9 @@ class Reduction:
         for slot, part in zip(members, self._split(members, flat), strict=True):
             if (earlier := slot.parameter.grad) is not None:
                 part.add_(local(earlier))
+                self._taken[slot], slot.parameter.grad = earlier, None
+                if slot not in self._owner.fillers:
+                    self._used.add(slot)
         self._announce(self._replicas, bucket)
         work = dist.all_reduce(flat, dist.ReduceOp.AVG, self._replicas.group, async_op=True)
         self._in_flight.append(_Transfer(bucket, flat, work))
@@ -244,8 +259,6 @@ class Reduction:
         for slot, part in self._unsure:
             if slot in self._used:
                 self._set_gradient(slot, part)
-            else:
-                slot.parameter.grad = None
         return [each for each in flagged if isinstance(each, Bucket)]
 
     def _store_flat(self, bucket: Bucket, flat: torch.Tensor) -> None:
@@ -268,13 +281,16 @@ class Reduction:
 
     def _set_gradient(self, slot: Slot, part: torch.Tensor | None) -> None:
         parameter = slot.parameter
-        if (earlier := parameter.grad) is None:
-            shard = torch.zeros_like(local(parameter)) if part is None else part.to(parameter.dtype)
+        earlier, taken = parameter.grad, self._taken.pop(slot, None)
+        if earlier is not None:
+            shard = local(earlier) if part is None else local(earlier).add_(part)
+        elif part is None:
+            shard = torch.zeros_like(local(parameter))
+        elif taken is None:
+            shard = part.to(parameter.dtype)
         else:
-            shard = local(earlier)
-            if part is not None:
-                # An all-reduce's result includes the earlier gradient.
-                shard.copy_(part) if self._replicas else shard.add_(part)
+            earlier = parameter.grad = taken
+            shard = local(taken).copy_(part)
         if earlier is None or is_partial(earlier) != self._stays_partial:
             parameter.grad = PartialGradient.of(shard, parameter) if self._stays_partial else slot.wrap(shard)
         if self._calls_hooks:
@@ -286,8 +302,9 @@ class Reduction:
         ranks.check(f"average the gradients of {bucket.name}", [slot in members for slot in bucket.slots])
 
     def _dtype(self, members: list[Slot]) -> torch.dtype:
-        travels = self._shards or self._replicas
-        return self._owner.dtype if travels and self._owner.dtype else members[0].parameter.dtype
+        if self._owner.dtype is not None and (self._shards or self._replicas):
+            return self._owner.dtype
+        return functools.reduce(torch.promote_types, {slot.parameter.dtype for slot in members})
 
     def _room(self, slot: Slot) -> int:
         """The elements that the slot takes up in a flat tensor. Short shards are padded."""

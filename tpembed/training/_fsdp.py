@@ -36,7 +36,7 @@ def take_over_gradients(
         for module, state in states.items()
         if (group := state._fsdp_param_group) is not None
     }
-    passes = _Passes(states[model], buckets, Averaging(mesh, list(buckets.values()), reduce_dtype))
+    passes = _Passes(list(states.values()), buckets, Averaging(mesh, list(buckets.values()), reduce_dtype))
     for state in states.values():
         state.__class__, state.passes = _State, passes
     for group in buckets:
@@ -76,17 +76,22 @@ class _Slot:
 class _Passes:
     """Ends each of a model's forward and backward passes, also one that fails."""
 
-    def __init__(self, root: Any, buckets: dict[Any, Bucket], averaging: Averaging) -> None:
-        self.root, self.buckets, self.averaging = root, buckets, averaging
+    def __init__(self, states: list[Any], buckets: dict[Any, Bucket], averaging: Averaging) -> None:
+        self._states, self.buckets, self.averaging = states, buckets, averaging
+        self._in_backward = False
         self.reduction: Reduction | None = None
 
     def begin_backward(self) -> None:
+        # Layers that are called without the model each report the start of the pass.
+        if self._in_backward:
+            return
+        self._in_backward = True
         # False under `autograd.grad`, which gives the parameters nothing, and which one replica may call alone.
         if torch.autograd._is_checkpoint_valid():
             sync = all(group.reduce_grads and group.all_reduce_grads for group in self.buckets)
-            # The list is empty in a second pass through one graph.
-            ran = self.root._comm_ctx.post_forward_order or self.buckets
-            self.reduction = Reduction(self.averaging, sync, {self.buckets.get(each) for each in ran}, sync)
+            # There are none in a second pass through one graph.
+            ran = {bucket for group, bucket in self.buckets.items() if group._post_forward_indices}
+            self.reduction = Reduction(self.averaging, sync, ran or set(self.buckets.values()), calls_hooks=sync)
 
         def finish() -> None:
             on_failure.detach()
@@ -110,29 +115,35 @@ class _Passes:
                 group._training_state = TrainingState.IDLE
         if self.reduction is not None:
             self.reduction.finish()
-        self.reduction = None
+        self.reduction, self._in_backward = None, False
 
     @torch.compiler.disable
-    def after_forward(self, *_: object) -> None:
-        if self.root._state_ctx.iter_forward_root is None:
-            if self.averaging.shards and self.root._is_root and self.root._training_state == TrainingState.IDLE:
+    def after_forward(self, model: nn.Module, *_: object) -> None:
+        root = _state_of(model)
+        if root._state_ctx.iter_forward_root is None:
+            if self.averaging.shards and root._is_root and root._training_state == TrainingState.IDLE:
                 self.averaging.shards.check("end a forward pass")
-        elif torch._C._current_graph_task_id() == -1 and self.root._state_ctx.iter_forward_root is self.root:
+        elif torch._C._current_graph_task_id() == -1 and root._state_ctx.iter_forward_root is root:
             # FSDP's own hook has not run, so the pass has raised.
             self.reset()
 
     def reset(self) -> None:
         """Put the sharded parameters back, and forget the failed pass. FSDP can do this itself only from torch 2.13."""
-        self.reduction, context = None, self.root._state_ctx
-        for state in context.all_states:
+        if self.reduction is not None:
+            self.reduction.abandon()
+        self.reduction, self._in_backward = None, False
+        for state in self._states:
+            # FSDP sets a state up at its first call.
+            if state._is_root is None:
+                continue
             state._training_state = TrainingState.IDLE
-        for group in self.buckets:
-            group._training_state = TrainingState.IDLE
-            group.finalize_backward()
-            group.reshard()
-            group.take_gradients()
-        self.root._comm_ctx.post_forward_order.clear()
-        context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+            state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+            state._comm_ctx.post_forward_order.clear()
+            if (group := state._fsdp_param_group) is not None:
+                group._training_state = TrainingState.IDLE
+                group.finalize_backward()
+                group.reshard()
+                group.take_gradients()
 
 
 class _State(FSDPState):
