@@ -53,6 +53,12 @@ def initialize(
     _internals.validate(config, mesh)
 
     sizes = _hand_over_shards(model, groups)
+    given = {parameter for group in groups for parameter in group["params"]}
+    frozen: dict[str, torch.Tensor] = {
+        name: parameter
+        for name, parameter in inner.named_parameters()
+        if parameter in given and not parameter.requires_grad
+    }
     engine, *others = _internals.start_engine(
         mesh,
         model=model,
@@ -63,7 +69,7 @@ def initialize(
         lr_scheduler=lr_scheduler,
         collate_fn=collate_fn,
     )
-    partitions = _internals.find_partitions(engine, inner, mesh, sizes)
+    partitions = _internals.find_partitions(engine, inner, mesh, sizes, frozen)
     for each in (engine, model, inner):
         attach(each, partitions)
     _shards.load_into_optimizer_too(model, partitions)

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpembed.distributed._mesh import DATA_DIMS, mesh_device
 from tpembed.integrations.deepspeed._checkpoint import ZeroEngine
 from tpembed.integrations.deepspeed._partitions import Span
+from tpembed.integrations.deepspeed._steps import Steps
 from tpembed.nn._stock_guard import has_device_map
 
 _logger = logging.getLogger("tpembed")
@@ -65,15 +66,60 @@ def start_engine(mesh: DeviceMesh, **arguments: Any) -> tuple[Any, Any, Any, Any
     return _stock_initialize(args=SimpleNamespace(device_rank=index), mpu=model_parallel_unit(mesh), **arguments)
 
 
-def find_partitions(engine: Any, model: nn.Module, mesh: DeviceMesh, sizes: dict[torch.Tensor, int]) -> ZeroEngine:
-    """Find where each shard lies in ZeRO's flat tensors. `sizes` has each shard's elements, without padding."""
+def find_partitions(
+    engine: Any, model: nn.Module, mesh: DeviceMesh, sizes: dict[torch.Tensor, int], frozen: dict[str, torch.Tensor]
+) -> ZeroEngine:
+    """Find where each shard lies in ZeRO's flat tensors, and watch its steps.
+
+    Args:
+        sizes: Each shard's elements, without padding.
+        frozen: By name, the frozen parameters in the optimizer's groups.
+    """
     zero, spans = engine.optimizer, {}
     for group, (parameters, flat) in enumerate(zip(zero.bit16_groups, zero.bit16_groups_flat, strict=True)):
         for parameter in parameters:
             # Each is a view of the flat tensor. DeepSpeed's own map is wrong under `round_robin_gradients`.
             start = parameter.storage_offset() - flat.storage_offset()
             spans[parameter] = Span(group, start, sizes.get(parameter, parameter.numel()))
-    return ZeroEngine(model, mesh, zero.dp_process_group, zero.optimizer, spans, _EngineState(engine))
+    partitions = _Engine(model, mesh, zero.dp_process_group, zero.optimizer, spans, _EngineState(engine))
+    own_parts = [parts[partitions.replicas.rank()] for parts in zero.parallel_partitioned_bit16_groups]
+    partitions.steps = Steps(partitions, own_parts, frozen)
+    _report_buckets(zero, partitions.steps)
+    return partitions
+
+
+class _Engine(ZeroEngine):
+    steps: Steps
+
+    def start_save(self, with_optimizer: bool) -> Any:
+        self.steps.take_edits()
+        return super().start_save(with_optimizer)
+
+
+def _report_buckets(zero: Any, steps: Steps) -> None:
+    """Both stages average every gradient through this one method."""
+    reduce = zero.reduce_ipg_grads
+
+    def report_and_reduce(comm_dtype: torch.dtype | None = None) -> None:
+        buckets = [bucket for dtype, bucket in zero.ipg_buckets.items() if comm_dtype in (None, dtype)]
+        steps.reducing([zero.bit16_groups[group][index] for bucket in buckets for group, index, _ in bucket.params])
+        reduce(comm_dtype)
+
+    zero.reduce_ipg_grads = report_and_reduce
+
+
+def _abandon_accumulation(engine: Any) -> None:
+    """Drop the gradients of the micro-batches since the last step, as ZeRO does after an overflow."""
+    zero = engine.optimizer
+    engine.micro_steps, zero.micro_step_id = 0, -1
+    zero.zero_grad()
+    zero._release_preflattened_grad_buffers()
+    for held in (zero.averaged_gradients, zero.all_grad_tensors):
+        held.update(dict.fromkeys(held))
+    if zero.cpu_offload:
+        zero.reset_cpu_buffers()
+        for kind in ("accumulated", "partition_only", "unpublished"):
+            setattr(zero, f"_offload_{kind}_param_ids", set())
 
 
 class _EngineState:
@@ -99,6 +145,7 @@ class _EngineState:
             values += [(scaler, name, state["loss_scale"][name]) for name in _DYNAMIC_SCALE]
 
         def restore() -> None:
+            _abandon_accumulation(engine)
             for owner, name, value in values:
                 setattr(owner, name, value)
             if scheduler is not None and schedule is not None:

@@ -1,0 +1,70 @@
+"""Everyday habits around ZeRO's step, against unmodified single-process transformers."""
+
+import pytest
+import torch
+
+import tpembed
+from support import seeded_mesh
+from support.deepspeed_runs import StockRun, assert_steps_match, engine_for, qwen3, seeded_batch, zero_config
+from tpembed.testing import run_ranks
+
+pytestmark = pytest.mark.ranks
+
+
+def edits_freezes_and_rolls_back(stage, folder):
+    mesh, device = seeded_mesh(tp=1)
+    dense = qwen3()
+    dense.unused = torch.nn.Linear(32, 32)
+    engine, stock = engine_for(dense, mesh, zero_config(stage)), StockRun(dense, device)
+    assert_steps_match(engine, stock, mesh, [0])
+
+    def edit():
+        for model in (engine.module, stock.model):
+            model.model.norm.weight.data.mul_(1.5)
+            model.lm_head.weight.data.mul_(0.5)
+
+    edit()
+    assert_steps_match(engine, stock, mesh, [1])
+
+    edit()
+    tpembed.checkpoint.save(folder, engine, engine.optimizer)
+    engine.backward(engine(**seeded_batch(9, device)).loss * torch.nan)
+    engine.step()
+    tpembed.checkpoint.load(folder, engine, engine.optimizer)
+    assert_steps_match(engine, stock, mesh, [2])
+
+    for model in (engine.module, stock.model):
+        model.model.layers[0].requires_grad_(False)
+    assert_steps_match(engine, stock, mesh, [3])
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_edits_stay_unused_weights_keep_still_and_a_load_drops_gradients(stage, tmp_path):
+    run_ranks(edits_freezes_and_rolls_back, 2, args=[stage, tmp_path])
+
+
+def refuses(stage):
+    def train(engine):
+        for _ in range(2):
+            engine.backward(engine(**seeded_batch(0, device)).loss)
+            engine.step()
+
+    mesh, device = seeded_mesh(tp=1)
+    dense = qwen3()
+    dense.model.norm.requires_grad_(False)
+    engine = engine_for(dense, mesh, zero_config(stage))
+    engine.module.requires_grad_()
+    with pytest.raises(NotImplementedError, match=r"model\.norm\.weight was frozen at initialize"):
+        train(engine)
+
+    # On a GPU this error ends the CUDA context.
+    if device == "cpu":
+        engine = engine_for(qwen3(), mesh, zero_config(stage))
+        engine.module.model.layers[tpembed.data_rank(mesh)[0]].mlp.forward = torch.zeros_like
+        with pytest.raises(RuntimeError, match=r"all replicas must use the same parameters.*data_parallel"):
+            train(engine)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_late_parameters_and_replicas_that_use_different_ones_are_refused(stage):
+    run_ranks(refuses, 2, args=[stage])
