@@ -169,14 +169,14 @@ def ends_inside_no_sync(layout):
     edits = [
         (lambda parameters: None,) * 2,
         (partial(tpembed.clip_grad_norm_, max_norm=0.01), partial(nn.utils.clip_grad_norm_, max_norm=0.01)),
+        (partial(nn.utils.clip_grad_norm_, max_norm=0.01),) * 2,
+        (partial(nn.utils.clip_grad_value_, clip_value=0.01),) * 2,
     ]
-    if layout[0] == 1:
-        edits += [(partial(nn.utils.clip_grad_norm_, max_norm=0.01),) * 2]
-        edits += [(partial(nn.utils.clip_grad_value_, clip_value=0.01),) * 2]
     for ours, stock in edits:
         pair.backward({"head": "a"}, {"head": "b"}, sync=False)
         pair.backward(sync=False)
         close(whole(pair.model.heads.b.weight.grad), pair.dense.heads.b.weight.grad)
+        close(pair.model.stem.bias.grad.norm().item(), pair.dense.stem.bias.grad.norm().item())
         norm, expected = ours(pair.model.parameters()), stock(pair.dense.parameters())
         if expected is not None:
             assert expected > 0.01

@@ -2,7 +2,7 @@
 
 Between backward passes, all that has been accumulated is in the parameters' `grad`, where `zero_grad` reaches it. So
 every pass reduce-scatters over `dp_shard`. `no_sync` skips the all-reduce over `dp_replicate`, and leaves gradients
-that are DTensors with a `Partial` placement there.
+of the class `PartialGradient`.
 
 Replicas may use different parameters. They all-reduce the layers in one fixed order, with zeros for what they did not
 use, and then agree on the parameters that none of them used, which get no gradient.
@@ -27,8 +27,9 @@ from tpembed._process_hook import ProcessHook
 from tpembed.distributed._collectives import _reduce_scatter
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import DATA_DIMS, data_dims, mesh_device
+from tpembed.distributed.tensor._replaced import current
 from tpembed.training._lockstep import Lockstep
-from tpembed.training._partial_gradient import PartialGradient, is_partial
+from tpembed.training._partial_gradient import PartialGradient, set_grad
 
 _PROBLEM = (
     "data-parallel replicas are out of step. They must freeze the same parameters and run as many backward passes "
@@ -88,7 +89,7 @@ class Averaging:
 def _average_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Complete an accumulation whose last pass was inside `no_sync`, as at the end of an epoch."""
     if _unaveraged and torch._C._current_graph_task_id() == -1:
-        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        stepped = {id(current(parameter)) for group in optimizer.param_groups for parameter in group["params"]}
         for averaging in list(_unaveraged):
             if any(id(slot.parameter) in stepped for bucket in averaging.buckets for slot in bucket.slots):
                 Reduction(averaging, sync=True, expected=(), calls_hooks=False).finish()
@@ -174,7 +175,7 @@ class Reduction:
     def abandon(self) -> None:
         """Give back what earlier passes had accumulated."""
         for slot, earlier in self._taken.items():
-            slot.parameter.grad = earlier
+            set_grad(slot.parameter, earlier)
 
     def _flatten(self, members: list[Slot], gradients: dict[Slot, torch.Tensor]) -> torch.Tensor:
         """A row for each `dp_shard` rank, with its shards of all the members."""
@@ -220,7 +221,8 @@ class Reduction:
         for slot, part in zip(members, self._split(members, flat), strict=True):
             if (earlier := slot.parameter.grad) is not None:
                 part.add_(local(earlier))
-                self._taken[slot], slot.parameter.grad = earlier, None
+                self._taken[slot] = earlier
+                set_grad(slot.parameter, None)
                 if slot not in self._owner.fillers:
                     self._used.add(slot)
         self._announce(self._replicas, bucket)
@@ -263,7 +265,7 @@ class Reduction:
 
     def _store_flat(self, bucket: Bucket, flat: torch.Tensor) -> None:
         members = self._members[bucket]
-        if len(dtypes := {slot.parameter.dtype for slot in members}) == 1:
+        if len(dtypes := {local(slot.parameter).dtype for slot in members}) == 1:
             flat = flat.to(dtypes.pop())
         self._store(bucket, self._split(members, flat))
 
@@ -287,12 +289,12 @@ class Reduction:
         elif part is None:
             shard = torch.zeros_like(local(parameter))
         elif taken is None:
-            shard = part.to(parameter.dtype)
+            shard = part.to(local(parameter).dtype)
         else:
-            earlier = parameter.grad = taken
+            set_grad(parameter, earlier := taken)
             shard = local(taken).copy_(part)
-        if earlier is None or is_partial(earlier) != self._stays_partial:
-            parameter.grad = PartialGradient.of(shard, parameter) if self._stays_partial else slot.wrap(shard)
+        if earlier is None or isinstance(earlier, PartialGradient) != self._stays_partial:
+            set_grad(parameter, PartialGradient.of(shard, parameter) if self._stays_partial else slot.wrap(shard))
         if self._calls_hooks:
             for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
                 hook(parameter)
@@ -304,7 +306,7 @@ class Reduction:
     def _dtype(self, members: list[Slot]) -> torch.dtype:
         if self._owner.dtype is not None and (self._shards or self._replicas):
             return self._owner.dtype
-        return functools.reduce(torch.promote_types, {slot.parameter.dtype for slot in members})
+        return functools.reduce(torch.promote_types, {local(slot.parameter).dtype for slot in members})
 
     def _room(self, slot: Slot) -> int:
         """The elements that the slot takes up in a flat tensor. Short shards are padded."""
@@ -320,4 +322,4 @@ class Reduction:
 
 def _takes_part(parameter: nn.Parameter, unaveraged: bool) -> bool:
     """One that was frozen halfway through an accumulation still has a gradient to average."""
-    return parameter.requires_grad or (unaveraged and is_partial(parameter.grad))
+    return parameter.requires_grad or (unaveraged and isinstance(parameter.grad, PartialGradient))

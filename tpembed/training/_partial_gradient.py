@@ -1,46 +1,61 @@
-"""A gradient that `no_sync` has left unaveraged. Reading it gives the replicas' average, and edits act on that."""
+"""A gradient that `no_sync` has left unaveraged, and that is averaged when it is first read or edited."""
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.utils._pytree import tree_leaves
 
-# In-place methods that DTensor applies to a partial tensor as it is.
-_KEEP_PARTIAL = ("zero_", "mul_", "div_", "requires_grad_", "detach_")
+from tpembed.distributed.tensor._sharded_tensor import _UNCHANGED, _VIEW_ATTRIBUTES, ShardedTensor
+
+_plain = torch._C.DisableTorchFunctionSubclass
+_GRAD: Any = torch.Tensor.grad
+_READS_NO_VALUES = {*_UNCHANGED, "requires_grad_", "detach_"}
 
 
-class PartialGradient(DTensor):
-    """DTensor refuses other edits of a partial tensor, even `zero_grad`'s foreach form. torch 2.11 drops some."""
+class PartialGradient(ShardedTensor):
+    """Its first mesh dimension is `dp_replicate`. Zeroing it needs no other replica."""
 
     __slots__ = ()
 
     @classmethod
     def of(cls, shard: torch.Tensor, parameter: Any) -> DTensor:
-        """`dp_replicate` is the first dimension of the parameter's mesh."""
-        mesh, placements = parameter.device_mesh, [Partial("avg"), *parameter.placements[1:]]
-        grad = DTensor.from_local(shard, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+        grad = _placed(shard, Partial("avg"), parameter)
         grad.__class__ = cls
         return grad
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        with torch._C.DisableTorchFunctionSubclass():
-            if name == "_foreach_zero_":
-                return [each.zero_() for each in args[0]]
-            if args and name.endswith("_") and not name.endswith("__") and name not in _KEEP_PARTIAL:
-                for each in filter(is_partial, args[0] if isinstance(args[0], list | tuple) else args[:1]):
-                    _average_in_place(each)
-            return func(*args, **(kwargs or {}))
+        if name == "_foreach_zero_":
+            return [each.zero_() for each in args[0]]
+        if name == "zero_":
+            args[0]._local_tensor.zero_()
+            return args[0]
+        is_metadata = name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEW_ATTRIBUTES
+        if is_metadata or name in _READS_NO_VALUES:
+            with _plain():
+                return func(*args, **(kwargs or {}))
+        for each in tree_leaves((args, kwargs)):
+            if isinstance(each, PartialGradient):
+                each._average()
+        return func(*args, **(kwargs or {}))
+
+    def _average(self) -> None:
+        dist.all_reduce(self._local_tensor, dist.ReduceOp.AVG, self.device_mesh.get_group(0))
+        self._spec = _placed(self._local_tensor, Replicate(), self)._spec
+        self.__class__ = ShardedTensor  # type: ignore[assignment]
 
 
-def is_partial(grad: object) -> bool:
-    return isinstance(grad, DTensor) and grad.placements[0].is_partial()
+def set_grad(parameter: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """As `parameter.grad = grad`, which would average a partial gradient to give it the parameter's layout."""
+    with _plain():
+        _GRAD.__set__(parameter, grad)
 
 
-@torch.no_grad()
-def _average_in_place(grad: DTensor) -> None:
-    averaged = grad.redistribute(placements=[Replicate(), *grad.placements[1:]])
-    grad.to_local().copy_(averaged.to_local())
-    grad._spec = averaged._spec
-    grad.__class__ = DTensor
+def _placed(shard: torch.Tensor, over_replicas: Partial | Replicate, like: DTensor) -> DTensor:
+    with _plain():
+        placements = [over_replicas, *like.placements[1:]]
+        return DTensor.from_local(shard, like.device_mesh, placements, shape=like.shape, stride=like.stride())
