@@ -146,7 +146,7 @@ def abandons_under_accelerate(layout):
 
     pair = Pair(layout, prepare=lambda *_: None)
     accelerator = Accelerator(mesh=pair.mesh, gradient_accumulation_steps=2)
-    model, optimizer = accelerator.prepare(pair.model, pair.optimizers[0])
+    model, _ = accelerator.prepare(pair.model, pair.optimizers[0])
     bad, good = torch.full((4, 5), torch.nan, device=pair.device), torch.randn(2, 4, 5, device=pair.device)
     with accelerator.accumulate(model):
         accelerator.backward(model(bad))
