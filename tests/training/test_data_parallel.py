@@ -324,10 +324,11 @@ def unfreezes(layout):
         for model in (pair.model, pair.dense):
             model.layers.requires_grad_(trains)
         pair.optimizers = [torch.optim.SGD(each.parameters(), 0.1, foreach=False) for each in (pair.model, pair.dense)]
-        pair.backward(sync=False)
-        pair.backward()
-        pair.check()
-        pair.step()
+        for syncs in ([True], [False, True]):
+            for sync in syncs:
+                pair.backward(sync=sync)
+            pair.check()
+            pair.step()
 
 
 @layouts("replicas", "shards")

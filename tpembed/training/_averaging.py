@@ -9,12 +9,13 @@ use, and then agree on the parameters that none of them used, which get no gradi
 """
 
 import functools
+import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -48,6 +49,9 @@ class Slot(Protocol):
     def parameter(self) -> nn.Parameter: ...
 
     @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
     def gathered_shape(self) -> torch.Size:
         """The shape of this TP rank's part."""
 
@@ -67,6 +71,20 @@ class Bucket:
     slots: Sequence[Slot]
 
 
+class _Place(NamedTuple):
+    """A slot's shard in a flat tensor. `room` includes the padding of a short shard."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    room: int
+
+    @classmethod
+    def of(cls, slot: Slot, ranks: int) -> "_Place":
+        rows, *rest = slot.gathered_shape
+        strides = tuple(math.prod(rest[dim:]) for dim in range(len(rest) + 1))
+        return cls(slot.shard_shape, strides, -(-rows // ranks) * strides[0])
+
+
 class Averaging:
     """What lasts from one backward pass to the next. `buckets` are in the order in which they are all-reduced."""
 
@@ -77,6 +95,8 @@ class Averaging:
             Lockstep(groups[dim], self.device, _PROBLEM) if dim in groups and groups[dim].size() > 1 else None
             for dim in DATA_DIMS
         )
+        ranks = self.shards.size if self.shards else 1
+        self.places = {slot: _Place.of(slot, ranks) for bucket in buckets for slot in bucket.slots}
         #: Those whose gradient is there only because another replica may have one.
         self.fillers: set[Slot] = set()
         self._step_hook: ProcessHook | None = None
@@ -91,7 +111,7 @@ def _average_before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if _unaveraged and torch._C._current_graph_task_id() == -1:
         stepped = {id(current(parameter)) for group in optimizer.param_groups for parameter in group["params"]}
         for averaging in list(_unaveraged):
-            if any(id(slot.parameter) in stepped for bucket in averaging.buckets for slot in bucket.slots):
+            if any(id(slot.parameter) in stepped for slot in averaging.places):
                 Reduction(averaging, sync=True, expected=(), calls_hooks=False).finish()
 
 
@@ -185,11 +205,11 @@ class Reduction:
         filled = [
             torch.zeros(slot.gathered_shape, dtype=common, device=self._owner.device)
             if part is None
-            else part.to(common)
+            else (part if part.dtype == common else part.to(common))
             for slot, part in zip(members, parts, strict=True)
         ]
         ranks = self._shards.size if self._shards else 1
-        rows = filled[0].new_empty(ranks, sum(map(self._room, members)), dtype=self._dtype(members))
+        rows = filled[0].new_empty(ranks, self._size(members), dtype=self._dtype(members))
         return torch._chunk_cat(filled, 0, ranks, out=rows)
 
     def _finish_scatter(self) -> None:
@@ -216,7 +236,7 @@ class Reduction:
         assert self._replicas is not None
         members = self._members[bucket]
         if (flat := self._waiting.pop(bucket, None)) is None:
-            flat = torch.zeros(sum(map(self._room, members)), dtype=self._dtype(members), device=self._owner.device)
+            flat = torch.zeros(self._size(members), dtype=self._dtype(members), device=self._owner.device)
         # What has been accumulated goes along. Averaging does not change the part of it that is an average already.
         for slot, part in zip(members, self._split(members, flat), strict=True):
             if (earlier := slot.parameter.grad) is not None:
@@ -241,7 +261,7 @@ class Reduction:
 
         Only reentrant checkpointing gives a parameter several gradients in one pass.
         """
-        slots = [slot for bucket in self._owner.buckets for slot in bucket.slots]
+        slots = list(self._owner.places)
         unused = {slot for slot, _ in self._unsure} - self._used
         must_wait = bool(self._unsure or self._waiting) or self._owner.device.type == "cpu"
         flags = torch.ones(len(slots) + len(self._owner.buckets), dtype=torch.int32, device=self._owner.device)
@@ -256,16 +276,16 @@ class Reduction:
             problem = "tpembed: only some replicas ran a layer twice under checkpointing; pass use_reentrant=False"
             torch._assert_async(~flags[len(slots) :].any(), problem)
             return []
-        flagged = [each for each, flag in zip([*slots, *self._owner.buckets], flags.tolist(), strict=True) if flag]
-        self._used = {each for each in flagged if not isinstance(each, Bucket)}
+        agreed = flags.tolist()
+        self._used = set(itertools.compress(slots, agreed))
         for slot, part in self._unsure:
             if slot in self._used:
                 self._set_gradient(slot, part)
-        return [each for each in flagged if isinstance(each, Bucket)]
+        return list(itertools.compress(self._owner.buckets, agreed[len(slots) :]))
 
     def _store_flat(self, bucket: Bucket, flat: torch.Tensor) -> None:
         members = self._members[bucket]
-        if len(dtypes := {local(slot.parameter).dtype for slot in members}) == 1:
+        if len(dtypes := {slot.dtype for slot in members}) == 1:
             flat = flat.to(dtypes.pop())
         self._store(bucket, self._split(members, flat))
 
@@ -289,7 +309,7 @@ class Reduction:
         elif part is None:
             shard = torch.zeros_like(local(parameter))
         elif taken is None:
-            shard = part.to(local(parameter).dtype)
+            shard = part if part.dtype == slot.dtype else part.to(slot.dtype)
         else:
             set_grad(parameter, earlier := taken)
             shard = local(taken).copy_(part)
@@ -306,18 +326,18 @@ class Reduction:
     def _dtype(self, members: list[Slot]) -> torch.dtype:
         if self._owner.dtype is not None and (self._shards or self._replicas):
             return self._owner.dtype
-        return functools.reduce(torch.promote_types, {local(slot.parameter).dtype for slot in members})
+        return functools.reduce(torch.promote_types, {slot.dtype for slot in members})
 
-    def _room(self, slot: Slot) -> int:
-        """The elements that the slot takes up in a flat tensor. Short shards are padded."""
-        rows, *rest = slot.gathered_shape
-        return -(-rows // (self._shards.size if self._shards else 1)) * math.prod(rest)
+    def _size(self, members: list[Slot]) -> int:
+        return sum(self._owner.places[slot].room for slot in members)
 
     def _split(self, members: list[Slot], flat: torch.Tensor) -> list[torch.Tensor]:
-        rooms = flat.split([self._room(slot) for slot in members])
-        return [
-            room[: slot.shard_shape.numel()].view(slot.shard_shape) for slot, room in zip(members, rooms, strict=True)
-        ]
+        parts, offset = [], int(flat.storage_offset())
+        for slot in members:
+            shape, strides, room = self._owner.places[slot]
+            parts.append(flat.as_strided(shape, strides, offset))
+            offset += room
+        return parts
 
 
 def _takes_part(parameter: nn.Parameter, unaveraged: bool) -> bool:

@@ -62,6 +62,10 @@ class _Slot:
         return self.held.sharded_param
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.held._sharded_param_data.dtype
+
+    @property
     def gathered_shape(self) -> torch.Size:
         return self.held._orig_size
 
