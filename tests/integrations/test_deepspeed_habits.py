@@ -53,6 +53,8 @@ def refuses(stage):
     dense = qwen3()
     dense.model.norm.requires_grad_(False)
     engine = engine_for(dense, mesh, zero_config(stage))
+    with pytest.raises(NotImplementedError, match="gradient_clipping"):
+        tpembed.clip_grad_norm_(engine.parameters(), 1.0)
     engine.module.requires_grad_()
     with pytest.raises(NotImplementedError, match=r"model\.norm\.weight was frozen at initialize"):
         train(engine)

@@ -133,6 +133,20 @@ def test_an_abandoned_accumulation_is_gone_with_one_replica():
     run(abandons, (2, 2, 1), {"param_dtype": torch.bfloat16})
 
 
+def rolls_back(layout, folder):
+    pair = Pair(layout)
+    tpembed.checkpoint.save(folder, pair.model, pair.optimizers[0])
+    pair.backward(sync=False, scale=float("nan"))
+    tpembed.checkpoint.load(folder, pair.model, pair.optimizers[0])
+    pair.dense.zero_grad()
+    pair.backward()
+    pair.check()
+
+
+def test_loading_a_checkpoint_abandons_an_accumulation(tmp_path):
+    run(rolls_back, LAYOUTS["replicas"], tmp_path)
+
+
 def shard_by_hand(model, mesh):
     fully_shard(model, mesh=mesh["dp_shard"])
 

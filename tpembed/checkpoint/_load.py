@@ -21,7 +21,9 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: _optimizer.O
     """Restore the model, the optimizer and the random state in place, and return `extra`. Call it on every rank.
 
     The layout may differ from the one that saved. If the checkpoint is damaged or is another model's, every rank raises
-    and nothing has changed. Build a learning-rate scheduler before this call, and restore its state after it.
+    and nothing has changed. Gradients are dropped.
+
+    Build a learning-rate scheduler before this call, and restore its state after it.
     Several optimizers are passed as a list, in the order in which they were saved.
     """
     _background.wait()
@@ -131,6 +133,8 @@ class _Loading:
             stored.fill(tensor)
             self._ranks.heartbeat()
         self._model.load_state_dict(self._model_state)
+        # They belong to the weights that have just been replaced.
+        self._model.zero_grad()
         if self._engine_load is not None:
             self._engine_load.apply(self._ranks.heartbeat)
         for optimizer, state in self._optimizer_states:

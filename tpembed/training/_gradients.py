@@ -56,6 +56,9 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive and max_norm not negative, but they are {norm_type}, {max_norm}")
     by_layout: dict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
     for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
+        # ZeRO's mark.
+        if hasattr(parameter, "param_idx_in_group"):
+            raise NotImplementedError("DeepSpeed holds these gradients; clip with gradient_clipping in its config")
         if (grad := parameter.grad) is None:
             continue
         if isinstance(grad, DTensor) and isinstance(parameter, DTensor) and grad.placements != parameter.placements:
