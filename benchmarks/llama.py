@@ -40,5 +40,5 @@ TINY_LLAMA = LlamaShape(vocab=256, hidden=32, intermediate=64, layers=2, heads=2
 
 
 def sharing_weights(model: Any) -> Any:
-    """New modules around the same parameters, for a rival to patch or replace."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """New modules and parameters around the same memory, for a rival to patch or replace."""
+    return copy.deepcopy(model, {id(each): torch.nn.Parameter(each.detach()) for each in model.parameters()})

@@ -216,7 +216,7 @@ def test_another_model_or_optimizer_is_refused_by_name(tmp_path):
         ("both", other_dtype, None, "calls is torch.int64 in the checkpoint"),
         ("both", same, torch.optim.SGD(same.parameters()), "state of AdamW, not of SGD"),
         ("both", same, torch.optim.AdamW(same.mlp.parameters()), "other parameters: it also has embedding.weight"),
-        ("both", same, torch.optim.AdamW(model.parameters()), "build the optimizer after"),
+        ("both", same, torch.optim.AdamW(model.parameters()), "holds all of the optimizer's parameters"),
         ("both", same, torch.optim.AdamW(same.parameters()), "saved with different weight_decay"),
         ("alone", same, torch.optim.AdamW(same.parameters()), "saved without an optimizer"),
     ]:

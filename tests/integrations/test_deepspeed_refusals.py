@@ -18,6 +18,7 @@ from support.deepspeed_runs import (
     qwen3,
     zero_config,
 )
+from tpembed.distributed._layout import wrap_like
 from tpembed.testing import run_ranks
 
 BF16 = {"enabled": True}
@@ -95,7 +96,8 @@ def load_the_first_ranks_shard(path):
     engine = engine_for(dense, mesh, zero_config())
     shard = tpembed.parallelize(copy.deepcopy(dense), mesh).state_dict()[key]
     if dist.get_rank() == 0:
-        torch.save({key: shard}, path)
+        # As a bare DTensor, which is what release 0.1 wrote.
+        torch.save({key: wrap_like(shard.to_local(), shard)}, path)
     dist.barrier()
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match=f"{key} is sharded in another way"):

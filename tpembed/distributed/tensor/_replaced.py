@@ -64,7 +64,8 @@ def update_optimizer(optimizer: Optimizer) -> None:
             for key, value in state.items():
                 follows_shape = isinstance(value, torch.Tensor) and value.ndim and value.shape == new.shape
                 if follows_shape and not (isinstance(value, DTensor) and same_layout(value, new)):
-                    state[key] = adopt(shard_like(whole(value).to(new.device), new))
+                    state[key] = shard_like(whole(value).to(new.device), new)
+                adopt(state[key])
 
 
 def keep_optimizers_current() -> ProcessHook:
