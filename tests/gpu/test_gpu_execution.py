@@ -1,5 +1,7 @@
 """However and wherever a step is queued on a GPU, it gives the same bits."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -84,6 +86,8 @@ def test_same_bits(check, name):
     check(name)
 
 
+# The first calls compare the ranks' inputs, for which the host waits.
+@patch("tpembed.distributed.agreement._batches.is_due", lambda call: False)
 def check_sharded(check):
     mesh, _ = seeded_mesh()
     for name in ("embedding", "embedding_dedupe", "mlp", "mlp_fp8", "loss", "logits", "ragged", "torch4", "keyed"):

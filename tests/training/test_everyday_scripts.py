@@ -131,6 +131,11 @@ def different_batches():
         lambda: model(input_ids=data[:2], labels=own),
         lambda: model(input_ids=data[:2, : 5 + dist.get_rank()]),
         lambda: embedding(own),
+        lambda: tpembed.QuantizedEmbedding(VOCAB, 8, mesh=mesh)(own),
+        lambda: tpembed.KeyedEmbedding(VOCAB, 8, missing="insert", mesh=mesh)(own),
+        lambda: tpembed.RaggedEmbedding(VOCAB, 8, mesh=mesh)(
+            own[0], tpembed.RaggedBatch.from_lengths([12], device=device)
+        ),
         lambda: tpembed.SwiGLUMLP(8, 10, mesh=mesh)(hidden),
         lambda: tpembed.VocabParallelLMHead(8, VOCAB, mesh=mesh)(hidden * 0, own),
         lambda: torch.compile(embedding, backend="aot_eager", fullgraph=True)(own),

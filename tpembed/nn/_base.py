@@ -29,6 +29,7 @@ class ShardedModule(nn.Module):
     _layout = Layout()
     # Set within a parallelized model, which keeps all its replicated gradients equal at once.
     _exchange: GradientExchange | None = None
+    _calls: Calls | None = None
 
     @property
     def hf_device_map(self) -> Refusal:
@@ -51,17 +52,20 @@ class ShardedModule(nn.Module):
         if self._layout.mesh is not None:
             self._guard += [keep_optimizers_current(), watch_steps()]
 
-    def _compare_inputs(self, *inputs: torch.Tensor | None) -> None:
-        """Now and then, check that the TP ranks pass the same inputs. A parallelized model does that for its layers."""
+    def _is_check_due(self) -> bool:
+        """Whether to compare this call's inputs between the TP ranks. A parallelized model does that for its layers."""
         if self._layout.size == 1 or self._exchange is not None or torch.compiler.is_compiling():
-            return
-        if vars(self).setdefault("_calls", Calls()).next_is_due():
-            # Under sequence parallelism, hidden states rightly differ.
-            split = self._layout.sequence_parallel
-            same = [
-                each for each in inputs if isinstance(each, torch.Tensor) and not (split and each.is_floating_point())
-            ]
-            check_same_batch(same, self._layout)
+            return False
+        if self._calls is None:
+            self._calls = Calls()
+        return self._calls.next_is_due()
+
+    def _compare_inputs(self, *inputs: Any) -> None:
+        if self._is_check_due():
+            if self._layout.sequence_parallel:
+                # Hidden states then rightly differ.
+                inputs = tuple(each for each in inputs if torch.is_tensor(each) and not each.is_floating_point())
+            check_same_batch(inputs, self._layout)
 
     def _watched(self, out: torch.Tensor) -> torch.Tensor:
         return out if self._exchange is None else self._exchange.watch(out)

@@ -139,6 +139,7 @@ class KeyedEmbedding(KeyedTable):
             local(self.weight).zero_()
 
     def forward(self, input: Tensor) -> Tensor:
+        self._compare_inputs(input)
         check_ids("keys", input)
         row_keys, slots = self._index()
         check_same_device("keys", input, "the table", row_keys)

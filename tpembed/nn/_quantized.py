@@ -111,6 +111,7 @@ class QuantizedEmbedding(Layer):
         local(self.table).zero_()
 
     def forward(self, input: Tensor) -> Tensor:
+        self._compare_inputs(input)
         shard = checked_shard("the table", self.table, self._table_shape, 0, self._layout)
         start, _ = self._layout.span(self.num_embeddings)
         rows = dequantize(input, shard, self.layout, start, self.num_embeddings, self.padding_idx, self._dtype)

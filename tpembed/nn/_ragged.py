@@ -9,6 +9,7 @@ from torch import nn
 from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
+from tpembed.distributed.agreement._batches import check_same_batch
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._embedding import check_embedding
@@ -123,6 +124,12 @@ class RaggedEmbedding(Layer):
 
     def forward(self, input_ids: torch.Tensor, batch: RaggedBatch, out: torch.Tensor | None = None) -> torch.Tensor:
         """A row for each id, and zeros for the batch's padding. Given `out`, the rows are written there."""
+        if self._is_check_due() and isinstance(batch, RaggedBatch) and torch.is_tensor(input_ids):
+            # The padding may hold anything.
+            is_real = torch.arange(input_ids.numel(), device=input_ids.device) < batch.batch_metadata[0].to(
+                input_ids.device
+            )
+            check_same_batch(input_ids.flatten() * is_real, self._layout)
         # `Module.__getattr__` is slow enough to matter in a decode call. A parametrized table is not in `_parameters`.
         tables: dict[str, Any] = self._parameters
         if "weight" not in tables or "position_weight" not in tables:

@@ -84,6 +84,7 @@ class _Passes:
         self._states, self.buckets, self.averaging = states, buckets, averaging
         self._in_backward = False
         self.reduction: Reduction | None = None
+        weakref.finalize(self, torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
 
     def begin_backward(self) -> None:
         # Layers that are called without the model each report the start of the pass.
@@ -167,6 +168,8 @@ class _Group(FSDPParamGroup):
             super().lazy_init()
 
     def unshard(self, async_op: bool = False) -> None:
+        # Autograd's own thread for a GPU would reset a failed pass only after the caller has gone on with the next.
+        torch.autograd.set_multithreading_enabled(False)
         if (shards := self.passes.averaging.shards) and self._all_gather_result is None and not self.is_unsharded:
             shards.check(f"gather {self.passes.buckets[self].name}", self._training_state)
         super().unshard(async_op)
