@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize
 
 import tpembed
-from support import assert_equal_across_ranks, seeded_mesh, whole
+from support import assert_equal_across_ranks, assert_same_gradients, seeded_mesh, whole
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -70,6 +71,8 @@ EDITS = [
     "w.grad.data = x.clone()",
     "row = w[4]; w.mul_(2); row.add_(1)",
     "[row.mul_(n) for n, row in enumerate(w)]",
+    "torch._foreach_zero_([w[:2], w[9:]])",
+    "rows = w[5:10]; w.mul_(2); w[:5] = rows",
     "nn.init.eye_(w)",
     "nn.init.constant_(w[3], 2)",
     "nn.utils.vector_to_parameters(x.flatten(), [w])",
@@ -101,6 +104,7 @@ READS = [
     "w.topk(2, dim=0).indices.tolist()",
     "torch.linalg.svdvals(w).tolist()",
     "x.to(w).tolist()",
+    "torch.tensor([w.norm(), w.grad.norm()]).tolist()",
     "w.grad.norm().full_tensor().item() if hasattr(w, 'full_tensor') else w.grad.norm().item()",
 ]
 
@@ -173,39 +177,70 @@ def test_random_fills_differ_between_shards(tp, dp_shard):
     run_ranks(random_fills, tp * dp_shard, args=(tp, dp_shard))
 
 
-def gradients_through_weights():
-    mesh, device = seeded_mesh()
-    start, x = torch.randn(13, 7, device=device), torch.randn(5, 7, device=device)
+def gradients_through_weights(dp_shard):
+    mesh, device = seeded_mesh(2, dp_shard=dp_shard)
+    start, batches = torch.randn(13, 7, device=device), torch.randn(dp_shard, 5, 7, device=device)
     penalties = [
-        lambda w: w.pow(2).sum(),
-        lambda w: 0.5 * w.norm() ** 2,
-        lambda w: w.abs().mean() + w[3].sum(),
-        lambda w: ((w - start) * start).square().sum(),
-        lambda w: sum(each.sum() for each in (w, w)),
+        lambda module, x: 0.01 * sum(each.pow(2).sum() for each in module.parameters()),
+        lambda module, x: torch.stack([each.norm() for each in module.parameters()]).sum(),
+        lambda module, x: module[1].weight.abs().mean() + module[1].weight[3].sum(),
+        lambda module, x: ((module[1].weight - start) * start).square().sum(),
+        lambda module, x: F.linear(x, module[1].weight).square().mean(),
+        lambda module, x: (x @ module[1].weight.T).square().mean(),
+        lambda module, x: torch.cat([x, module[1].weight[:2]]).prod(0).sum(),
     ]
     for penalty in penalties:
-        dense = nn.Linear(7, 13, device=device)
-        layer = tpembed.ColumnParallelLinear.from_module(dense, mesh=mesh, gather_output=True)
-        for module in (dense, layer):
-            # Train only the last rows, as for new tokens.
-            module.weight.register_hook(lambda grad: grad * (torch.arange(13, device=device) > 4)[:, None])
-            loss = module(x).square().mean()
-            loss += penalty(module.weight)
-            assert type(loss) is torch.Tensor
-            loss.backward()
-        close(whole(layer.weight.grad), dense.weight.grad)
-    logits = F.linear(x, layer.weight)
-    close(logits, F.linear(x, dense.weight))
-    with pytest.raises(NotImplementedError, match="call its layer"):
-        logits.sum().backward()
+        dense = nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 13)).to(device)
+        sharded = tpembed.ColumnParallelLinear.from_module(dense[1], mesh=mesh, gather_output=True)
+        model = tpembed.data_parallel(nn.Sequential(copy.deepcopy(dense[0]), sharded), mesh)
+        for module, own in ((dense, batches), (model, batches[tpembed.data_rank(mesh)[0]][None])):
+            if dp_shard == 1:
+                # Train only the last rows, as for new tokens.
+                module[1].weight.register_hook(lambda grad: grad * (torch.arange(13, device=device) > 4)[:, None])
+            for x in own:
+                loss = module(x).square().mean()
+                loss += penalty(module, x)
+                assert type(loss) is torch.Tensor
+                (loss / len(own)).backward()
+        assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("dp_shard", [1, 2])
+def test_gradients_through_weights_and_hooks(dp_shard):
+    run_ranks(gradients_through_weights, 2 * dp_shard, args=(dp_shard,))
+
+
+def derived_parameters():
+    mesh, device = seeded_mesh()
+    x, dense = torch.randn(5, 7, device=device), nn.Linear(7, 13, device=device)
+    head = tpembed.VocabParallelLMHead.from_module(dense, mesh=mesh)
+    prompts = [nn.Parameter(each.weight[:3].clone().detach()) for each in (head, dense)]
+    for module, prompt in zip((head, dense), prompts, strict=True):
+        parametrize.register_parametrization(module, "weight", Normalized())
+        module(torch.cat([prompt, x])).square().sum().backward()
+    assert_same_gradients(head, dense)
+    close(*(whole(each.grad) for each in prompts))
+
+    layer = tpembed.VocabParallelEmbedding(13, 7, mesh=mesh)
+    with pytest.raises(ValueError, match="call the weight's layer"):
+        F.linear(x + dist.get_rank(), layer.weight).sum().backward()
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight.detach().cpu().numpy()[3] = 0
+    with pytest.raises(NotImplementedError, match="max_norm=1"):
+        layer.max_norm = 1
     with pytest.raises(NotImplementedError, match="whole_weights"):
         layer.weight.detach().t_()
     with pytest.raises(ValueError, match="resize_token_embeddings"):
         layer.weight.data = x
 
 
-def test_penalties_and_gradient_hooks():
-    run_ranks(gradients_through_weights, 2)
+class Normalized(nn.Module):
+    def forward(self, weight):
+        return weight / weight.norm(dim=1, keepdim=True) - weight.mean(0)
+
+
+def test_parameters_made_from_weights_and_what_is_refused():
+    run_ranks(derived_parameters, 2)
 
 
 def saving_and_reading_alone():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Shard
 from torch.func import functional_call
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize
@@ -180,7 +180,9 @@ def assign_a_weight_that_does_not_fit(build):
         ours = problem.module.get_parameter(name)
         misfits = [whole_value[:1], torch.cat((whole_value, whole_value))]
         if problem.module._layout.size > 1 and type(ours) is not nn.Parameter:
-            misfits += [whole_value, ours.redistribute(placements=[Replicate()])]
+            misfits += [whole_value]
+            if ours.ndim == 2:
+                misfits += [ours.redistribute(placements=[Shard(1 - ours.placements[0].dim)])]
         for misfit in misfits:
             with pytest.raises(ValueError, match=f"{name.rpartition('.')[2]} must have the shape"):
                 functional_call(problem.module, {name: misfit}, problem.input(), problem.options)

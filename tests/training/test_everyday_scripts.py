@@ -173,6 +173,43 @@ def unsynchronized_replicas():
             optimizer.zero_grad()
 
 
+def drifting_apart():
+    model, _, mesh, device = pair()
+    shard(model, mesh)
+    optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.1 + tpembed.data_rank(mesh)[0]), batch(device)
+    step(model, optimizer, inputs)
+    with pytest.raises(ValueError, match="same learning rate"):
+        step(model, optimizer, inputs)
+
+    model = tpembed.parallelize(tiny_model().to(device), mesh).eval()
+    model(**inputs)
+    torch.manual_seed(dist.get_rank())
+    model.model.norm.weight.data += torch.randn(32, device=device)
+    with pytest.raises(ValueError, match=r"norm.weight is replicated, but differs.*noise"):
+        model(**inputs)
+    with pytest.raises(TypeError, match="cannot be pickled, since it holds one rank's shards"):
+        torch.save(model, io.BytesIO())
+
+
+def test_copies_that_drift_apart():
+    run_ranks(drifting_apart, 4)
+
+
+def calling_alone():
+    model, _, mesh, device = pair()
+    inputs = batch(device)
+    shard(model, mesh)
+    if dist.get_rank() == 0:
+        for alone in (lambda: model(**inputs), lambda: model.generate(inputs["input_ids"], max_new_tokens=2)):
+            with pytest.raises(TimeoutError, match=r"\[1\] did not take part; call it on all"):
+                alone()
+    dist.barrier()
+
+
+def test_evaluating_or_generating_on_one_rank_raises_soon():
+    run_ranks(calling_alone, 2)
+
+
 def test_replicas_that_nothing_synchronizes():
     run_ranks(unsynchronized_replicas, 4)
 

@@ -8,6 +8,7 @@ import torch
 from tpembed.checkpoint._files import Progress, blocks_of, bytes_of
 from tpembed.distributed._layout import local, sharded_over
 from tpembed.distributed.agreement._checksum import checksum
+from tpembed.distributed.agreement._weights import SAME_UPDATES
 
 
 def has_copies(tensor: torch.Tensor, ranks: int) -> bool:
@@ -38,7 +39,7 @@ def unequal_copies(name: str, first: int, other: int, tp_peers: bool) -> ValueEr
     else:
         remedy = (
             "the replicas are not synchronized: build them from one seed, and call tpembed.data_parallel(model, mesh) "
-            "or average the gradients yourself"
+            f"or average the gradients yourself. If you do, {SAME_UPDATES}"
         )
     return ValueError(
         f"{name} differs between ranks {first} and {other}, and a checkpoint would keep only one copy; {remedy}. "

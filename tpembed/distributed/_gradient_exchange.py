@@ -41,6 +41,10 @@ class GradientExchange:
         outermost = next((memo[id(module)] for module in self._modules() if id(module) in memo), None)
         return self if outermost is None else GradientExchange(outermost, self._layout)
 
+    def __reduce__(self) -> Any:
+        """Refused, with the layout's message."""
+        return self._layout.__reduce__()
+
     def watch(self, out: torch.Tensor) -> torch.Tensor:
         """Returns `out`, such that a backward pass through it ends with the exchange."""
         if not (self.enabled and out.requires_grad):

@@ -11,6 +11,7 @@ from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout, layers_weights
 from tpembed.distributed._optimizer_steps import WatchedModel
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.distributed.agreement._weights import check_copies_equal
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
@@ -105,7 +106,11 @@ class ParallelState:
         # The host waits for the answer, which each step of `generate` should not have to.
         always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
         # In compiled code, the embedding makes the occasional check.
-        if always or (self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()):
+        is_due = self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()
+        if is_due and not Ranks.tp_peers(self.layout).capturing():
+            await_peers(self.layout, "calling a sharded model")
+            check_copies_equal(dict(layers_weights(model)), self.layout, in_full=False)
+        if always or is_due:
             check_same_batch((args, kwargs), self.layout)
 
     def _attach(self, model: nn.Module) -> None:
@@ -117,6 +122,7 @@ class ParallelState:
         if Ranks.tp_peers(self.layout).capturing():
             return
         if self.compares_weights:
+            await_peers(self.layout, "calling a sharded model")
             check_copies_equal(dict(layers_weights(model)), self.layout, in_full=True)
         self._include_new_modules(model)
         self._children = list(map(id, model._modules.values()))

@@ -18,6 +18,14 @@ from tpembed.ops.lookup._accumulating_embedding import AccumulatingEmbedding, ca
 from tpembed.ops.lookup._embedding import Lookup, embedding
 
 
+def _fixed(name: str, value: object) -> Any:
+    def refuse(module: nn.Module, new: object) -> None:
+        if new != value:
+            raise NotImplementedError(f"a sharded embedding does not support {name}={new}")
+
+    return property(lambda module: value, refuse)
+
+
 class VocabParallelEmbedding(Layer, nn.Embedding):
     """`nn.Embedding` with its rows split over the TP ranks, which must all pass the same ids.
 
@@ -31,7 +39,8 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
     """
 
     # nn.Embedding's other options, which code that inspects one may read.
-    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+    max_norm, norm_type = _fixed("max_norm", None), 2.0
+    scale_grad_by_freq, sparse = _fixed("scale_grad_by_freq", False), _fixed("sparse", False)
     # For a model that rounds its scale to the table's dtype: the scale that initialising the model restores.
     _initial_scale: float | None = None
 

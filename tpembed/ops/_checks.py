@@ -1,11 +1,12 @@
 """Argument checks that several operations share."""
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
 
+_WHOLE = (Replicate(),)
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -59,6 +60,9 @@ def checked_shard(
     name: str, parameter: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
 ) -> torch.Tensor:
     """This rank's shard of `parameter`, checked because a tie, assignment or parametrization may have replaced it."""
+    if layout.size > 1 and dim is not None and isinstance(parameter, DTensor) and parameter.placements == _WHOLE:
+        # As a parametrization's result may be.
+        parameter = parameter.redistribute(placements=[Shard(dim)])
     shard = layout.unwrap(parameter)
     check_shard(name, parameter, shard, shape, dim, layout)
     return shard

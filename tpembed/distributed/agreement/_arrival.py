@@ -4,9 +4,15 @@ import time
 
 import torch.distributed as dist
 
+from tpembed.distributed._layout import Layout
 from tpembed.distributed._world import timeout_of
 from tpembed.distributed.agreement import _progress
 from tpembed.distributed.agreement._protocol import MissingRanksError
+
+
+def await_peers(layout: Layout, operation: str) -> None:
+    if layout.size > 1:
+        await_group(layout.group, operation, "call it on all of them, and print or write the result on one")
 
 
 def await_group(group: dist.ProcessGroup, operation: str, remedy: str) -> None:
@@ -14,6 +20,8 @@ def await_group(group: dist.ProcessGroup, operation: str, remedy: str) -> None:
 
     A collective that only one rank starts would hang, or be paired with another one and give wrong values.
     """
+    if not _progress.is_counted(group):
+        return
     store, number = dist.PrefixStore("tpembed/arrived", group.get_group_store()), _progress.collectives_started(group)
     ranks = dist.get_process_group_ranks(group)
     store.set(str(dist.get_rank()), str(number + 1))

@@ -46,9 +46,19 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _check(values: Iterable[Any], peers: Ranks) -> None:
+    if not same_on_all(values, peers):
+        raise ValueError(
+            f"ranks {dist.get_process_group_ranks(peers.groups[0])} share the model's layers but got different "
+            "batches; split and seed the data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and "
+            "num_replicas, or read from the loader that accelerator.prepare returns"
+        )
+
+
+def same_on_all(values: Iterable[Any], peers: Ranks) -> bool:
+    """Whether the ranks have the same tensors among `values`, apart from rounding."""
     # A dispatch mode may be tracing, or counting operators.
-    if peers.capturing() or torch._C._len_torch_dispatch_stack():
-        return
+    if peers.size == 1 or peers.capturing() or torch._C._len_torch_dispatch_stack():
+        return True
     tensors = [each for each in values if type(each) is torch.Tensor and _has_values(each)]
     # Beside ids, floating-point tensors may be a cache of this rank's heads.
     tensors = [each for each in tensors if not each.is_floating_point()] or tensors
@@ -60,17 +70,14 @@ def _check(values: Iterable[Any], peers: Ranks) -> None:
         ]
         return {"exact": [exact, [each.shape for each in tensors]], "rough": [each.tolist() for each in rough]}
 
-    def compare(by_rank: dict[int, dict[str, Any]]) -> None:
+    def compare(by_rank: dict[int, dict[str, Any]]) -> bool:
         first, *others = by_rank.values()
-        for other in others:
-            if other["exact"] != first["exact"] or any(map(_far_apart, first["rough"], other["rough"])):
-                raise ValueError(
-                    f"ranks {list(by_rank)} share the model's layers but got different batches; split and seed the "
-                    "data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and num_replicas, or "
-                    "read from the loader that accelerator.prepare returns"
-                )
+        return all(
+            other["exact"] == first["exact"] and not any(map(_far_apart, first["rough"], other["rough"]))
+            for other in others
+        )
 
-    agree(peers, describe, compare)
+    return agree(peers, describe, compare)
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -49,10 +49,10 @@ def start_reporting() -> None:
 
 def _counts() -> dict[str, int]:
     groups = list(distributed_c10d._world.pg_names.items())
-    return {name: collectives_started(group) for group, name in groups if group.size() > 1 and _is_counted(group)}
+    return {name: collectives_started(group) for group, name in groups if group.size() > 1 and is_counted(group)}
 
 
-def _is_counted(group: dist.ProcessGroup) -> bool:
+def is_counted(group: dist.ProcessGroup) -> bool:
     return group._get_backend_name() in ("gloo", "nccl")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import compress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,10 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._checksum import checksum
 from tpembed.distributed.agreement._protocol import agree
 
+SAME_UPDATES = (
+    "give all replicas the same learning rate, as by averaging the loss that a scheduler gets, and the same seed for "
+    "any noise that is added to weights or gradients"
+)
 _SAMPLES = 1024
 
 
@@ -29,8 +34,8 @@ def check_copies_equal(weights: Mapping[str, torch.Tensor], layout: Layout, in_f
     if (in_full or _samples_differ(copies, peers)) and (name := first_unequal(copies, peers)):
         raise ValueError(
             f"{name} is replicated, but differs between ranks {dist.get_process_group_ranks(layout.group)}; give TP "
-            "peers the same seed wherever they create or initialise a layer that is not sharded. If it is a shard "
-            "that you made yourself, set its tensor_model_parallel to True"
+            "peers the same seed wherever they create, initialise or add noise to a layer that is not sharded. If it "
+            "is a shard that you made yourself, set its tensor_model_parallel to True"
         )
 
 
@@ -73,14 +78,26 @@ def _sample(tensor: torch.Tensor, ranks: Ranks) -> torch.Tensor:
 
 
 def check_replicas_equal(weights: Mapping[str, torch.Tensor], replicas: Ranks) -> None:
-    """Raise on all replicas if they hold different values of one of these weights that FSDP does not manage."""
-    copies = {name: each for name, each in weights.items() if not _is_on_data_mesh(each)}
-    if _samples_differ(copies, replicas) and (name := first_unequal(copies, replicas)):
+    """Raise on all replicas if they hold different values of one of these weights."""
+    plain = {name: each for name, each in weights.items() if not _is_on_data_mesh(each)}
+    if _samples_differ(plain, replicas) and (name := first_unequal(plain, replicas)):
         raise ValueError(
             f"{name} differs between the mesh's replicas, so nothing averages its gradients; call "
             "tpembed.data_parallel(model, mesh) on the outermost module, once it has all its layers. If the replicas "
             'are meant to differ, give parallelize mesh["tp"] as its mesh'
         )
+    # Along `dp_shard`, FSDP's ranks hold different parts.
+    averaged: dict[str, Any] = {name: each for name, each in weights.items() if _has_replicas(each)}
+    for first in list(averaged.values())[:1]:
+        copies = Ranks.replicas(first.device_mesh["dp_replicate"])
+        if _samples_differ(averaged, copies) and (name := first_unequal(averaged, copies)):
+            raise ValueError(
+                f"{name} differs between the mesh's replicas, although its gradients are averaged; {SAME_UPDATES}"
+            )
+
+
+def _has_replicas(weight: torch.Tensor) -> bool:
+    return isinstance(weight, DTensor) and "dp_replicate" in (weight.device_mesh.mesh_dim_names or ())
 
 
 def _is_on_data_mesh(weight: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ A plain tensor among the operands counts as whole, and as equal on all ranks.
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,7 @@ from tpembed.distributed.tensor._parts import (
     whole,
     with_part,
 )
+from tpembed.distributed.tensor._views import GatheredCopy
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -57,10 +58,12 @@ class WholeTensors(TorchDispatchMode):
         names, written, run = _describe(func)
         arguments = dict(zip(names, args, strict=False), **(kwargs or {}))
         targets = [each for name in written for each in _tensors(arguments.get(name))]
-        views = [view for each in targets if (view := vars(each).get(_VIEW)) is not None]
-        for view in views:
-            # The base may have changed since the view was taken.
-            own_part(view.gathered, view.base).copy_(view.base._local_tensor)
+        views = [(copy, each) for each in targets if (copy := GatheredCopy.behind(each)) is not None]
+        for value in arguments.values():
+            for copy in filter(None, map(GatheredCopy.behind, _tensors(value))):
+                copy.before_reading()
+        for copy, _ in views:
+            copy.before_writing()
         if run is _gathered:
             # In inference mode, operators that are made of others arrive here whole.
             with self:
@@ -72,25 +75,12 @@ class WholeTensors(TorchDispatchMode):
             with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
                 return run(func, arguments)
         result = run(func, arguments)
-        for view in views:
-            view.base._local_tensor.copy_(own_part(view.gathered, view.base))
+        for copy, view in views:
+            copy.after_writing(view)
         if written and func._schema.returns:
             returned = [arguments[name] for name in written]
             return result if func._schema.returns[0].alias_info is None else _one_or_tuple(returned)
         return result
-
-
-class _GatheredView(NamedTuple):
-    """The origin of a view of an all-gathered copy, such as `weight[5]`. Writing to the view must change `base`."""
-
-    base: DTensor
-    gathered: torch.Tensor
-
-    def __deepcopy__(self, memo: object) -> None:
-        return None
-
-
-_VIEW = "_tpembed_view"
 
 
 @functools.cache
@@ -159,8 +149,8 @@ def _elementwise(func: Any, arguments: Arguments) -> Any:
         part if like is None else with_part(part, like)
         for part, like in zip(_tensors(result), likes * (1 if lists else len(_tensors(result))), strict=True)
     ]
-    if func.is_view and (view := vars(rows[0][0]).get(_VIEW)) is not None:
-        vars(results[0])[_VIEW] = view
+    if func.is_view and (copy := GatheredCopy.behind(rows[0][0])) is not None:
+        copy.mark(results[0])
     return results if lists else _one_or_tuple(results)
 
 
@@ -201,7 +191,7 @@ def _unscale(func: Any, arguments: Arguments) -> None:
 def _random(func: Any, arguments: Arguments) -> Any:
     """Ranks that have one seed would otherwise fill their shards alike."""
     tensor, *others = [each for value in arguments.values() for each in _tensors(value)]
-    if others or not tensor.ndim or not tensor.is_floating_point() or _VIEW in vars(tensor):
+    if others or not tensor.ndim or not tensor.is_floating_point() or GatheredCopy.behind(tensor):
         return _gathered(func, arguments)
     if func in _FILL_OF:
         tensor = _elementwise(aten.empty_like.default, arguments)
@@ -269,9 +259,10 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
         return result
     result = tree_map_only(torch.Tensor, lambda each: replicated(each, first), result)
     if func.is_view:
-        view = _GatheredView(first, copies[id(first)]) if sharded_over(first) else vars(first).get(_VIEW)
-        for each in _tensors(result) if view is not None else ():
-            vars(each)[_VIEW] = view
+        copy = GatheredCopy(first, copies[id(first)]) if sharded_over(first) else GatheredCopy.behind(first)
+        if copy is not None:
+            for each in _tensors(result):
+                copy.mark(each)
     return result
 
 

@@ -14,12 +14,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
+from tpembed.distributed.tensor._autograd import ToLocal, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
-from tpembed.distributed.tensor._parts import is_replicated, replicated, same_layout, whole
+from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
+from tpembed.distributed.tensor._views import GatheredCopy
 
 _Value = TypeVar("_Value")
 _plain = torch._C.DisableTorchFunctionSubclass
@@ -27,8 +29,6 @@ _GRAD: Any = torch.Tensor.grad
 # These run backward passes, or no operator at all.
 _UNCHANGED = {"backward", "grad", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "__len__"}
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
-_READS_NO_VALUES = {"to", "type_as", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "mse_loss", "l1_loss"}
 
 
 def _direct(name: str) -> Any:
@@ -64,7 +64,7 @@ class ShardedTensor(DTensor):
             if name == "__set__":
                 return _set_data(*args)
             if torch.is_grad_enabled():
-                args, kwargs = _for_autograd(name, (args, kwargs))
+                args, kwargs = for_autograd(name, args, kwargs)
             with WholeTensors():
                 result = func(*args, **kwargs)
             return _adopt_all(result)
@@ -72,7 +72,11 @@ class ShardedTensor(DTensor):
     @property  # type: ignore[override]
     def grad(self) -> torch.Tensor | None:
         with _plain():
-            return adopt(_GRAD.__get__(self))
+            grad = _GRAD.__get__(self)
+            if type(grad) is DTensor and grad.placements != self.placements:
+                # Autograd leaves a gradient that came only through a gathered copy whole.
+                _GRAD.__set__(self, grad := _laid_out(grad, self))
+            return adopt(grad)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -88,7 +92,7 @@ class ShardedTensor(DTensor):
             return self._local_tensor
         if grad_placements or _is_tracing():
             return super().to_local(grad_placements=grad_placements)
-        return _ToLocal.apply(self)
+        return ToLocal.apply(self)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:  # type: ignore[override]
@@ -106,10 +110,20 @@ class ShardedTensor(DTensor):
         return _whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return _whole(self).numpy(force=force)
+        """Of a sharded tensor this is a copy, so it is read-only."""
+        array = _whole(self).numpy(force=force)
+        array.flags.writeable = not sharded_over(self)
+        return array
 
     def __array__(self, dtype: Any = None) -> Any:
-        return _whole(self).__array__(dtype)
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    # `torch.tensor` calls these on the members of a list, with dispatch turned off.
+    def __float__(self) -> float:
+        return float(_whole(self))
+
+    def __int__(self) -> int:
+        return int(_whole(self))
 
     def __format__(self, specification: str) -> str:
         return repr(self) if self.ndim else format(self.item(), specification)
@@ -133,9 +147,9 @@ class ShardedTensor(DTensor):
         """Pickle the whole tensor as a plain one on the CPU, so that no file holds a shard in place of the whole."""
         with _plain():
             value = whole(self).to("cpu", copy=True).requires_grad_(self.requires_grad)
-        return (nn.Parameter(value, value.requires_grad) if isinstance(self, nn.Parameter) else value).__reduce_ex__(
-            protocol
-        )
+        if isinstance(self, nn.Parameter):
+            value = nn.Parameter(value, value.requires_grad)
+        return value.__reduce_ex__(protocol)
 
 
 # As DTensor does, so that optimizers and clipping keep their fast default.
@@ -174,6 +188,8 @@ def _adopt_all(result: Any) -> Any:
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     with _plain():
+        if (gathered := GatheredCopy.behind(tensor)) is not None:
+            gathered.before_reading()
         return whole(tensor)
 
 
@@ -205,60 +221,3 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
 def _is_alias(tensor: DTensor, other: DTensor) -> bool:
     ours, theirs = tensor._local_tensor, other._local_tensor
     return (ours.dtype, ours.device) == (theirs.dtype, theirs.device) and not ours.is_meta and ours.is_set_to(theirs)
-
-
-def _for_autograd(name: str, arguments: Any) -> Any:
-    """Make the operands all plain or all DTensors, since the backward pass is left to DTensor, which refuses a mix."""
-    tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
-    plain = [each for each in tensors if not isinstance(each, DTensor)]
-    if not plain or not any(each.requires_grad for each in tensors) or name in _READS_NO_VALUES:
-        return arguments
-    held = [each for each in tensors if isinstance(each, DTensor)]
-    if not any(each.ndim or not is_replicated(each) for each in held):
-        # A penalty that is added to a loss.
-        return tree_map_only(DTensor, _ToLocal.apply, arguments)
-    if (name.endswith("_") and not name.endswith("__")) or name == "__setitem__":
-        return arguments
-    if name.strip("_") in _ARITHMETIC and not any(each.requires_grad for each in plain):
-        # A penalty on the distance from a plain tensor, or a mask.
-        like = held[0]
-        return tree_map_only(
-            torch.Tensor,
-            lambda each: each if isinstance(each, DTensor) or not each.ndim else replicated(each, like),
-            arguments,
-        )
-    return tree_map_only(DTensor, _Gather.apply, arguments)
-
-
-class _ToLocal(torch.autograd.Function):
-    """As DTensor's own, in less time, since the gradient is known to have the tensor's layout."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
-        ctx.spec = tensor._spec
-        ctx.set_materialize_grads(False)
-        return tensor._local_tensor.view_as(tensor._local_tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None:
-            return None
-        spec = ctx.spec
-        if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
-            return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
-        return DTensor(grad, spec, requires_grad=False)
-
-
-class _Gather(torch.autograd.Function):
-    """The ranks' inputs may differ, and nothing here can tell whether their gradients are to be summed."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
-        return whole(tensor).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> None:
-        raise NotImplementedError(
-            "a sharded weight gets no gradient through an operation with a plain tensor, such as F.linear(x, weight); "
-            "call its layer instead. If the weight is tied to another module's, parallelize the module that holds both"
-        )

@@ -14,6 +14,7 @@ from torch import nn
 from tpembed._optional import is_instance
 from tpembed.checkpoint._rank_state import random_state, set_random_state
 from tpembed.distributed._layout import Layout
+from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.models._generation import _batching
 from tpembed.models._generation._caches import own_cache_shape
 from tpembed.models._generation._replicas import replicas_in_step
@@ -34,6 +35,7 @@ def _generate(layout: Layout, model: nn.Module, generate: Callable[..., Any], /,
     if "_tpembed_generating" in vars(model):
         # Assistants and token healing call `generate` from within another call, which has prepared this model.
         return generate(*args, **kwargs)
+    await_peers(layout, "generate")
     _share_random_states(layout)
     if not _uses_transformers_loop(model):
         return generate(*args, **kwargs)

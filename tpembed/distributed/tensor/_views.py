@@ -1,0 +1,53 @@
+"""Views across shards, such as `weight[5]`. Each views an all-gathered copy, which is kept in step with its base."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tpembed.distributed.tensor._parts import own_part, whole
+
+_ATTRIBUTE = "_tpembed_view"
+
+
+@dataclass
+class GatheredCopy:
+    base: DTensor
+    values: torch.Tensor
+
+    def __post_init__(self) -> None:
+        self._version = _version(self.base)
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None
+
+    @staticmethod
+    def behind(view: torch.Tensor) -> "GatheredCopy | None":
+        return vars(view).get(_ATTRIBUTE)
+
+    def mark(self, view: torch.Tensor) -> None:
+        vars(view)[_ATTRIBUTE] = self
+
+    def before_reading(self) -> None:
+        if self._version != _version(self.base):
+            self.values.copy_(whole(self.base))
+            self._version = _version(self.base)
+
+    def before_writing(self) -> None:
+        # A write through the base's `data` does not count as a new version.
+        own_part(self.values, self.base).copy_(self.base._local_tensor)
+
+    def after_writing(self, view: DTensor) -> None:
+        """Copy only the view's elements to the base, since another copy may have written to the rest."""
+        part, written = view._local_tensor, torch.zeros_like(self.values, dtype=torch.bool)
+        if part.itemsize == self.values.itemsize:
+            offset = part.storage_offset() - self.values.storage_offset()
+            written.as_strided(part.shape, part.stride(), offset).fill_(True)
+        else:
+            written.fill_(True)
+        shard = self.base._local_tensor
+        shard.copy_(torch.where(own_part(written, self.base), own_part(self.values, self.base), shard))
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
