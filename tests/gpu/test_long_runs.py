@@ -68,8 +68,7 @@ def train(device, longest, mesh=None, compiled=False):
     head = tpembed.VocabParallelLMHead(HIDDEN, VOCAB, **factory)
     head.weight = embedding.weight
     parameters = [embedding.weight, *mlp.parameters()]
-    # torch 2.11 leaks three tuples in each foreach step on DTensors, which would hide a leak of tpembed's.
-    optimizer, losses = torch.optim.SGD(parameters, lr=0.01, foreach=False), []
+    optimizer, losses = torch.optim.SGD(parameters, lr=0.01, foreach=True), []
 
     def forward(tokens):
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):

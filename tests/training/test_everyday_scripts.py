@@ -130,6 +130,8 @@ def different_batches():
         lambda: model(input_ids=own, labels=own),
         lambda: model(input_ids=data[:2], labels=own),
         lambda: model(input_ids=data[:2, : 5 + dist.get_rank()]),
+        lambda: model.model(input_ids=own),
+        lambda: model.lm_head(hidden.repeat(1, 1, 4)),
         lambda: embedding(own),
         lambda: tpembed.QuantizedEmbedding(VOCAB, 8, mesh=mesh)(own),
         lambda: tpembed.KeyedEmbedding(VOCAB, 8, missing="insert", mesh=mesh)(own),

@@ -30,6 +30,8 @@ class ShardedModule(nn.Module):
     # Set within a parallelized model, which keeps all its replicated gradients equal at once.
     _exchange: GradientExchange | None = None
     _calls: Calls | None = None
+    # A model's two ends are enough to check, also for users who call its parts directly.
+    _checks_within_a_model = False
 
     @property
     def hf_device_map(self) -> Refusal:
@@ -53,8 +55,10 @@ class ShardedModule(nn.Module):
             self._guard += [keep_optimizers_current(), watch_steps()]
 
     def _is_check_due(self) -> bool:
-        """Whether to compare this call's inputs between the TP ranks. A parallelized model does that for its layers."""
-        if self._layout.size == 1 or self._exchange is not None or torch.compiler.is_compiling():
+        """Whether to compare this call's inputs between the TP ranks."""
+        if self._layout.size == 1 or torch.compiler.is_compiling():
+            return False
+        if self._exchange is not None and not self._checks_within_a_model:
             return False
         if self._calls is None:
             self._calls = Calls()

@@ -41,6 +41,7 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
     # nn.Embedding's other options, which code that inspects one may read.
     max_norm, norm_type = _fixed("max_norm", None), 2.0
     scale_grad_by_freq, sparse = _fixed("scale_grad_by_freq", False), _fixed("sparse", False)
+    _checks_within_a_model = True
     # For a model that rounds its scale to the table's dtype: the scale that initialising the model restores.
     _initial_scale: float | None = None
 

@@ -28,6 +28,8 @@ class VocabParallelLMHead(ShardedLinear):
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
 
+    _checks_within_a_model = True
+
     def __init__(
         self,
         hidden_size: int,
@@ -116,7 +118,7 @@ class VocabParallelLMHead(ShardedLinear):
         logit_scale, softcap = logit_transform(
             self.logit_scale if logit_scale is None else logit_scale, self.softcap if softcap is None else softcap
         )
-        self._compare_inputs(x, labels)
+        self._compare_inputs(x if labels is None else labels)
         shard, bias = self._shards()
         if labels is not None:
             options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)

@@ -50,7 +50,8 @@ def _check(values: Iterable[Any], peers: Ranks) -> None:
         raise ValueError(
             f"ranks {dist.get_process_group_ranks(peers.groups[0])} share the model's layers but got different "
             "batches; split and seed the data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and "
-            "num_replicas, or read from the loader that accelerator.prepare returns"
+            "num_replicas, or read from the loader that accelerator.prepare returns. Seed any random numbers that "
+            "the model draws by data_rank too"
         )
 
 
