@@ -70,7 +70,9 @@ class Collectives(TorchDispatchMode):
 def collectives_in_a_step(family, options):
     mesh, device = seeded_mesh()
     model, inputs = build(family, 3, mesh, **options), batch(device)
-    model(**inputs).loss.backward()
+    # The first four calls also compare the ranks' batches and weights.
+    for _ in range(4):
+        model(**inputs).loss.backward()
     with Collectives() as seen:
         model(**inputs).loss.backward()
     return dict(seen.counts)
