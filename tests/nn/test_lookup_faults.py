@@ -152,9 +152,7 @@ def trains_under_fsdp():
         for name, parameter in model.lookup.named_parameters():
             (gradient,) = torch.autograd.grad(expected.square().sum() * 1.5, exact[name], retain_graph=True)
             assert_rounds_to(parameter.grad, gradient)
-        if kind is not QuantizedCase:
-            with pytest.raises(RuntimeError, match="only from within the model's forward"):
-                model.lookup(*first.inputs())
+        assert_rounds_to(model.lookup(*first.inputs()), expected)
 
 
 @pytest.mark.ranks

@@ -394,3 +394,233 @@ def generates_first(layout):
 def test_the_first_call_may_be_generate_in_inference_mode(layout):
     pytest.importorskip("peft")
     run(generates_first, layout)
+
+
+def linear(pair):
+    return nn.Linear(5, 3, device=pair.device)
+
+
+def plain(parameter):
+    return nn.Parameter(whole(parameter).detach() + 1)
+
+
+# What the error says, and the path that gets a new value.
+REFUSED_CHANGES = [
+    ("stem.bias was replaced", "stem.bias", lambda pair: plain(pair.model.stem.bias)),
+    ("stem.bias was replaced or removed", "stem.bias", lambda pair: None),
+    ("layers.1.up_proj.bias was replaced", "layers.1.up_proj.bias", lambda pair: nn.Parameter(torch.ones(12))),
+    ("heads.b.weight was tied", "heads.b.weight", lambda pair: pair.model.heads.a.weight),
+    ("heads.a.weight was added", "heads.a", linear),
+    ("layers.2.extra.weight was added", "layers.2.extra", linear),
+    ("layers.0.weight was added", "layers.0", linear),
+]
+
+
+def changes_parameters(layout):
+    for trains_first in (False, True):
+        for message, path, make in REFUSED_CHANGES:
+            pair = Pair(layout)
+            if trains_first:
+                pair.backward()
+            parent, _, name = path.rpartition(".")
+            owner, new = pair.model.get_submodule(parent), make(pair)
+            old = getattr(owner, name, None)
+            setattr(owner, name, new)
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match=f"{message}.*before data_parallel"):
+                    pair.backward()
+            assert getattr(owner, name) is new
+            setattr(owner, name, old)
+            pair.backward()
+            pair.check()
+
+    def tie_and_prepare(model, mesh):
+        model.heads.b.weight = model.heads.a.weight
+        tpembed.data_parallel(model, mesh)
+
+    pair = Pair(layout, prepare=tie_and_prepare)
+    pair.model.heads.b.weight = nn.Parameter(pair.model.heads.a.weight.detach().clone())
+    with pytest.raises(RuntimeError, match=r"heads\.b\.weight was tied or untied"):
+        pair.backward()
+
+    pair = Pair(layout)
+    pair.model.teacher = linear(pair).requires_grad_(False)
+    pair.backward()
+    pair.model.requires_grad_()
+    with pytest.raises(RuntimeError, match=r"teacher\.weight was added"):
+        pair.backward()
+
+
+@layouts("replicas", "shards")
+def test_a_parameter_that_fsdp_cannot_take_up_is_refused_and_kept(layout):
+    run(changes_parameters, layout)
+
+
+def assign_state(model):
+    state = {name: whole(value) * 0.5 for name, value in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+
+
+def assign_parameter(model):
+    model.stem.weight = nn.Parameter(model.stem.weight.detach() * 2)
+
+
+def edit_whole(model):
+    with tpembed.whole_weights(model):
+        model.stem.bias = plain(model.stem.bias)
+
+
+def cast_parts(model):
+    model.stem.double().float(), model.layers[1].up_proj.double().float()
+
+
+def follows_changes(layout):
+    pair = Pair(layout)
+    for change in (assign_parameter, assign_state, assign_parameter, edit_whole, cast_parts, nn.Module.double):
+        for model in (pair.model, pair.dense):
+            change(model)
+        pair.optimizers = [torch.optim.SGD(each.parameters(), 0.1, foreach=False) for each in (pair.model, pair.dense)]
+        for _ in range(2):
+            x = torch.randn(pair.replicas, 4, 5, device=pair.device, dtype=pair.dense.stem.bias.dtype)
+            pair.model(x[pair.replica]).backward(), pair.dense(x).backward()
+            # Gradients are averaged in fp32.
+            pair.tolerance = {"rtol": 1.3e-6, "atol": 1e-5}
+            pair.check()
+            pair.step()
+    loss = pair.model(x)
+    pair.model.float()
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+@layouts("replicas", "shards", "replicas of tp")
+def test_casts_and_assigned_shards_are_followed(layout):
+    run(follows_changes, layout)
+
+
+def hooked_early(layout):
+    handles, optimizers = [], {}
+
+    def descend(parameter):
+        optimizers[parameter].step(), optimizers[parameter].zero_grad()
+
+    def hook_and_prepare(model, mesh):
+        with model.stem.bias.register_hook(torch.zeros_like):
+            with pytest.raises(NotImplementedError, match=r"stem\.bias has a hook.*register_post_accumulate"):
+                tpembed.data_parallel(model, mesh)
+        for parameter in model.parameters():
+            optimizers[parameter] = torch.optim.SGD([parameter], 0.1)
+            handles.append(parameter.register_post_accumulate_grad_hook(descend))
+        tpembed.data_parallel(model, mesh)
+
+    pair = Pair(layout, prepare=hook_and_prepare)
+    pair.optimizers = [torch.optim.SGD(pair.dense.parameters(), 0.1)]
+    pair.backward()
+    pair.step()
+    for handle in handles:
+        handle.remove()
+    pair.backward()
+    pair.check()
+
+
+@layouts("shards", "replicas of tp")
+def test_gradient_hooks_from_before_are_kept_or_refused(layout):
+    run(hooked_early, layout)
+
+
+def through_embeddings(model, ids):
+    embeddings = model.get_input_embeddings()(ids)
+    embeddings[:, 0] *= 2
+    return model(inputs_embeds=embeddings, labels=ids).loss
+
+
+def through_the_head(model, ids):
+    logits = model.lm_head(model.model(ids).last_hidden_state)
+    logits /= 2
+    return logits.square().mean()
+
+
+def through_chunks(model, ids, reentrant):
+    chunks = model.model(ids).last_hidden_state.chunk(2, 1)
+    losses = [checkpoint(lambda x: model.lm_head(x).square().mean(), each, use_reentrant=reentrant) for each in chunks]
+    return sum(losses) + checkpoint(model.lm_head, chunks[0], use_reentrant=reentrant).mean()
+
+
+def calls_parts(layout, tied):
+    from support.tiny_models import tiny_model
+
+    mesh, device = seeded_mesh(layout[0], dp_shard=layout[1])
+    replica, replicas = tpembed.data_rank(mesh)
+    dense = tiny_model(tie_word_embeddings=tied).to(device)
+    model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
+    chunked = [partial(through_chunks, reentrant=reentrant) for reentrant in (False, True)]
+    for loss in (through_the_head, through_embeddings, *chunked):
+        with pytest.raises((RuntimeError, ValueError)):
+            model.lm_head(torch.ones(1, 1, device=device))
+        for scope in (tpembed.no_sync(model), contextlib.nullcontext()):
+            ids = torch.randint(3, dense.config.vocab_size, (replicas, 6), device=device)
+            with scope:
+                loss(model, ids[replica, None]).backward()
+            loss(dense, ids).backward()
+        assert_same_gradients(model, dense)
+        model.zero_grad(), dense.zero_grad()
+    # A layer gathers only when it is called as a whole.
+    with pytest.raises(RuntimeError, match="where FSDP has gathered its weight"):
+        model.model.layers[0].mlp(torch.ones(1, dense.config.hidden_size, device=device))
+    with pytest.raises(NotImplementedError, match=r"copy it before that call.*MovingAverage"):
+        copy.deepcopy(model)
+
+
+@pytest.mark.parametrize(("name", "tied"), [("replicas", True), ("shards", False), ("replicas of tp", True)])
+def test_the_embedding_decoder_and_head_may_be_called_without_the_model(name, tied):
+    run(calls_parts, LAYOUTS[name], tied)
+
+
+def nests(layout):
+    pair = Pair(layout)
+    with pytest.raises(ValueError, match="0 is already data-parallel"):
+        tpembed.data_parallel(nn.Sequential(pair.model), pair.mesh)
+    with pytest.raises(ValueError, match="weight is one; give it the shape"):
+        scale = nn.Identity()
+        scale.weight = nn.Parameter(torch.tensor(1.0))
+        tpembed.data_parallel(scale, pair.mesh)
+    # A layer first, and then the model.
+    pair.model.unshard()
+    pair.model.layers[0](torch.ones(1, 5, device=pair.device))
+    with tpembed.no_sync(pair.model):
+        pair.backward(sync=False)
+        pair.backward()
+    assert pair.model.stem.bias.grad.placements[0].is_partial()
+    # A penalty in the last pass only, which also reaches the heads that no replica uses.
+    x = torch.randn(4, 5, device=pair.device)
+    for model in (pair.model, pair.dense):
+        (model(x) + sum(local(parameter).square().sum() for parameter in model.parameters())).backward()
+    pair.check()
+
+
+def test_nested_calls_and_a_late_penalty():
+    run(nests, LAYOUTS["replicas"])
+
+
+def names_inputs(layout):
+    pair = Pair(layout)
+    for choose in (nn.Module.parameters, lambda model: model.layers[1].parameters(), lambda model: [model.stem.bias]):
+        for scope in (tpembed.no_sync(pair.model), contextlib.nullcontext()):
+            x = torch.randn(pair.replicas, 4, 5, device=pair.device)
+            with scope:
+                pair.model(x[pair.replica]).backward(inputs=list(choose(pair.model)))
+            pair.dense(x).backward(inputs=list(choose(pair.dense)))
+        pair.check()
+        pair.step()
+    weight = pair.model.stem.weight
+    loss = pair.model(x)
+    with pytest.raises(NotImplementedError, match=r"loss\.backward\(inputs="):
+        torch.autograd.grad(loss, [weight], allow_unused=True)
+    close(whole(torch.autograd.grad(weight.square().sum(), weight)[0]), 2 * pair.dense.stem.weight)
+    loss.backward(), pair.dense(x).backward()
+    pair.check()
+
+
+@layouts("replicas", "shards", "replicas of tp")
+def test_backward_may_name_its_inputs(layout):
+    run(names_inputs, layout)

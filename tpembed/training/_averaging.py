@@ -10,18 +10,16 @@ use, and then agree on the parameters that none of them used, which get no gradi
 
 import functools
 import itertools
-import math
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpembed._process_hook import ProcessHook
@@ -29,6 +27,7 @@ from tpembed.distributed._collectives import _reduce_scatter
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import DATA_DIMS, data_dims, mesh_device
 from tpembed.distributed.tensor._replaced import current
+from tpembed.training._buckets import Bucket, Place, Slot
 from tpembed.training._lockstep import Lockstep
 from tpembed.training._partial_gradient import PartialGradient, set_grad
 
@@ -42,49 +41,6 @@ _MOST_IN_FLIGHT = 2
 _unaveraged: "weakref.WeakKeyDictionary[Averaging, None]" = weakref.WeakKeyDictionary()
 
 
-class Slot(Protocol):
-    """A parameter's place in the model. The object in it may change."""
-
-    @property
-    def parameter(self) -> nn.Parameter: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def gathered_shape(self) -> torch.Size:
-        """The shape of this TP rank's part."""
-
-    @property
-    def shard_shape(self) -> torch.Size:
-        """The shape of what `dp_shard` leaves of that on this rank."""
-
-    def wrap(self, shard: torch.Tensor) -> DTensor:
-        """A DTensor with the parameter's layout."""
-
-
-@dataclass(frozen=True, eq=False)
-class Bucket:
-    """The parameters whose gradients travel together."""
-
-    name: str
-    slots: Sequence[Slot]
-
-
-class _Place(NamedTuple):
-    """A slot's shard in a flat tensor. `room` includes the padding of a short shard."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]
-    room: int
-
-    @classmethod
-    def of(cls, slot: Slot, ranks: int) -> "_Place":
-        rows, *rest = slot.gathered_shape
-        strides = tuple(math.prod(rest[dim:]) for dim in range(len(rest) + 1))
-        return cls(slot.shard_shape, strides, -(-rows // ranks) * strides[0])
-
-
 class Averaging:
     """What lasts from one backward pass to the next. `buckets` are in the order in which they are all-reduced."""
 
@@ -96,7 +52,7 @@ class Averaging:
             for dim in DATA_DIMS
         )
         ranks = self.shards.size if self.shards else 1
-        self.places = {slot: _Place.of(slot, ranks) for bucket in buckets for slot in bucket.slots}
+        self.places = {slot: Place.of(slot, ranks) for bucket in buckets for slot in bucket.slots}
         #: Those whose gradient is there only because another replica may have one.
         self.fillers: set[Slot] = set()
         self._step_hook: ProcessHook | None = None
@@ -262,7 +218,8 @@ class Reduction:
         Only reentrant checkpointing gives a parameter several gradients in one pass.
         """
         slots = list(self._owner.places)
-        unused = {slot for slot, _ in self._unsure} - self._used
+        # A filler is all zeros, unless a penalty on the weights has added to it.
+        unused = {slot for slot, part in self._unsure if not (slot in self._taken and part.any())} - self._used
         must_wait = bool(self._unsure or self._waiting) or self._owner.device.type == "cpu"
         flags = torch.ones(len(slots) + len(self._owner.buckets), dtype=torch.int32, device=self._owner.device)
         flags[len(slots) :] = 0

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils._pytree import tree_map_only
 
 from tpembed.distributed._layout import Layout, local
 from tpembed.distributed._mesh import data_dims, data_rank
@@ -21,8 +20,10 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn._base import Layer
 from tpembed.training._check_ranks import check_ranks, debug_requested
-from tpembed.training._fsdp import averaged_modules, take_over_gradients
+from tpembed.training._fsdp import averaged_modules, syncs_gradients, take_over_gradients
+from tpembed.training._gradient_hooks import check_hooks_can_move, moving_hooks
 from tpembed.training._model_settings import model_settings
+from tpembed.training._outside_calls import allow_outside_calls, cast_inputs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -51,11 +52,12 @@ def data_parallel(
             raise ValueError("the model is already data-parallel")
         if needs_fsdp:
             _check_fsdp_can_take(model)
+            check_hooks_can_move(model)
         settings.update(param_dtype=param_dtype, reduce_dtype=reduce_dtype, TPEMBED_DEBUG=debug_requested())
         settings.update(model_settings(model, set(map(id, _saved_buffers(model)))))
     if needs_fsdp:
         _copy_first_replica(model, mesh)
-        with replacing_parameters(model):
+        with moving_hooks(model), replacing_parameters(model):
             _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
     if debug_requested():
         check_ranks(model, mesh)
@@ -73,7 +75,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         with model.no_sync():
             yield
         return
-    sharded = averaged_modules(model)
+    sharded = list(filter(syncs_gradients, averaged_modules(model)))
     for module in sharded:
         module.set_requires_gradient_sync(False, recurse=False)
     try:
@@ -113,12 +115,11 @@ def _apply_fsdp(
     for block in blocks:
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype), **options)
     fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, cast_forward_inputs=False), **options)
-    take_over_gradients(model, blocks, mesh, reduce_dtype or param_dtype)
-    if hasattr(model, "get_base_model") and hasattr(model, "generate"):
-        # A PEFT model's `generate` bypasses its `forward`, where FSDP all-gathers the embedding and the head.
-        register_fsdp_forward_method(model, "generate")
+    passes = take_over_gradients(model, blocks, mesh, reduce_dtype or param_dtype)
+    allow_outside_calls(model, blocks, passes, param_dtype)
+    vars(model)["__deepcopy__"] = _refuse_copy
     if param_dtype is not None:
-        model.register_forward_pre_hook(partial(_cast_inputs, param_dtype), with_kwargs=True)
+        model.register_forward_pre_hook(partial(cast_inputs, param_dtype), with_kwargs=True)
     for module in model.modules():
         # tpembed's layers do this by themselves.
         if module._parameters and not isinstance(module, Layer):
@@ -142,20 +143,24 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return list(within(model))
 
 
-def _cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Cast floating-point inputs, except scalars such as `num_items_in_batch`, which FSDP's own cast would round."""
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.ndim and tensor.is_floating_point() else tensor
-
-    return tree_map_only(torch.Tensor, cast, (args, kwargs))
+def _refuse_copy(memo: object) -> NoReturn:
+    raise NotImplementedError(
+        "a model cannot be copied after data_parallel; copy it before that call, and give the copy to data_parallel "
+        "too. reference.load_state_dict(model.state_dict()) then brings it up to date. For an average of the weights, "
+        "use tpembed.MovingAverage(model)"
+    )
 
 
 def _check_fsdp_can_take(model: nn.Module) -> None:
     """Refuse a model early, since FSDP would fail halfway through it, and for an empty shard on only one rank."""
     if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
         raise ValueError(f"data_parallel needs a model with a forward, and a {type(model).__name__} has none")
+    for name, module in model.named_modules():
+        if isinstance(module, FSDPModule):
+            raise ValueError(f"{name} is already data-parallel; call data_parallel once, on the outermost module")
     for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ValueError(f"data_parallel cannot shard a scalar, and {name} is one; give it the shape (1,)")
         if isinstance(parameter, DTensor) and isinstance(placement := parameter.placements[-1], Shard):
             size, ranks = parameter.shape[placement.dim], parameter.device_mesh.size(-1)
             if Layout(size=ranks).span(size, ranks - 1)[1] == 0:

@@ -1,4 +1,4 @@
-"""All that `data_parallel` uses of FSDP2 beyond its documented interface.
+"""The forward and backward passes of `data_parallel`, on FSDP2's private interface.
 
 FSDP gathers and casts the weights, and `Averaging` reduces their gradients. FSDP's own reduction keeps unreduced
 gradients where `zero_grad` cannot reach them, fixes their dtypes at the first call, and assumes that all replicas have
@@ -6,7 +6,7 @@ the same ones. One model's FSDP objects get the subclasses here; FSDP's classes 
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,12 +21,15 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
-from tpembed.training._averaging import Averaging, Bucket, Reduction, Slot
+from tpembed.training import _backward_inputs
+from tpembed.training._averaging import Averaging, Reduction
+from tpembed.training._buckets import Bucket, Slot
+from tpembed.training._fsdp_parameters import HeldParameter, Inventory, outside_inference_mode
 
 
 def take_over_gradients(
     model: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, reduce_dtype: torch.dtype | None
-) -> None:
+) -> "Passes":
     """Call it after `fully_shard` on each of the blocks and on the model."""
     names = {module: name or "the model" for name, module in model.named_modules()}
     states = {module: _state_of(module) for module in (*reversed(blocks), model)}
@@ -36,17 +39,33 @@ def take_over_gradients(
         for module, state in states.items()
         if (group := state._fsdp_param_group) is not None
     }
-    passes = _Passes(list(states.values()), buckets, Averaging(mesh, list(buckets.values()), reduce_dtype))
-    for state in states.values():
-        state.__class__, state.passes = _State, passes
-    for group in buckets:
-        group.__class__, group.passes = _Group, passes
+    passes = Passes(model, list(states.values()), buckets, Averaging(mesh, list(buckets.values()), reduce_dtype))
+    everything = [held for group in buckets for held in group.fsdp_params]
+    for held in everything:
+        HeldParameter.take_over(held)
+    for module, state in states.items():
+        group = state._fsdp_param_group
+        inventory = Inventory(model, module, [] if group is None else group.fsdp_params, everything)
+        state.__class__, state.passes, state.inventory = _State, passes, inventory
+        if group is not None:
+            group.__class__, group.passes, group.inventory = (
+                _RootGroup if module is model else _Group,
+                passes,
+                inventory,
+            )
     model.register_forward_hook(passes.after_forward, always_call=True)
+    _backward_inputs.models[passes] = None
+    return passes
 
 
 def averaged_modules(model: nn.Module) -> list[FSDPModule]:
     """The modules that `take_over_gradients` was given."""
     return [each for each in model.modules() if isinstance(each, FSDPModule) and isinstance(_state_of(each), _State)]
+
+
+def syncs_gradients(module: FSDPModule) -> bool:
+    group = _state_of(module)._fsdp_param_group
+    return group is None or (group.reduce_grads and group.all_reduce_grads)
 
 
 def _state_of(module: Any) -> Any:
@@ -77,22 +96,68 @@ class _Slot:
         return self.held.to_sharded_dtensor(shard)
 
 
-class _Passes:
+class Passes:
     """Ends each of a model's forward and backward passes, also one that fails."""
 
-    def __init__(self, states: list[Any], buckets: dict[Any, Bucket], averaging: Averaging) -> None:
-        self._states, self.buckets, self.averaging = states, buckets, averaging
-        self._in_backward = False
+    def __init__(self, model: nn.Module, states: list[Any], buckets: dict[Any, Bucket], averaging: Averaging) -> None:
+        self._model, self._states, self.buckets, self.averaging = model, states, buckets, averaging
+        self._root = _state_of(model)
+        self._in_backward = self._accumulates = False
         self.reduction: Reduction | None = None
         weakref.finalize(self, torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
 
+    def set_up(self) -> None:
+        """FSDP takes the first module that is called for the root, which here is always the model."""
+        for state in self._states:
+            if state._fsdp_param_group is None or state._fsdp_param_group.is_sharded:
+                self.check(state.inventory)
+        FSDPState._lazy_init(self._root)
+
+    def check(self, inventory: Inventory) -> None:
+        try:
+            inventory.check()
+        except RuntimeError:
+            self._reset_forward()
+            raise
+
+    def is_idle(self) -> bool:
+        """Whether no pass has gathered the weights outside the blocks."""
+        return self._root._training_state == TrainingState.IDLE
+
+    @torch.compiler.disable(recursive=False)
+    def run_gathered(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call the function as if it were the model's `forward`."""
+        try:
+            args, kwargs = self._root._pre_forward(self._model, args, kwargs)
+            output = function(*args, **kwargs)
+        except BaseException:
+            self._reset_forward()
+            if not self.is_idle():
+                # Checkpointing ends a recomputation by raising, and the backward pass goes on.
+                self._root._post_forward(self._model, args, None)
+            raise
+        return self._root._post_forward(self._model, args, output)
+
+    def gathered_copies(self, inputs: Sequence[object]) -> list[torch.Tensor]:
+        wanted = set(map(id, inputs))
+        held = (each for group in self.buckets for each in group.fsdp_params if id(each.sharded_param) in wanted)
+        copies = (getattr(each, "_unsharded_param", None) for each in held)
+        return [each for each in copies if each is not None and each.requires_grad]
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._accumulates = True
+        try:
+            yield
+        finally:
+            self._accumulates = False
+
     def begin_backward(self) -> None:
-        # Layers that are called without the model each report the start of the pass.
         if self._in_backward:
             return
         self._in_backward = True
         # False under `autograd.grad`, which gives the parameters nothing, and which one replica may call alone.
-        if torch.autograd._is_checkpoint_valid():
+        if self._accumulates or torch.autograd._is_checkpoint_valid():
             sync = all(group.reduce_grads and group.all_reduce_grads for group in self.buckets)
             # There are none in a second pass through one graph.
             ran = {bucket for group, bucket in self.buckets.items() if group._post_forward_indices}
@@ -124,12 +189,17 @@ class _Passes:
 
     @torch.compiler.disable
     def after_forward(self, model: nn.Module, *_: object) -> None:
-        root = _state_of(model)
+        root = self._root
         if root._state_ctx.iter_forward_root is None:
             if self.averaging.shards and root._is_root and root._training_state == TrainingState.IDLE:
                 self.averaging.shards.check("end a forward pass")
-        elif torch._C._current_graph_task_id() == -1 and root._state_ctx.iter_forward_root is root:
+        elif root._state_ctx.iter_forward_root is root:
             # FSDP's own hook has not run, so the pass has raised.
+            self._reset_forward()
+
+    def _reset_forward(self) -> None:
+        """A recomputation is part of a backward pass, which cleans up by itself if it fails."""
+        if torch._C._current_graph_task_id() == -1:
             self.reset()
 
     def reset(self) -> None:
@@ -138,10 +208,10 @@ class _Passes:
             self.reduction.abandon()
         self.reduction, self._in_backward = None, False
         for state in self._states:
+            state._training_state = TrainingState.IDLE
             # FSDP sets a state up at its first call.
             if state._is_root is None:
                 continue
-            state._training_state = TrainingState.IDLE
             state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
             state._comm_ctx.post_forward_order.clear()
             if (group := state._fsdp_param_group) is not None:
@@ -152,30 +222,41 @@ class _Passes:
 
 
 class _State(FSDPState):
-    passes: _Passes
+    passes: Passes
+    inventory: Inventory
+
+    def _lazy_init(self) -> None:
+        """FSDP calls this before each forward pass of the module."""
+        if self._is_root is None:
+            self.passes.set_up()
+        elif self._fsdp_param_group is None:
+            self.passes.check(self.inventory)
 
     def _register_root_post_backward_final_callback(self) -> None:
-        if not self._state_ctx.post_backward_final_callback_queued:
-            super()._register_root_post_backward_final_callback()
-            self.passes.begin_backward()
+        super()._register_root_post_backward_final_callback()
+        # Even if FSDP's callback was queued already: models within one FSDP root share that.
+        self.passes.begin_backward()
 
 
 class _Group(FSDPParamGroup):
-    passes: _Passes
+    passes: Passes
+    inventory: Inventory
 
     def lazy_init(self) -> None:
-        with _outside_inference_mode():
+        with outside_inference_mode():
             super().lazy_init()
 
     def unshard(self, async_op: bool = False) -> None:
         # Autograd's own thread for a GPU would reset a failed pass only after the caller has gone on with the next.
         torch.autograd.set_multithreading_enabled(False)
-        if (shards := self.passes.averaging.shards) and self._all_gather_result is None and not self.is_unsharded:
-            shards.check(f"gather {self.passes.buckets[self].name}", self._training_state)
+        if self._all_gather_result is None and not self.is_unsharded:
+            self.passes.check(self.inventory)
+            if shards := self.passes.averaging.shards:
+                shards.check(f"gather {self.passes.buckets[self].name}", self._training_state)
         super().unshard(async_op)
 
     def wait_for_unshard(self) -> None:
-        with _outside_inference_mode():
+        with outside_inference_mode():
             super().wait_for_unshard()
 
     @torch.compiler.disable
@@ -201,11 +282,7 @@ class _Group(FSDPParamGroup):
         return gradients
 
 
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """FSDP keeps the tensors that it allocates in its first call, for training too."""
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    else:
-        yield
+class _RootGroup(_Group):
+    def _register_post_backward_hook(self, args: Any, kwargs: Any) -> Any:
+        """Stay gathered until the backward pass ends, since it may go on into the embedding that made an input."""
+        return args, kwargs
