@@ -417,11 +417,10 @@ REFUSED_CHANGES = [
 
 
 def changes_parameters(layout):
-    for trains_first in (False, True):
+    pair = Pair(layout)
+    # Before the first pass, and after it.
+    for _ in range(2):
         for message, path, make in REFUSED_CHANGES:
-            pair = Pair(layout)
-            if trains_first:
-                pair.backward()
             parent, _, name = path.rpartition(".")
             owner, new = pair.model.get_submodule(parent), make(pair)
             old = getattr(owner, name, None)
@@ -431,8 +430,8 @@ def changes_parameters(layout):
                     pair.backward()
             assert getattr(owner, name) is new
             setattr(owner, name, old)
-            pair.backward()
-            pair.check()
+        pair.backward()
+        pair.check()
 
     def tie_and_prepare(model, mesh):
         model.heads.b.weight = model.heads.a.weight
@@ -505,9 +504,9 @@ def hooked_early(layout):
         optimizers[parameter].step(), optimizers[parameter].zero_grad()
 
     def hook_and_prepare(model, mesh):
-        with model.stem.bias.register_hook(torch.zeros_like):
-            with pytest.raises(NotImplementedError, match=r"stem\.bias has a hook.*register_post_accumulate"):
-                tpembed.data_parallel(model, mesh)
+        refusal = pytest.raises(NotImplementedError, match=r"stem\.bias has a hook.*register_post_accumulate")
+        with model.stem.bias.register_hook(torch.zeros_like), refusal:
+            tpembed.data_parallel(model, mesh)
         for parameter in model.parameters():
             optimizers[parameter] = torch.optim.SGD([parameter], 0.1)
             handles.append(parameter.register_post_accumulate_grad_hook(descend))
@@ -574,6 +573,30 @@ def calls_parts(layout, tied):
 @pytest.mark.parametrize(("name", "tied"), [("replicas", True), ("shards", False), ("replicas of tp", True)])
 def test_the_embedding_decoder_and_head_may_be_called_without_the_model(name, tied):
     run(calls_parts, LAYOUTS[name], tied)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+
+def generates_within_a_wrapper(layout):
+    from support.tiny_models import tiny_model
+
+    mesh, device = seeded_mesh(layout[0], dp_shard=layout[1])
+    dense = tiny_model().to(device)
+    model = tpembed.data_parallel(Wrapper(tpembed.parallelize(copy.deepcopy(dense), mesh)), mesh)
+    ids, length = torch.tensor([[3, 4]], device=device), 1 + 2 * tpembed.data_rank(mesh)[0]
+    parameters = list(map(id, model.parameters()))
+    with pytest.raises(ValueError, match="unheard_of"):
+        model.inner.generate(ids, unheard_of=1)
+    assert list(map(id, model.parameters())) == parameters
+    assert torch.equal(*(each.generate(ids, max_new_tokens=length) for each in (model.inner, dense)))
+
+
+def test_a_model_within_a_wrapper_generates():
+    run(generates_within_a_wrapper, LAYOUTS["shards"])
 
 
 def nests(layout):
