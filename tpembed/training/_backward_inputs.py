@@ -29,9 +29,8 @@ def intercept_autograd(parameter: Any) -> None:
     parameter._differentiate = _differentiate
 
 
-def _differentiate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _differentiate(func: Any, inputs: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:
     is_grad = func is torch.autograd.grad
-    inputs = args[1] if is_grad else kwargs.get("inputs") or ()
     copies = {model: found for model in list(models) if (found := model.gathered_copies(inputs))}
     gathered = [each for found in copies.values() for each in found]
     with torch._C.DisableTorchFunctionSubclass():
