@@ -52,7 +52,7 @@ def _differentiate(func: Any, inputs: Sequence[Any], args: Any, kwargs: dict[str
 
 def _leaves(outputs: Sequence[Any]) -> Iterator[torch.Tensor]:
     nodes = [each.node if isinstance(each, GradientEdge) else each.grad_fn for each in outputs]
-    seen = {None}
+    seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)
