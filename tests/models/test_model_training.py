@@ -119,8 +119,7 @@ def mixed_precision(tp):
         # bf16 has no 257.
         losses = [model(**inputs, num_items_in_batch=torch.tensor(count)).loss for count in (257.0, 1.0)]
         close(257 * losses[0], losses[1])
-        with pytest.raises(RuntimeError, match="within the model's forward"):
-            model.get_input_embeddings()(inputs["input_ids"])
+        close(*(each.get_input_embeddings()(inputs["input_ids"]) for each in (model, dense)))
     for ours, theirs, truth in zip(model.parameters(), dense.parameters(), exact.parameters(), strict=True):
         assert ours.dtype == ours.grad.dtype == torch.float32
         assert relative_error(ours.grad, truth.grad) <= 2 * relative_error(theirs.grad, truth.grad)
