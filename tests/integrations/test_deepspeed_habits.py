@@ -43,6 +43,24 @@ def test_edits_stay_unused_weights_keep_still_and_a_load_drops_gradients(stage, 
     run_ranks(edits_freezes_and_rolls_back, 2, args=[stage, tmp_path])
 
 
+def edits_rows_across_shards():
+    mesh, device = seeded_mesh(tp=2)
+    dense = qwen3()
+    engine, stock = engine_for(dense, mesh, zero_config()), StockRun(dense, device)
+    assert_steps_match(engine, stock, mesh, [0])
+    for model in (engine.module, stock.model):
+        with tpembed.whole_weights(model.model.layers[0]) as layer:
+            layer.mlp.up_proj.weight.data[-3:] = 0.25
+        model.lm_head.weight.data[-1] = model.lm_head.weight.data[0]
+    assert_steps_match(engine, stock, mesh, [1])
+    with pytest.raises(NotImplementedError, match="whole_weights"):
+        engine.module.lm_head.weight.data = stock.model.lm_head.weight.data
+
+
+def test_whole_weights_and_rows_may_be_edited():
+    run_ranks(edits_rows_across_shards, 2)
+
+
 def refuses(stage):
     def train(engine):
         for _ in range(2):

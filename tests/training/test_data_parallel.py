@@ -623,3 +623,29 @@ def nests(layout):
 
 def test_nested_calls_and_a_late_penalty():
     run(nests, LAYOUTS["replicas"])
+
+
+def names_inputs(layout):
+    pair = Pair(layout)
+    for choose in (nn.Module.parameters, lambda model: model.layers[1].parameters(), lambda model: [model.stem.bias]):
+        for scope in (tpembed.no_sync(pair.model), contextlib.nullcontext()):
+            x = torch.randn(pair.replicas, 4, 5, device=pair.device)
+            with scope:
+                pair.model(x[pair.replica]).backward(inputs=list(choose(pair.model)))
+            pair.dense(x).backward(inputs=list(choose(pair.dense)))
+        pair.check()
+        pair.step()
+    for model, batch in ((pair.model, x[pair.replica]), (pair.dense, x)):
+        model(batch).backward(inputs=model.stem.weight)
+    weight = pair.model.stem.weight
+    loss = pair.model(x)
+    with pytest.raises(NotImplementedError, match=r"loss\.backward\(inputs="):
+        torch.autograd.grad(loss, [weight], allow_unused=True)
+    close(whole(torch.autograd.grad(weight.square().sum(), weight)[0]), 2 * pair.dense.stem.weight)
+    loss.backward(), pair.dense(x).backward()
+    pair.check()
+
+
+@layouts("replicas", "shards", "replicas of tp")
+def test_backward_may_name_its_inputs(layout):
+    run(names_inputs, layout)

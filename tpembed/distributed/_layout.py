@@ -87,7 +87,7 @@ class Layout:
         if self.mesh is None or mesh.ndim > 1 or (mesh.mesh_dim_names or ("tp",))[0] in DATA_DIMS:
             raise RuntimeError(
                 "the layer's weight is sharded over other ranks than the layer's own mesh; after data_parallel, "
-                "a layer can be called only from within the model's forward, where FSDP has gathered its weight"
+                "call the model or the whole block that holds this layer, where FSDP has gathered its weight"
             )
         return parameter.to_local()
 

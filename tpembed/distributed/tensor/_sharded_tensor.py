@@ -56,6 +56,13 @@ class ShardedTensor(DTensor):
         if not all(issubclass(each, DTensor) or each is torch.Tensor for each in types):
             return NotImplemented
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is torch.autograd.backward or func is torch.autograd.grad:
+            inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+            inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs or ()
+            for each in inputs:
+                # After `data_parallel`, a model's graph ends at gathered copies of its parameters.
+                if differentiate := getattr(each, "_differentiate", None):
+                    return _adopt_all(differentiate(func, inputs, args, kwargs))
         with _plain():
             if name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEW_ATTRIBUTES:
                 return func(*args)
@@ -208,10 +215,10 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
     if isinstance(value, DTensor) and same_layout(tensor, value) and _is_alias(tensor, value):
         # As in `tensor.data += step`, which has written to it already.
         return
-    if _is_fsdps(tensor):
+    if _is_fsdps(tensor) or getattr(tensor, "_views_a_parameter", False):
         raise NotImplementedError(
-            "FSDP would not see a new .data in a parameter; write into it with parameter.data.copy_(value), or edit "
-            "it within tpembed.whole_weights(module)"
+            "FSDP and DeepSpeed would not see a new .data in a parameter; write into it with "
+            "parameter.data.copy_(value), or edit it within tpembed.whole_weights(module)"
         )
     value = _laid_out(value.detach(), tensor)
     tensor.data = value

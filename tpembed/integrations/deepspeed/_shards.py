@@ -35,7 +35,9 @@ class _Sharding:
     def view(self, plain: torch.Tensor) -> DTensor:
         if plain.shape != self.local_shape:
             plain = plain[: self.local_shape.numel()].view(self.local_shape)
-        return adopt(DTensor.from_local(plain, self.mesh, [self.placement], shape=self.shape, stride=self.stride))
+        view = DTensor.from_local(plain, self.mesh, [self.placement], shape=self.shape, stride=self.stride)
+        vars(view)["_views_a_parameter"] = True
+        return adopt(view)
 
 
 class _ViewedParameters(dict[str, Any]):
