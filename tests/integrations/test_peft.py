@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -106,13 +107,21 @@ def replicas_stay_equal(order):
     # In eval mode, as from_pretrained leaves it, only the adapter's dropout is active.
     base = tiny_model(attention_dropout=0.1).bfloat16().eval()
     model = adapted(order, base, mesh, lora(lora_dropout=0.3, init_lora_weights=False))
-    masks = {}
-    for name in ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj"):
-        dropout = base.model.layers[0].get_submodule(name).lora_dropout["default"]
-        dropout.register_forward_hook(lambda _, __, y, name=name: masks.update({name: (y == 0).flatten().tolist()}))
+    masks, stock = {}, torch.nn.Dropout.forward
+    paths = ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj")
+    names = {base.model.layers[0].get_submodule(path).lora_dropout["default"]: path for path in paths}
+
+    def recorded(dropout, x):
+        y = stock(dropout, x)
+        if dropout in names:
+            masks[names[dropout]] = (y == 0).flatten().tolist()
+        return y
+
     optimizer = torch.optim.AdamW(tpembed.param_groups(model), lr=0.01)
     for _ in range(2):
-        model(**inputs).loss.backward()
+        # Not by hooks, which would make the blocks gather their features.
+        with mock.patch.object(torch.nn.Dropout, "forward", recorded):
+            model(**inputs).loss.backward()
         optimizer.step()
     for parameter in model.parameters():
         if parameter.requires_grad:

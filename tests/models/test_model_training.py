@@ -1,6 +1,7 @@
 """Training whole models, data-parallel too, against unmodified single-process transformers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -160,21 +161,25 @@ def test_replicated_weights_stay_equal_despite_seeds_dropout_and_jitter(attentio
     run_ranks(replicas_stay_equal, 2, args=[attention, param_dtype])
 
 
-def dropout_masks(attention):
+def dropout_masks(attention, hooked=False):
     mesh, device = seeded_mesh(tp=2)
     model = tpembed.parallelize(tiny_model(attention_dropout=0.5), mesh, attention=attention)
     model.set_attn_implementation("eager")
-    masks = []
-    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: masks.append(output[1] == 0))
-    model(**batch(device))
-    return tuple(masks[0].flatten().tolist())
+    masks, dropout = [], torch.nn.functional.dropout
+    if hooked:
+        model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    # Not by a hook, which would make attention gather its heads.
+    with mock.patch("torch.nn.functional.dropout", lambda *a, **k: masks.append(dropout(*a, **k)) or masks[-1]):
+        model(**batch(device))
+    return tuple((masks[0] == 0).flatten().tolist())
 
 
 @pytest.mark.ranks
 def test_dropout_differs_across_shards_and_replicas_only():
     assert len(set(run_ranks(dropout_masks, 4, args=[True]))) == 4
-    first, peer, other_replica, _ = run_ranks(dropout_masks, 4, args=[False])
-    assert first == peer != other_replica
+    for args in ([False], [True, True]):
+        first, peer, other_replica, _ = run_ranks(dropout_masks, 4, args=args)
+        assert first == peer != other_replica
 
 
 def classifier_loss():

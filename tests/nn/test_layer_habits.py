@@ -161,13 +161,9 @@ class Doubled(nn.Module):
 
 def parametrize_a_weight(build):
     problem, doubled = build(), Doubled()
-    if isinstance(problem.module, SwiGLUMLP):
-        parametrize.register_parametrization(problem.module.up_proj, "weight", doubled)
-        with pytest.raises(NotImplementedError, match="up_proj is now a Parametrized"):
-            problem.forward()
-        return
-    parametrize.register_parametrization(problem.dense, "weight", Doubled())
-    parametrize.register_parametrization(problem.module, "weight", doubled)
+    path = "up_proj" if isinstance(problem.module, SwiGLUMLP) else ""
+    parametrize.register_parametrization(problem.dense.get_submodule(path), "weight", Doubled())
+    parametrize.register_parametrization(problem.module.get_submodule(path), "weight", doubled)
     doubled.calls = 0
     problem.check()
     # Spectral norm's and dropout's have effects.

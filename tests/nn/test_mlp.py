@@ -109,11 +109,10 @@ def test_never_skips_a_hook_or_an_adapter():
     dense.up_proj.register_forward_hook(lambda *_: None)
     with pytest.raises(NotImplementedError, match="up_proj of the MLP has hooks"):
         SwiGLUMLP.from_module(dense)
-    with module.up_proj.register_forward_hook(lambda *_: None), pytest.raises(NotImplementedError, match="up_proj"):
-        module(torch.ones(4))
-    module.gate_proj = nn.Sequential(module.gate_proj)
-    with pytest.raises(NotImplementedError, match="gate_proj is now a Sequential"):
-        module(torch.ones(4))
+    for each in (module, dense):
+        each.up_proj.register_forward_hook(lambda _, __, output: output.sin())
+        each.gate_proj = nn.Sequential(each.gate_proj, nn.Tanh())
+    torch.testing.assert_close(module(torch.ones(4)), dense(torch.ones(4)))
 
 
 def test_bad_input():

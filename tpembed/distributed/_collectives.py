@@ -168,15 +168,33 @@ class GatherColumns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, columns: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
         ctx.span = layout.span(total)
-        # gloo cannot gather uneven parts.
-        padded = F.pad(columns, (0, layout.longest_shard(total) - columns.shape[-1]))
-        parts = all_gather(padded, layout.group, layout.size)
-        return torch.cat([parts[rank, ..., : layout.span(total, rank)[1]] for rank in range(layout.size)], dim=-1)
+        return _gather_columns(columns, total, layout)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_derivative("a sharded layer")
         return grad.narrow(-1, *ctx.span), None, None
+
+
+class SplitColumns(torch.autograd.Function):
+    """Keep this rank's columns of a replicated tensor. The backward pass joins the ranks' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, layout: Layout) -> torch.Tensor:
+        ctx.total, ctx.layout = whole.shape[-1], layout
+        return whole.narrow(-1, *layout.span(ctx.total)).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        refuse_second_derivative("a sharded layer")
+        return _gather_columns(grad, ctx.total, ctx.layout), None
+
+
+def _gather_columns(columns: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
+    # gloo cannot gather uneven parts.
+    padded = F.pad(columns, (0, layout.longest_shard(total) - columns.shape[-1]))
+    parts = all_gather(padded, layout.group, layout.size)
+    return torch.cat([parts[rank, ..., : layout.span(total, rank)[1]] for rank in range(layout.size)], dim=-1)
 
 
 def refuse_second_derivative(operation: str) -> None:

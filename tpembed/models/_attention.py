@@ -4,6 +4,7 @@ That code must take the number of heads from its projections' outputs, and read 
 from the module, as transformers' does.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,35 +13,117 @@ from torch import nn
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans
-from tpembed.models import _attention_norms
+from tpembed.models import _attention_cache, _attention_norms
 from tpembed.models._initialization import replace_module
 from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
 from tpembed.nn import ColumnParallelLinear, RowParallelLinear
-from tpembed.nn._base import ShardedModule
+from tpembed.nn._block import Block, change_within, global_hook, has_hooks, mark_fitted
 from tpembed.nn._region import mix_in, run_region
 from tpembed.nn._source import check_plain
 from tpembed.ops.attention._heads import Heads, split_heads
 
+# Parts of the names of transformers' attention functions, which treat each head alone. A name with a slash is a kernel.
+_WITHOUT_MAPS, _WITH_MAPS = ("sdpa", "flash_attention", "paged|", "/"), (None, "eager", "flex_attention")
 
-class ShardedAttention(ShardedModule):
+
+class ShardedAttention(Block):
     """A further base class of a model's attention. It makes that one sharded region, with one all-reduce each way."""
 
     _heads: Heads
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Here and not in `forward`, which the user may replace.
-        if not has_dropout(self):
-            return super().__call__(*args, **kwargs)
-        with Seeding(self._layout, sharded=True).during(self):
-            return super().__call__(*args, **kwargs)
+    # The numbers over all ranks.
+    _all_heads: int
+    _all_key_value_heads: int
+    # Whether the code cuts one projection's output in three, for which it must be told the numbers.
+    _is_joined: bool
+    config: Any
+    layer_idx: int
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if getattr(cache := kwargs.get("past_key_values"), "offloading", False):
+        cache = _cache_in(args, kwargs)
+        if getattr(cache, "offloading", False):
             # transformers 5.17 may prefetch a layer that is still being offloaded, if collectives hold the GPU back.
-            cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())  # type: ignore[union-attr]
+            cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())
+        gathered = self._is_changed() or self._needs_all_heads(cache, args, kwargs)
+        self._set_way(gathered)
+        if not has_dropout(self):
+            return self._attend(hidden_states, cache, args, kwargs)
+        with Seeding(self._layout, sharded=not gathered).during(self):
+            return self._attend(hidden_states, cache, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self.__dict__ and self._is_changed():
+            self._gather_cache(_cache_in(args, kwargs))
+        return super().__call__(*args, **kwargs)
+
+    def _attend(self, hidden_states: torch.Tensor, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock_forward = super().forward
-        return run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
+        if self._gathered:
+            self._gather_cache(cache)
+            return stock_forward(hidden_states, *args, **kwargs)
+        output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
+        if self._all_key_value_heads == 1 and torch.is_grad_enabled():
+            if (layer := _attention_cache.filled_layer(cache, self.layer_idx)) is not None:
+                _attention_cache.share_gradient(layer, self._layout)
+        return output
+
+    def _gather_cache(self, cache: Any) -> None:
+        _attention_cache.gather_heads(cache, self.layer_idx, self._heads, self._all_key_value_heads, self._layout)
+
+    def _change(self) -> str | None:
+        if "forward" in self.__dict__:
+            return "it has a patched forward"
+        if self._parameters or isinstance(self.__dict__.get("scaling"), torch.Tensor):
+            return "it has been given a tensor of its own"
+        function = self.config._attn_implementation
+        if function in _WITH_MAPS:
+            # Without attention maps, a hook on the block itself sees only what is replicated.
+            if has_hooks(self):
+                return "it has a hook, which sees the attention maps"
+        elif function != "sdpa" and not any(part in function for part in _WITHOUT_MAPS):
+            return f"its attention function is {function!r}"
+        return change_within(self._modules) or global_hook()
+
+    def _needs_all_heads(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call's arguments, besides the hidden states, need the gathered way."""
+        if kwargs.get("output_attentions", self.config.output_attentions):
+            return True
+        mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._all_heads > 1:
+            return True
+        layer = _attention_cache.filled_layer(cache, self.layer_idx)
+        if layer is not None and _attention_cache.needs_all_heads(layer, self._all_key_value_heads):
+            return True
+        return torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
+
+    def _switch(self, gathered: bool) -> None:
+        """Set the numbers of heads that the model's code reads."""
+        super()._switch(gathered)
+        own = len(self._heads.queries), len(self._heads.key_values)
+        heads, key_value_heads = (self._all_heads, self._all_key_value_heads) if gathered else own
+        self.num_key_value_groups = heads // key_value_heads
+        if self._is_joined:
+            config = self.config._config if isinstance(self.config, _RankConfig) else self.config
+            self.config = config if gathered else _RankConfig(config, self._heads)
+            self.num_key_value_heads = key_value_heads
+
+
+def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its keyword depends on the version of transformers. Passed by position, it follows the mask."""
+    for cache in (kwargs.get("cache"), kwargs.get("past_key_values"), *args[2:]):
+        if cache is not None and not isinstance(cache, torch.Tensor):
+            return cache
+    return None
+
+
+def _any_requires_grad(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                return True
+        elif isinstance(value, (tuple, list)) and _any_requires_grad(value):
+            return True
+    return False
 
 
 def has_dropout(attention: nn.Module) -> bool:
@@ -92,11 +175,10 @@ def shard(attention: Any, roles: dict[str, Role], layout: Layout) -> None:
             _attention_norms.shard_over_heads(child, spans[layout.rank], counted, layout)
     mix_in(attention, ShardedAttention)
     attention._layout, attention._heads = layout, own
-    attention.num_key_value_groups = len(own.queries) // len(own.key_values)
-    if "query_key_value" in roles.values():
-        # Code that cuts one projection's output in three must be told the numbers.
-        attention.config = _RankConfig(attention.config, own)
-        attention.num_key_value_heads = len(own.key_values)
+    attention._all_heads, attention._all_key_value_heads = heads, key_value_heads
+    attention._is_joined = "query_key_value" in roles.values()
+    attention._switch(gathered=False)
+    mark_fitted(attention.modules())
 
 
 def _spans(role: Role, own: Heads, heads: int, key_value_heads: int, head_dim: int) -> Spans:

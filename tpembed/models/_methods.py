@@ -25,8 +25,6 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
         _override(model, "forward")
     if plan.embedding is not None and plan.head is not None:
         _override(model, "_load_from_state_dict")
-    if plan.attentions:
-        model.base_model.register_forward_pre_hook(_refuse_attention_maps, with_kwargs=True)
     for part in filter(is_transformers_model, model.modules()):
         _override(part, "_init_weights", "resize_token_embeddings", "save_pretrained")
     if layout.mesh is not None:
@@ -82,13 +80,6 @@ def _save_unless_sharded(self: Any, *args: Any, state_dict: dict[str, Any] | Non
             "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
         )
     return type(self).save_pretrained(self, *args, state_dict=join_parts(state, self), **kwargs)
-
-
-def _refuse_attention_maps(backbone: Any, args: object, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("output_attentions", backbone.config.output_attentions):
-        raise NotImplementedError(
-            "output_attentions would give only this rank's heads; parallelize with attention=False"
-        )
 
 
 def _load_keeping_the_tie(self: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:

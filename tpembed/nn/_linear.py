@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from tpembed._dtypes import matmul_dtype
-from tpembed.distributed._collectives import GatherColumns, broadcast
+from tpembed.distributed._collectives import GatherColumns, SplitColumns, broadcast
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
 from tpembed.distributed._redistribution import Redistribution, Spans
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_parameters
-from tpembed.nn._region import SharesInput
+from tpembed.nn._region import Part, SharesInput
 from tpembed.nn._source import check_plain
 from tpembed.ops._checks import checked_shard
 from tpembed.ops.matmul._linear import sharded_linear
@@ -28,7 +28,7 @@ from tpembed.ops.matmul._sharded import Edges
 _Linear = TypeVar("_Linear", bound="ShardedLinear")
 
 
-class ShardedLinear(Layer, nn.Linear):
+class ShardedLinear(Part, Layer, nn.Linear):
     """Parameters named and initialised as in `nn.Linear`, with the weight split along `_dim`."""
 
     _dim = 0
@@ -91,7 +91,7 @@ class ShardedLinear(Layer, nn.Linear):
     def _operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The weight and the bias that this rank computes with."""
         (weight, bias), redistribution = self._shards(), self._redistribution
-        if redistribution is None:
+        if redistribution is None or self._gathered:
             return weight, bias
         dtype = matmul_dtype(x, weight, bias)
         if bias is None or self._dim == 1:
@@ -160,7 +160,7 @@ class ColumnParallelLinear(SharesInput, ShardedLinear):
         shared = self._shared(input)
         x, edges = input if shared is None else shared, Edges(self._layout, enters=shared is None, leaves=False)
         out = watch_parameters(sharded_linear(x, *self._operands(x), self.fp8, edges), [self])
-        if self.gather_output and self._layout.size > 1:
+        if (self.gather_output or self._gathered) and self._layout.size > 1:
             return GatherColumns.apply(out, self.out_features, self._layout)
         return out
 
@@ -196,7 +196,14 @@ class RowParallelLinear(ShardedLinear):
         self.fp8 = fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not self._spans():
+        if self._gathered:
+            if input.shape[-1] != self.in_features:
+                raise ValueError(
+                    f"the projection takes all {self.in_features} features, not {input.shape[-1]}, since its block "
+                    "has a hook or has been changed"
+                )
+            input = SplitColumns.apply(input, self._layout)
+        elif not self._spans():
             # This rank has only repeated another one's attention head.
             input = input[..., :0]
         edges = Edges(self._layout, enters=False, leaves=True, broadcasts_bias_gradient=self._exchange is None)

@@ -1,6 +1,7 @@
 """The gated MLP, sharded by its intermediate dimension."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,22 +10,25 @@ from torch.utils.checkpoint import checkpoint
 
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
-from tpembed.nn._base import Device, ShardedModule, check_sizes, watch_parameters
+from tpembed.nn._base import Device, check_sizes, watch_parameters
+from tpembed.nn._block import Block, change_within, global_hook, mark_fitted
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
-from tpembed.nn._mlp_source import PROJECTIONS, mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
 from tpembed.nn._region import run_region
-from tpembed.nn._source import check_unmodified
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
 from tpembed.ops.matmul._sharded import Edges
 from tpembed.ops.mlp._mlp import swiglu_mlp
 
-_KINDS: tuple[Any, ...] = (ColumnParallelLinear, ColumnParallelLinear, RowParallelLinear)
+_KINDS = (ColumnParallelLinear, RowParallelLinear)
 
 
-class SwiGLUMLP(ShardedModule):
+class SwiGLUMLP(Block):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))` as one operation, with one all-reduce each way.
 
     For the backward pass it keeps its input, and two values for each token and intermediate feature.
+
+    If a projection or the activation has a hook, or has been wrapped or replaced, they are called one at a time and see
+    all the features, as in one process. That is slower, and uses neither `recompute` nor `fp8`.
 
     Args:
         activation: `"silu"`, `"gelu_tanh"` or `"gelu"`.
@@ -37,6 +41,8 @@ class SwiGLUMLP(ShardedModule):
     _names: tuple[str, ...] = PROJECTIONS
     # The name of the one projection that holds both gate and up in the unsharded model, if it has one.
     _joined: str | None = None
+    # The attribute in which the unsharded model has its activation. What the user puts there is applied.
+    _activation_name = "act_fn"
 
     def __init__(
         self,
@@ -109,9 +115,16 @@ class SwiGLUMLP(ShardedModule):
         shards = {name: copy._modules.pop(ours) for name, ours in zip(projections, PROJECTIONS, strict=True)}
         copy._names = tuple(projections)
         # In the module's own order, which is that of its parameters.
-        for name in filter(shards.__contains__, module._modules):
-            copy.add_module(name, shards[name])
-            getattr(copy, name)._copy_from(getattr(module, name), device, dtype)
+        attribute = activation_attribute(module, activation, projections)
+        for name, child in module.named_children():
+            if name in shards:
+                copy.add_module(name, shards[name])
+                getattr(copy, name)._copy_from(child, device, dtype)
+            elif name == attribute and name not in vars(copy):
+                copy.add_module(name, deepcopy(child))
+                mark_fitted(getattr(copy, name).modules())
+        if attribute is not None and attribute not in vars(copy):
+            copy._activation_name = attribute
         return copy.train(module.training)
 
     def reset_parameters(self) -> None:
@@ -121,25 +134,29 @@ class SwiGLUMLP(ShardedModule):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._compare_inputs(x)
         projections: list[Any] = [self._modules[name] for name in self._names]
-        adapted = False
-        for name, projection, kind in zip(self._names, projections, _KINDS, strict=True):
-            if type(projection) is kind:
-                check_unmodified(projection, name)
-            elif getattr(projection, "_adapts_a_shard", False):
-                adapted = True
-            else:
-                raise NotImplementedError(
-                    f"{name} is now a {type(projection).__name__}, which the fused MLP would skip"
-                )
-        if adapted:
+        if self._is_changed():
+            self._set_way(gathered=True)
+            gate, up, down = projections
+            return down(getattr(self, self._activation_name, ACTIVATIONS[self.activation])(gate(x)) * up(x))
+        if "forward" not in self.__dict__:
+            self._set_way(gathered=False)
+        if not all(type(projection) in _KINDS for projection in projections):
             return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
         edges = Edges(self._layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
         out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, edges)
         return self._watched(watch_parameters(out, projections))
 
+    def _change(self) -> str | None:
+        modules, activation = self._modules, self._activation_name
+        if activation in self.__dict__:
+            return f"{activation} has been replaced"
+        parts = {name: modules.get(name) for name in (*self._names, activation)}
+        return change_within(parts, _KINDS) or global_hook()
+
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
         """Call the projections one at a time, so that their adapters run."""
+        self._set_way(gathered=False)
         gate, up, down = (getattr(self, name) for name in self._names)
         return run_region(self, lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x, self._layout)
 

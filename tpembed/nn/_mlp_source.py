@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tpembed.nn._source import check_plain, check_unmodified
@@ -34,6 +36,18 @@ def mlp_activation(
     if not gate == up == down[::-1]:
         raise ValueError(f"the projections of {name} do not fit together: {tuple(gate)}, {tuple(up)}, {tuple(down)}")
     return claimed or _observed_activation(module, name, gate[1], projections)
+
+
+@torch.no_grad()
+def activation_attribute(module: nn.Module, activation: str, projections: Sequence[str]) -> str | None:
+    """The name of the child, or of the plain function, by which the module applies its activation."""
+    x = torch.linspace(-4, 4, 16, device="cpu")
+    for name, child in module.named_children():
+        # An activation that cannot be tried on the CPU is left out.
+        with suppress(Exception):
+            if name not in projections and torch.allclose(child(x.clone()), ACTIVATIONS[activation](x), atol=1e-5):
+                return name
+    return next((name for name, value in vars(module).items() if value is F.silu or value is F.gelu), None)
 
 
 class _Probe(nn.Module):

@@ -18,6 +18,15 @@ from tpembed.distributed._collectives import CopyToShards
 from tpembed.distributed._layout import Layout
 
 
+class Part(nn.Module):
+    """A module that takes and returns all features, and not this rank's, while its block is on the gathered way."""
+
+    _gathered = False
+
+    def _switch(self, gathered: bool) -> None:
+        self._gathered = gathered
+
+
 class SharesInput(nn.Module):
     """A module whose input's gradient is partial."""
 
@@ -30,7 +39,7 @@ class SharesInput(nn.Module):
         return self._summed_input if x is self._region_input else None
 
 
-class HasPartialGradients(nn.Module):
+class HasPartialGradients(Part):
     """A module whose parameters are replicated, but see only this rank's part of the work."""
 
     _layout: Layout
@@ -38,11 +47,16 @@ class HasPartialGradients(nn.Module):
     _region_input: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self._gathered:
+            return self._gathered_forward(x)
         if self._region_input is not None:
             return self._partial_forward(x)
         return run_region(self, self._partial_forward, x, self._layout)
 
     def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)
+
+    def _gathered_forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x)
 
 

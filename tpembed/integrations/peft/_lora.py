@@ -20,7 +20,8 @@ from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans, take_spans
 from tpembed.models._attention import has_dropout
 from tpembed.nn import ColumnParallelLinear
-from tpembed.nn._region import HasPartialGradients, mix_in
+from tpembed.nn._block import mark_fitted
+from tpembed.nn._region import HasPartialGradients, Part, mix_in
 from tpembed.nn._replicated import linear
 
 
@@ -34,8 +35,13 @@ def check_plain_lora(layer: Any, path: str) -> None:
 
 def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
     """Make a LoRA layer right for the sharded projection that it wraps."""
-    # The fused MLP refuses any other wrapper.
-    layer._adapts_a_shard = True
+    import peft
+
+    mark_fitted(layer.modules())
+    for sibling in parent.children():
+        # Its copy of a norm is as fit as the original.
+        if isinstance(sibling, peft.utils.ModulesToSaveWrapper):
+            mark_fitted((sibling, sibling.modules_to_save))
     if layout.mesh is None or isinstance(layer, _ShardedLora):
         return
     base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
@@ -82,6 +88,9 @@ class _Factor(HasPartialGradients):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
+    def _gathered_forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight, self.bias)
+
 
 class _OwnOutputs(_Factor):
     def _partial_forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -98,7 +107,7 @@ class _OwnInputs(_Factor):
         return ReduceFromShards.apply(linear(x[..., : weight.shape[1]], weight), self._layout)
 
 
-class _SeededDropout(nn.Module):
+class _SeededDropout(Part):
     _layout: Layout
     _sharded: bool
     _parent: nn.Module
@@ -108,5 +117,5 @@ class _SeededDropout(nn.Module):
         # has dropout of its own.
         if not (self._sharded or has_dropout(self._parent)):
             return super().forward(input)
-        with Seeding(self._layout, self._sharded).during(self):
+        with Seeding(self._layout, self._sharded and not self._gathered).during(self):
             return super().forward(input)

@@ -1,0 +1,148 @@
+"""The two ways through a block, which is attention or an MLP, and the choice between them.
+
+On the *sharded* way, each rank has only its own features between the projections. Whenever something could tell, such
+as a hook or a wrapper, the block takes the *gathered* way: its column-parallel layers return all features, and its
+row-parallel layer takes all. What lies between is then replicated, with the values and gradients of one process.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._arrival import await_group
+from tpembed.distributed.agreement._protocol import agree
+from tpembed.nn._base import ShardedModule
+from tpembed.nn._region import Part
+
+# Where the hooks are defined that never read activations, or that measure the model as it really runs.
+_BLIND_HOOKS = (
+    "torch.distributed._tools.",
+    "torch.distributed.fsdp.",
+    "torch.distributed.tensor.debug.",
+    "torch.utils.module_tracker",
+    "tpembed.training._check_ranks",
+    # These stay once installed. They read attention maps only with `output_attentions`, which attention sees itself.
+    "transformers.utils.output_capturing",
+)
+
+
+class Block(Part, ShardedModule):
+    """A module whose `forward` chooses the way for each call."""
+
+    # Whether a TP peer has changed its block and this rank may not have, as with a hook that logs on one rank.
+    _changed_on_a_peer = False
+    # Whether the block had been changed at the last forward pass.
+    _was_changed = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self.__dict__:
+            # It may call the parts without ever reaching the class's `forward`.
+            self._set_way(gathered=True)
+        return super().__call__(*args, **kwargs)
+
+    def _change(self) -> str | None:
+        """What has been done to this rank's block that needs the gathered way, if anything."""
+        raise NotImplementedError
+
+    def _is_changed(self) -> bool:
+        changed = self._changed_on_a_peer or self._change() is not None
+        if changed == self._was_changed or torch.compiler.is_compiling():
+            return changed
+        if torch._C._current_graph_task_id() != -1:
+            # Activation checkpointing must repeat the forward pass, though its hooks may have been removed by now.
+            return True
+        if self._layout.size > 1:
+            # A rank that changed its way alone would pair its collectives with other ones.
+            await_group(
+                self._layout.group,
+                f"adding or removing a hook or a module in a {type(self).__name__}",
+                "do that on every rank, and log on one",
+            )
+        self._was_changed = changed
+        return changed
+
+    def _set_way(self, gathered: bool) -> None:
+        """The parts keep the way after the call, since a checkpoint inside the block calls them again."""
+        if self._layout.size == 1 or not (gathered or self._gathered):
+            return
+        for name, module in self.named_modules():
+            if gathered and "_tpembed_summed" in module.__dict__:
+                raise ValueError(
+                    f"{name} gets its whole gradient inside a {type(self).__name__}, so do not mark it with "
+                    "sum_gradients_over_tp"
+                )
+            if isinstance(module, Part) and module._gathered != gathered:
+                module._switch(gathered)
+
+
+def mark_fitted(modules: Iterable[nn.Module]) -> None:
+    """Record that these modules are right on the sharded way. Any other that turns up in a block is the user's."""
+    for module in modules:
+        vars(module)["_fitted"] = True
+
+
+def change_within(children: dict[str, Any], known: tuple[type, ...] = ()) -> str | None:
+    """Describe the first hook, patch or module that is not ours, in `children` or below. `known` types need no mark."""
+    for name, child in children.items():
+        if child is None:
+            continue
+        state = child.__dict__
+        if "_fitted" not in state and type(child) not in known:
+            return f"{name} is a {type(child).__name__}"
+        if "forward" in state:
+            return f"{name} has a patched forward"
+        if has_hooks(child):
+            return f"{name} has a hook"
+        if child._modules and (change := change_within(child._modules)):
+            return f"{name}.{change}"
+    return None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+        return _any_sees(
+            module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+        )
+    return False
+
+
+def global_hook() -> str | None:
+    kinds = (
+        torch_module._global_forward_pre_hooks,
+        torch_module._global_forward_hooks,
+        torch_module._global_backward_pre_hooks,
+        torch_module._global_backward_hooks,
+    )
+    hooked = (kinds[0] or kinds[1] or kinds[2] or kinds[3]) and _any_sees(*kinds)
+    return "there is a hook on all modules" if hooked else None
+
+
+def _any_sees(*kinds: dict[int, Any]) -> bool:
+    for hooks in kinds:
+        for hook in hooks.values():
+            if not (getattr(hook, "__module__", None) or "").startswith(_BLIND_HOOKS):
+                return True
+    return False
+
+
+@torch.compiler.disable
+def agree_on_ways(model: nn.Module, layout: Layout) -> bool:
+    """Make all TP peers gather in the blocks that any of them has changed. Returns whether their changes differ."""
+    peers = Ranks.tp_peers(layout)
+    blocks = [each for each in model.modules() if isinstance(each, Block)]
+    if not blocks or peers.capturing() or torch._C._len_torch_dispatch_stack():
+        return any(block._changed_on_a_peer for block in blocks)
+
+    def disputed(by_rank: dict[int, list[bool]]) -> list[bool]:
+        return [any(votes) and not all(votes) for votes in zip(*by_rank.values(), strict=True)]
+
+    verdicts = agree(peers, lambda: [block._change() is not None for block in blocks], disputed)
+    for block, verdict in zip(blocks, verdicts, strict=True):
+        if block._changed_on_a_peer != verdict:
+            block._changed_on_a_peer = verdict
+    return any(verdicts)
