@@ -198,6 +198,25 @@ def test_what_could_tell_gets_the_dense_result(ranks, shape):
     run_ranks(matches_dense, ranks, args=[shape])
 
 
+def compiled_beside_blind_hooks():
+    mesh, device = seeded_mesh()
+    models = model, _ = pair(mesh)
+    for each in models:
+        each.set_attn_implementation("eager")
+        each(**batch(device), output_attentions=True)
+        each.gradient_checkpointing_enable()
+    model(**batch(device))
+    torch.compiler.reset()
+    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    assert_same(models, lambda case: None)
+    assert_same(models, mask_for_each_head)
+
+
+@pytest.mark.slow
+def test_a_layer_compiles_whole_on_both_ways():
+    run_ranks(compiled_beside_blind_hooks, 2)
+
+
 def returns_to_the_sharded_way():
     mesh, device = seeded_mesh()
     models = model, _ = pair(mesh, "phi3", 6, 3)

@@ -62,9 +62,9 @@ class ShardedAttention(Block):
             self._gather_cache(cache)
             return stock_forward(hidden_states, *args, **kwargs)
         output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
-        if self._all_key_value_heads == 1 and torch.is_grad_enabled():
-            if (layer := _attention_cache.filled_layer(cache, self.layer_idx)) is not None:
-                _attention_cache.share_gradient(layer, self._layout)
+        has_sole_head = self._all_key_value_heads == 1 and torch.is_grad_enabled()
+        if has_sole_head and (layer := _attention_cache.filled_layer(cache, self.layer_idx)) is not None:
+            _attention_cache.share_gradient(layer, self._layout)
         return output
 
     def _gather_cache(self, cache: Any) -> None:
@@ -75,7 +75,7 @@ class ShardedAttention(Block):
             return "it has a patched forward"
         if self._parameters or isinstance(self.__dict__.get("scaling"), torch.Tensor):
             return "it has been given a tensor of its own"
-        function = self.config._attn_implementation
+        function = _setting(self.config, "_attn_implementation")
         if function in _WITH_MAPS:
             # Without attention maps, a hook on the block itself sees only what is replicated.
             if has_hooks(self):
@@ -86,7 +86,7 @@ class ShardedAttention(Block):
 
     def _needs_all_heads(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call's arguments, besides the hidden states, need the gathered way."""
-        if kwargs.get("output_attentions", self.config.output_attentions):
+        if kwargs.get("output_attentions", _setting(self.config, "output_attentions")):
             return True
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._all_heads > 1:
@@ -106,6 +106,12 @@ class ShardedAttention(Block):
             config = self.config._config if isinstance(self.config, _RankConfig) else self.config
             self.config = config if gathered else _RankConfig(config, self._heads)
             self.num_key_value_heads = key_value_heads
+
+
+def _setting(config: Any, name: str) -> Any:
+    """Read a property of the config, past its `__getattribute__`, which takes microseconds."""
+    config = config._config if type(config) is _RankConfig else config
+    return getattr(config, name) if torch.compiler.is_compiling() else object.__getattribute__(config, name)
 
 
 def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -68,7 +68,7 @@ class Block(Part, ShardedModule):
 
     def _set_way(self, gathered: bool) -> None:
         """The parts keep the way after the call, since a checkpoint inside the block calls them again."""
-        if self._layout.size == 1 or not (gathered or self._gathered):
+        if self._layout.size == 1 or not (gathered or self._gathered or _any_gathered(self._modules)):
             return
         for name, module in self.named_modules():
             if gathered and "_tpembed_summed" in module.__dict__:
@@ -78,6 +78,14 @@ class Block(Part, ShardedModule):
                 )
             if isinstance(module, Part) and module._gathered != gathered:
                 module._switch(gathered)
+
+
+def _any_gathered(children: dict[str, Any]) -> bool:
+    """Another block may share a child, and have left it on the gathered way."""
+    for child in children.values():  # noqa: SIM110
+        if child is not None and child.__dict__.get("_gathered"):
+            return True
+    return False
 
 
 def mark_fitted(modules: Iterable[nn.Module]) -> None:
