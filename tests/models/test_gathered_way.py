@@ -198,23 +198,22 @@ def test_what_could_tell_gets_the_dense_result(ranks, shape):
     run_ranks(matches_dense, ranks, args=[shape])
 
 
-def compiled_beside_blind_hooks():
-    mesh, device = seeded_mesh()
+def compiled_on_both_ways():
+    mesh, _ = seeded_mesh()
     models = model, _ = pair(mesh)
     for each in models:
-        each.set_attn_implementation("eager")
-        each(**batch(device), output_attentions=True)
-        each.gradient_checkpointing_enable()
-    model(**batch(device))
-    torch.compiler.reset()
+        each.config.use_cache = False
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
-    assert_same(models, lambda case: None)
-    assert_same(models, mask_for_each_head)
+    torch.compiler.reset()
+    for scenario in (mask_for_each_head, lambda case: None):
+        assert_same(models, scenario)
+    torch.compiler.reset()
+    assert_same(models, gated_heads)
 
 
 @pytest.mark.slow
 def test_a_layer_compiles_whole_on_both_ways():
-    run_ranks(compiled_beside_blind_hooks, 2)
+    run_ranks(compiled_on_both_ways, 2)
 
 
 def returns_to_the_sharded_way():

@@ -75,7 +75,7 @@ class ShardedAttention(Block):
             return "it has a patched forward"
         if self._parameters or isinstance(self.__dict__.get("scaling"), torch.Tensor):
             return "it has been given a tensor of its own"
-        function = _setting(self.config, "_attn_implementation")
+        function = _setting(self.config, "_attn_implementation_internal")
         if function in _WITH_MAPS:
             # Without attention maps, a hook on the block itself sees only what is replicated.
             if has_hooks(self):
@@ -86,7 +86,7 @@ class ShardedAttention(Block):
 
     def _needs_all_heads(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call's arguments, besides the hidden states, need the gathered way."""
-        if kwargs.get("output_attentions", _setting(self.config, "output_attentions")):
+        if kwargs.get("output_attentions", _setting(self.config, "_output_attentions")):
             return True
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._all_heads > 1:
@@ -109,7 +109,7 @@ class ShardedAttention(Block):
 
 
 def _setting(config: Any, name: str) -> Any:
-    """Read a property of the config, past its `__getattribute__`, which takes microseconds."""
+    """The private attribute behind a property of the config, whose own `__getattribute__` takes microseconds."""
     config = config._config if type(config) is _RankConfig else config
     return getattr(config, name) if torch.compiler.is_compiling() else object.__getattribute__(config, name)
 
