@@ -19,6 +19,7 @@ from tpembed.models import _adapters, _methods
 from tpembed.models._dropout import seed_replicated_dropout
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._base import ShardedModule
+from tpembed.nn._block import agree_on_ways
 from tpembed.nn._replicated import guard_plain_linears
 from tpembed.training._model_settings import check_models_agree
 
@@ -35,6 +36,8 @@ class ParallelState:
         self.compares_batches = False
         self.compares_weights = False
         self._calls = Calls()
+        # Whether some TP rank has hooks or changes in a block that another lacks.
+        self._blocks_differ = False
         # The model's children when it was last looked over, by id.
         self._children: list[int] | None = None
         self.exchange: GradientExchange | None = None
@@ -112,6 +115,8 @@ class ParallelState:
             check_copies_equal(dict(layers_weights(model)), self.layout, in_full=False)
         if always or is_due:
             check_same_batch((args, kwargs), self.layout)
+        if always or is_due or self._blocks_differ:
+            self._blocks_differ = agree_on_ways(model, self.layout)
 
     def _attach(self, model: nn.Module) -> None:
         vars(model)["_tpembed_state"] = self

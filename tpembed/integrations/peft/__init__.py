@@ -103,7 +103,8 @@ def _fit(model: Any, adapters: LoraLayers) -> None:
 def _stand_in(module: Any) -> nn.Module:
     """The plain module that `module` replaced, with parameters that take no memory."""
     if isinstance(module, SwiGLUMLP):
-        plain, projections = nn.Module(), dict(module.named_children())
+        plain = nn.Module()
+        projections = {name: each for name, each in module.named_children() if name in module._names}
         if module._joined is not None:
             # Only there to be matched by name, since an adapter on it is refused.
             gate, _, down = module._names
