@@ -18,7 +18,8 @@ from tpembed.models._initialization import replace_module
 from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
 from tpembed.nn import ColumnParallelLinear, RowParallelLinear
-from tpembed.nn._block import Block, change_within, global_hook, has_hooks, mark_fitted
+from tpembed.nn._block import Block, change_within, mark_fitted
+from tpembed.nn._hooks import global_hook, has_hooks
 from tpembed.nn._region import mix_in, run_region
 from tpembed.nn._source import check_plain
 from tpembed.ops.attention._heads import Heads, split_heads

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from tpembed.checkpoint._model import unwrapped
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
-from tpembed.nn._source import call_hooks
-from tpembed.training._check_ranks import RankCheck
+from tpembed.nn._hooks import has_hooks
 
 
 def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
@@ -81,14 +79,4 @@ def _expects_logits(head: nn.Module) -> bool:
     plain = unwrapped(head)
     if not isinstance(plain, VocabParallelLMHead) or "forward" in plain.__dict__:
         return True
-    return _has_unknown_hooks(head) or _has_unknown_hooks(plain)
-
-
-def _has_unknown_hooks(module: nn.Module) -> bool:
-    """FSDP's hooks and those of `check_ranks` are known to take any arguments and results."""
-    known: list[int] = []
-    if isinstance(module, FSDPModule):
-        state = module._get_fsdp_state()
-        for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
-            known += [each.id for each in getattr(handle, "handles", [handle])]
-    return any(key not in known and not isinstance(hook, RankCheck) for key, hook in call_hooks(module))
+    return has_hooks(head) or has_hooks(plain)

@@ -115,7 +115,7 @@ class ParallelState:
             check_copies_equal(dict(layers_weights(model)), self.layout, in_full=False)
         if always or is_due:
             check_same_batch((args, kwargs), self.layout)
-        if always or is_due or self._blocks_differ:
+        if is_due or self._blocks_differ:
             self._blocks_differ = agree_on_ways(model, self.layout)
 
     def _attach(self, model: nn.Module) -> None:

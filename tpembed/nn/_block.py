@@ -10,25 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._base import ShardedModule
+from tpembed.nn._hooks import has_hooks
 from tpembed.nn._region import Part
-
-# Where the hooks are defined that never read activations, or that measure the model as it really runs.
-_BLIND_HOOKS = (
-    "torch.distributed._tools.",
-    "torch.distributed.fsdp.",
-    "torch.distributed.tensor.debug.",
-    "torch.utils.module_tracker",
-    "tpembed.training._check_ranks",
-    # These stay once installed. They read attention maps only with `output_attentions`, which attention sees itself.
-    "transformers.utils.output_capturing",
-)
 
 
 class Block(Part, ShardedModule):
@@ -109,33 +98,6 @@ def change_within(children: dict[str, Any], known: tuple[type, ...] = ()) -> str
         if child._modules and (change := change_within(child._modules)):
             return f"{name}.{change}"
     return None
-
-
-def has_hooks(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
-        return _any_sees(
-            module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-        )
-    return False
-
-
-def global_hook() -> str | None:
-    kinds = (
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_forward_hooks,
-        torch_module._global_backward_pre_hooks,
-        torch_module._global_backward_hooks,
-    )
-    hooked = (kinds[0] or kinds[1] or kinds[2] or kinds[3]) and _any_sees(*kinds)
-    return "there is a hook on all modules" if hooked else None
-
-
-def _any_sees(*kinds: dict[int, Any]) -> bool:
-    for hooks in kinds:
-        for hook in hooks.values():
-            if not (getattr(hook, "__module__", None) or "").startswith(_BLIND_HOOKS):
-                return True
-    return False
 
 
 @torch.compiler.disable

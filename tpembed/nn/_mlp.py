@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
-from tpembed.nn._block import Block, change_within, global_hook, mark_fitted
+from tpembed.nn._block import Block, change_within, mark_fitted
+from tpembed.nn._hooks import global_hook
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
 from tpembed.nn._region import run_region

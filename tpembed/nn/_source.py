@@ -29,12 +29,6 @@ def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None
         raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
 
 
-def call_hooks(module: nn.Module) -> list[tuple[int, object]]:
-    """The hooks that run in the module's forward and backward passes, each with its handle's id."""
-    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return [item for hooks in kinds if hooks for item in hooks.items()]
-
-
 def check_unmodified(module: nn.Module, name: str) -> None:
     hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     if hooked or "forward" in module.__dict__:

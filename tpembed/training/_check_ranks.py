@@ -16,6 +16,7 @@ from tpembed.distributed.agreement._checksum import describe_checksum
 from tpembed.distributed.agreement._settings import disagreement, ranks_agree
 from tpembed.nn import RowParallelLinear
 from tpembed.nn._base import ShardedModule
+from tpembed.nn._hooks import BlindHook
 from tpembed.training._model_settings import check_models_agree
 
 _RAGGED_BUFFERS = ("batch_metadata", "seq_metadata", "tokens_to_seq")
@@ -49,7 +50,9 @@ def check_ranks(model: nn.Module, mesh: MeshLike) -> RankCheckHandle:
     ranks = Ranks.peers_and_replicas(mesh)
     check_models_agree("check_ranks", model, ranks)
     for module in model.modules():
-        for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, RankCheck)]:
+        for key in [
+            key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _ModelCheck | _LayerCheck)
+        ]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     if not ranks.groups:
         return RankCheckHandle([])
@@ -67,11 +70,7 @@ def debug_requested() -> bool:
     return os.environ.get("TPEMBED_DEBUG", "").lower() not in ("", "0", "false")
 
 
-class RankCheck:
-    """A forward pre-hook of `check_ranks`. It changes nothing, and takes any arguments."""
-
-
-class _LayerCheck(RankCheck):
+class _LayerCheck(BlindHook):
     def __init__(self, path: str, peers: Ranks) -> None:
         self._subject, self._peers = f"the inputs of {path or 'the layer'}", peers
 
@@ -84,7 +83,7 @@ class _LayerCheck(RankCheck):
                 raise problem
 
 
-class _ModelCheck(RankCheck):
+class _ModelCheck(BlindHook):
     def __init__(self, peers: Ranks, everyone: Ranks) -> None:
         self._peers, self._everyone = peers, everyone
 

@@ -30,7 +30,7 @@ def sum_gradients_over_tp(module: nn.Module, mesh: MeshLike) -> nn.Module:
     for owner in owners:
         if _MARK not in vars(owner):
             vars(owner)[_MARK] = _GradientSum(layout)
-            # The fused MLP refuses hooks on its projections, so the hook below serves those.
+            # A hook on a projection would take the MLP off its fused way, so the hook below serves those.
             if not isinstance(owner, ShardedModule):
                 owner.register_forward_pre_hook(vars(owner)[_MARK])
     _hook_descendants(module)
