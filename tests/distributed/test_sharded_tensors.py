@@ -93,6 +93,7 @@ READS = [
     "w.isfinite().all().item()",
     "w[12].tolist()",
     "w.sum(0).tolist()",
+    "w.grad.norm().cpu().numpy().item()",
     "w.detach().cpu().numpy().tolist()",
     "torch.stack([w.norm(), x.norm()]).norm().item()",
     "torch.cat([w.flatten(), w.grad.flatten()]).norm().item()",

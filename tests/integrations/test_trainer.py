@@ -482,6 +482,11 @@ def test_subclasses_that_size_their_data_by_processes_are_refused(tmp_path):
     run_ranks(use_subclasses, 2, args=[tmp_path])
 
 
+class ScalesItsLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.accelerator.num_processes
+
+
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {
@@ -497,6 +502,8 @@ def refuse(folder):
     }.items():
         with pytest.raises(NotImplementedError, match=f"does not support {name}"):
             Trainer(model, arguments(folder, **{name: value}))
+    with pytest.raises(NotImplementedError, match=r"compute_loss computes with num_processes.*data_rank"):
+        ScalesItsLoss(model, arguments(folder), train_dataset=samples()).train()
     with pytest.raises(NotImplementedError, match="model_init"):
         Trainer(model_init=new_model, args=arguments(folder))
     with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):

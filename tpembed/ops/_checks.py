@@ -77,7 +77,8 @@ def check_shard(
     split = "" if dim is None else f", split over {layout.size} ranks along dimension {dim}"
     raise ValueError(
         f"{name} must have the shape {shape}{split}, but it has {tuple(parameter.shape)}, with {tuple(shard.shape)} "
-        "here; tie it only to a layer with the same mesh, and set its values with load_state_dict"
+        "here; a plain tensor cannot replace a sharded one. Tie it only to a layer with the same mesh, and set its "
+        "values with load_state_dict or within tpembed.whole_weights(module)"
     )
 
 

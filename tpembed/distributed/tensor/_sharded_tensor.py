@@ -119,7 +119,8 @@ class ShardedTensor(DTensor):
     def numpy(self, *, force: bool = False) -> Any:
         """Of a sharded tensor this is a copy, so it is read-only."""
         array = _whole(self).numpy(force=force)
-        array.flags.writeable = not sharded_over(self)
+        if sharded_over(self):
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None) -> Any:

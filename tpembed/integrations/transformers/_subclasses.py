@@ -1,4 +1,4 @@
-"""Refusing subclasses of `Trainer` that arrange their data for one batch a process, since TP peers share theirs.
+"""Refusing subclasses of `Trainer` that arrange their data or loss for one batch a process. TP peers share theirs.
 
 Such a sampler looks like any other, and the count may have gone into the arguments long before the trainer exists. So
 this reads the names that the subclass's own code uses.
@@ -24,9 +24,29 @@ _LIBRARIES = {"accelerate", "builtins", "datasets", "numpy", "torch", "tpembed",
 
 
 def check_subclass(trainer: Any, tp: int) -> None:
+    if tp > 1:
+        _check_loss(type(trainer), tp)
+        _check_data(trainer, tp)
+
+
+def _check_loss(kind: type, tp: int) -> None:
+    for function in (*_functions(kind, "compute_loss"), *_functions(kind, "training_step")):
+        # A sum over all processes counts the peers too, and so cancels the factor.
+        if (count := _count_used(function)) and not _names(function) & {
+            *_KNOWS_OF_TP,
+            "gather",
+            "reduce",
+            "all_reduce",
+        }:
+            raise NotImplementedError(
+                f"{function.__qualname__} computes with {count}, but each {tp} processes are TP peers that share a "
+                "batch, so the loss would be scaled wrongly; use tpembed.data_rank(self.accelerator.mesh)[1]"
+            )
+
+
+def _check_data(trainer: Any, tp: int) -> None:
     kind = type(trainer)
-    owners = [each for each in kind.__mro__ if _is_own(each) and vars(each).keys() & _DATA_METHODS]
-    if tp == 1 or not owners:
+    if not (owners := [each for each in kind.__mro__ if _is_own(each) and vars(each).keys() & _DATA_METHODS]):
         return
     data_code = _reached_from([method for name in _DATA_METHODS for method in _functions(kind, name)], kind)
     if any(_names(function) & _KNOWS_OF_TP for function in data_code):
