@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpembed
 from support import assert_equal_across_ranks, seeded_mesh, whole
 from support.tiny_models import batch, randomised, tiny_model
 from support.training_oracle import assert_trains_alike
+from tpembed._process_hook import ProcessHook
 from tpembed.models.families import FAMILIES
 from tpembed.testing import run_ranks
 
@@ -261,3 +263,12 @@ def a_new_family():
 
 def test_a_new_family_is_one_entry():
     run_ranks(a_new_family, 2)
+
+
+def test_a_hook_whose_holder_goes_during_a_step_is_removed_afterwards():
+    before, holders = process_hooks(), []
+    for hook in (lambda *_: holders.clear(), lambda *_: None):
+        holders.append(ProcessHook.hold(register_optimizer_step_pre_hook, hook))
+    assert process_hooks() == before + 2
+    torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+    assert process_hooks() == before

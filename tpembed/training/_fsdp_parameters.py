@@ -76,6 +76,9 @@ class Inventory:
         if not same or any(each.requires_grad for each in self._frozen):
             self._take_up_changes()
             self._seen = self._contents()
+            if any(held.sharded_param.is_cuda for held in self._own):
+                # FSDP is about to read the padded copies on a stream that has already waited for this one.
+                torch.cuda.synchronize()
 
     def _modules(self) -> list[nn.Module]:
         modules = [self._module]
