@@ -35,7 +35,8 @@ def _remove_unused(*_: object) -> None:
     """A garbage collection can come while PyTorch goes through its hooks. Removing one then waits for a later one."""
     running = {id(frame.f_globals) for frame, _ in traceback.walk_stack(sys._getframe())}
     for hook, (handle, caller) in list(_registered.items()):
-        if hook not in _holders and id(caller) not in running and _registered.pop(hook, None):
+        if hook not in _holders and id(caller) not in running:
+            _registered.pop(hook, None)
             handle.remove()
     if _remove_unused in gc.callbacks:
         gc.callbacks.remove(_remove_unused)
