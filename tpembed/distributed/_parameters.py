@@ -107,12 +107,16 @@ def shard_offsets(tensor: torch.Tensor) -> list[int]:
     return offsets
 
 
+def own_part(full: torch.Tensor, like: DTensor) -> torch.Tensor:
+    """A view of the part of `full` that this rank holds of `like`."""
+    for dim, (start, length) in enumerate(zip(shard_offsets(like), like._local_tensor.shape, strict=True)):
+        full = full.narrow(dim, start, length)
+    return full
+
+
 def shard_like(full: torch.Tensor, like: DTensor) -> DTensor:
     """This rank's part of `full`, laid out as `like` is."""
-    part = full.detach()
-    for dim, (start, length) in enumerate(zip(shard_offsets(like), like.to_local().shape, strict=True)):
-        part = part.narrow(dim, start, length)
-    return wrap_like(part.clone(memory_format=torch.contiguous_format), like)
+    return wrap_like(own_part(full.detach(), like).clone(memory_format=torch.contiguous_format), like)
 
 
 def take_own_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:

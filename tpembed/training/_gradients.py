@@ -17,7 +17,7 @@ from tpembed.distributed._mesh import tp_dim
 def param_groups(
     model: nn.Module, *, no_decay: Callable[[str, nn.Parameter], bool] | None = None, **options: Any
 ) -> list[dict[str, Any]]:
-    """The trainable parameters in groups that fused and foreach optimizers accept, since no group mixes meshes.
+    """The trainable parameters, with replicated and sharded ones in separate groups.
 
     There are always two groups, possibly empty: the parameters replicated over TP, then those sharded over it.
 

@@ -7,10 +7,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils._pytree import tree_leaves
 
-from tpembed.distributed.tensor._sharded_tensor import _UNCHANGED, _VIEW_ATTRIBUTES, ShardedTensor
+from tpembed.distributed.tensor._sharded_tensor import _GRAD, _UNCHANGED, _VIEW_ATTRIBUTES, ShardedTensor, _plain
 
-_plain = torch._C.DisableTorchFunctionSubclass
-_GRAD: Any = torch.Tensor.grad
 _READS_NO_VALUES = {*_UNCHANGED, "requires_grad_", "detach_"}
 
 

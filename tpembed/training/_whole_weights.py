@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from tpembed.checkpoint._model import groups_of
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import mesh_device
+from tpembed.distributed._parameters import own_part
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._protocol import agree
-from tpembed.distributed.tensor._parts import own_part, whole
+from tpembed.distributed.tensor._parts import whole
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

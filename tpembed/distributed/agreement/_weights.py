@@ -88,8 +88,8 @@ def check_replicas_equal(weights: Mapping[str, torch.Tensor], replicas: Ranks) -
         )
     # Along `dp_shard`, FSDP's ranks hold different parts.
     averaged: dict[str, Any] = {name: each for name, each in weights.items() if _has_replicas(each)}
-    for first in list(averaged.values())[:1]:
-        copies = Ranks.replicas(first.device_mesh["dp_replicate"])
+    if averaged:
+        copies = Ranks.replicas(next(iter(averaged.values())).device_mesh["dp_replicate"])
         if _samples_differ(averaged, copies) and (name := first_unequal(averaged, copies)):
             raise ValueError(
                 f"{name} differs between the mesh's replicas, although its gradients are averaged; {SAME_UPDATES}"

@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._mesh import tp_dim
+from tpembed.distributed._parameters import own_part
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._batches import same_on_all
-from tpembed.distributed.tensor._parts import await_holders, is_replicated, own_part, whole, with_part
+from tpembed.distributed.tensor._parts import await_holders, is_replicated, whole, with_part
 
 _READS_NO_VALUES = {"to", "type_as", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
 

@@ -25,11 +25,11 @@ from tpembed._dtypes import math_dtype
 from tpembed.distributed._collectives import all_gather
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import mesh_device
-from tpembed.distributed._parameters import initialize
+from tpembed.distributed._parameters import initialize, own_part
 from tpembed.distributed.tensor._parts import (
     await_holders,
+    is_partial,
     is_replicated,
-    own_part,
     replicated,
     same_layout,
     whole,
@@ -170,7 +170,7 @@ def _result_layout(operands: tuple[torch.Tensor, ...], targets: list[int]) -> An
         others = [each.shape for each in operands if each.shape != like.shape and each.ndim]
         if others and torch.broadcast_shapes(like.shape, *others) != like.shape:
             return NotImplemented
-    return NotImplemented if like is not None and any(each.is_partial() for each in like.placements) else like
+    return NotImplemented if like is not None and is_partial(like) else like
 
 
 def _part_for(tensor: torch.Tensor, like: DTensor | None) -> torch.Tensor:
@@ -211,7 +211,7 @@ def _reduction(func: Any, arguments: Arguments) -> Any:
     tensors, order = _tensors(arguments["self"]), arguments.get("ord", 2)
     is_simple = order > 0 and arguments.get("dim") is None and not arguments.get("keepdim")
     if not is_simple or not all(
-        each.is_floating_point() and not each.is_meta and not _is_partial(each) for each in tensors
+        each.is_floating_point() and not each.is_meta and not is_partial(each) for each in tensors
     ):
         return _gathered(func, arguments)
     reduce = torch.sum if func is aten.sum.default else functools.partial(torch.linalg.vector_norm, ord=order)
@@ -233,10 +233,6 @@ def _reduction(func: Any, arguments: Arguments) -> Any:
     return results if func is aten._foreach_norm.Scalar else results[0]
 
 
-def _is_partial(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
-
-
 def _view(func: Any, arguments: Arguments) -> Any:
     """A view of the same shape, such as `weight[:]`, needs no other rank's part."""
     tensor = arguments["self"]
@@ -251,7 +247,7 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
     result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
     for target in (each for name in _describe(func)[1] for each in _tensors(arguments.get(name))):
         if isinstance(target, DTensor) and copies[id(target)] is not target._local_tensor:
-            if _is_partial(target):
+            if is_partial(target):
                 _refuse_reshaping(func, arguments)
             target._local_tensor.copy_(own_part(copies[id(target)], target))
     first = operands[0]

@@ -7,7 +7,6 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from tpembed.distributed._layout import sharded_over, wrap_like
 from tpembed.distributed._mesh import mesh_device
-from tpembed.distributed._parameters import shard_offsets
 from tpembed.distributed._ranks import sendable
 from tpembed.distributed.agreement._arrival import await_group
 
@@ -36,16 +35,9 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
         return part.new_empty(tensor.shape)
     await_holders(tensor)
     sent = part.to(mesh_device(tensor.device_mesh))
-    if not any(placement.is_partial() for placement in tensor.placements):
+    if not is_partial(tensor):
         sent = sendable(sent)
     return wrap_like(sent, tensor).full_tensor().contiguous().view(part.dtype).to(part.device)
-
-
-def own_part(full: torch.Tensor, like: DTensor) -> torch.Tensor:
-    """A view of the part of `full` that this rank holds of `like`."""
-    for dim, (start, length) in enumerate(zip(shard_offsets(like), like._local_tensor.shape, strict=True)):
-        full = full.narrow(dim, start, length)
-    return full
 
 
 def same_layout(tensor: DTensor, other: DTensor) -> bool:
@@ -59,6 +51,10 @@ def same_layout(tensor: DTensor, other: DTensor) -> bool:
 
 def is_replicated(tensor: DTensor) -> bool:
     return all(placement.is_replicate() for placement in tensor._spec.placements)
+
+
+def is_partial(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
 
 
 def with_part(part: torch.Tensor, like: DTensor) -> DTensor:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.tensor import DTensor
 
-from tpembed.distributed.tensor._parts import own_part, whole
+from tpembed.distributed._parameters import own_part
+from tpembed.distributed.tensor._parts import whole
 
 _ATTRIBUTE = "_tpembed_view"
 
