@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.utils import parametrize
 
 import tpembed
@@ -267,3 +269,24 @@ def saving_and_reading_alone():
 
 def test_saving_gives_the_whole_or_raises_at_once():
     run_ranks(saving_and_reading_alone, 2)
+
+
+def gathers_any_layout():
+    mesh, device = seeded_mesh(2, dp_shard=2)
+    layer = tpembed.ColumnParallelLinear(7, 13, bias=False, mesh=mesh, device=device)
+    full = torch.randn(13, 7, device=device)
+    layer.load_state_dict({"weight": full})
+    cases = [(tpembed.data_parallel(layer, mesh).weight, full)]
+    for value in (full, full[:1, :1], full > 0, full.bfloat16()):
+        for dims in ((0, 0), (0, 1), (1, 0)):
+            placements = [Replicate(), *map(Shard, dims)]
+            cases.append((distribute_tensor(value, mesh, placements, src_data_rank=None), value))
+    with CommDebugMode() as calls:
+        for sharded, value in cases:
+            assert torch.equal(whole(sharded), value)
+    # The functional all-gather is the coalesced one, which is not safe under gloo.
+    assert {str(each).partition(".")[0] for each in calls.get_comm_counts()} == {"c10d"}
+
+
+def test_gathers_any_layout_with_the_plain_all_gather():
+    run_ranks(gathers_any_layout, 4)

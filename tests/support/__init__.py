@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import tpembed
+from tpembed.distributed.tensor._parts import gather
 
 ROOT = Path(__file__).parents[2]
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh")}
@@ -50,7 +51,7 @@ def dense_loss(
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    return (gather(tensor) if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def relative_error(actual, exact):

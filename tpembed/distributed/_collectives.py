@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from tpembed.distributed._layout import Layout
@@ -29,6 +28,15 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, size: int) -> torch.Te
     stacked = x.new_empty(size * x.numel())
     _all_gather_into(stacked, x.contiguous().view(-1), group=group)
     return stacked.view(size, *x.shape)
+
+
+def all_gather_chunks(chunk: torch.Tensor, dim: int, total: int, group: dist.ProcessGroup) -> torch.Tensor:
+    """Join the ranks' chunks along `dim`, where the whole has length `total`. The last ones may be short or empty."""
+    dim, size = dim % chunk.ndim, group.size()
+    # gloo cannot gather uneven parts.
+    if missing := -(-total // size) - chunk.shape[dim]:
+        chunk = torch.cat([chunk, chunk.new_zeros(*chunk.shape[:dim], missing, *chunk.shape[dim + 1 :])], dim)
+    return all_gather(chunk, group, size).movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, total).contiguous()
 
 
 def all_gather_sequence(x: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -168,7 +176,7 @@ class GatherColumns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, columns: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
         ctx.span = layout.span(total)
-        return _gather_columns(columns, total, layout)
+        return all_gather_chunks(columns, -1, total, layout.group)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
@@ -187,14 +195,7 @@ class SplitColumns(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         refuse_second_derivative("a sharded layer")
-        return _gather_columns(grad, ctx.total, ctx.layout), None
-
-
-def _gather_columns(columns: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
-    # gloo cannot gather uneven parts.
-    padded = F.pad(columns, (0, layout.longest_shard(total) - columns.shape[-1]))
-    parts = all_gather(padded, layout.group, layout.size)
-    return torch.cat([parts[rank, ..., : layout.span(total, rank)[1]] for rank in range(layout.size)], dim=-1)
+        return all_gather_chunks(grad, -1, ctx.total, ctx.layout.group), None
 
 
 def refuse_second_derivative(operation: str) -> None:

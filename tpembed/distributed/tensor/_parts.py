@@ -1,12 +1,15 @@
 """Going between a DTensor, this rank's part of it and the whole, without autograd."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from tpembed.distributed._layout import sharded_over, wrap_like
-from tpembed.distributed._mesh import mesh_device
+from tpembed.distributed._collectives import all_gather_chunks
+from tpembed.distributed._layout import Layout, sharded_over, wrap_like
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device
 from tpembed.distributed._ranks import sendable
 from tpembed.distributed.agreement._arrival import await_group
 
@@ -34,10 +37,31 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     if part.is_meta:
         return part.new_empty(tensor.shape)
     await_holders(tensor)
-    sent = part.to(mesh_device(tensor.device_mesh))
-    if not is_partial(tensor):
-        sent = sendable(sent)
-    return wrap_like(sent, tensor).full_tensor().contiguous().view(part.dtype).to(part.device)
+    return gather(tensor)
+
+
+@torch.no_grad()
+def gather(tensor: DTensor) -> torch.Tensor:
+    """As `full_tensor`, whose coalesced all-gather now and then corrupts the heap under gloo.
+
+    In PyTorch 2.13, gloo's worker threads store the last collective's name without a lock, and that name is the one
+    that is long enough to be allocated.
+    """
+    mesh, own = tensor.device_mesh, tensor._local_tensor
+    part, names = own.to(mesh_device(mesh)), mesh.mesh_dim_names or ("",) * mesh.ndim
+    cuts: list[Any] = [(dim, each) for dim, each in enumerate(tensor.placements) if not each.is_replicate()]
+    if is_partial(tensor) or any(type(each) is not Shard and names[dim] not in DATA_DIMS for dim, each in cuts):
+        return wrap_like(part, tensor).full_tensor().contiguous().to(own.device)
+    sizes, steps = list(tensor.shape), []
+    # FSDP's strided shard cuts what tensor parallelism has left on a rank, so it comes last.
+    for dim, placement in sorted(cuts, key=lambda cut: type(cut[1]) is not Shard):
+        if mesh.size(dim) > 1:
+            steps.append((placement.dim, sizes[placement.dim], mesh.get_group(dim)))
+            sizes[placement.dim] = Layout(None, mesh.get_local_rank(dim), mesh.size(dim)).span(sizes[placement.dim])[1]
+    part = sendable(part)
+    for step in reversed(steps):
+        part = all_gather_chunks(part, *step)
+    return part.view(own.dtype).to(own.device)
 
 
 def same_layout(tensor: DTensor, other: DTensor) -> bool:
