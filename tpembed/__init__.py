@@ -5,7 +5,7 @@ from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.integrations.peft import _library
 from tpembed.models import _adapters
-from tpembed.models._from_pretrained import from_pretrained
+from tpembed.models._loading import from_pretrained
 from tpembed.models._parallelize import parallelize
 from tpembed.models._state import ParallelState
 from tpembed.models._summary import summary

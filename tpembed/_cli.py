@@ -10,12 +10,13 @@ import torch
 
 from tpembed._meter import Meter
 from tpembed._units import in_units
-from tpembed.checkpoint import _folder, _values, latest
+from tpembed.checkpoint import latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
-from tpembed.checkpoint._files import DTYPES
-from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._export._tokenizer import TokenizerChoice
 from tpembed.checkpoint._source import saved_source
-from tpembed.checkpoint._tokenizer import TokenizerChoice
+from tpembed.checkpoint._storage import _folder, _values
+from tpembed.checkpoint._storage._files import DTYPES
+from tpembed.checkpoint._storage._reader import Reader
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.models import families
 

@@ -17,7 +17,7 @@ import tpembed
 from support import run_as_user
 from support.checkpoints import assert_identical
 from tpembed import checkpoint
-from tpembed.checkpoint._claim import CLAIM, claim
+from tpembed.checkpoint._storage._claim import CLAIM, claim
 
 # The calls by which a save changes the disk, and `set`, by which a rank tells the others something.
 EFFECTS = {"mkdir", "open", "write", "fsync", "replace", "unlink", "rmdir", "set"}

@@ -17,7 +17,7 @@ from support.hubs import NAME, client_of, save_source, serving, tiny_tokenizer
 from support.tiny_models import VOCAB, tiny_model, transformers
 from tpembed import checkpoint
 from tpembed._cli import main
-from tpembed.checkpoint._claim import claim
+from tpembed.checkpoint._storage._claim import claim
 from tpembed.testing import run_ranks
 
 stock, tokenizer_in = transformers.AutoModelForCausalLM.from_pretrained, transformers.AutoTokenizer.from_pretrained

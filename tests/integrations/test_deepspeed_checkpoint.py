@@ -53,7 +53,7 @@ def resumes_at_other_sizes(folder, changes, zero):
         engine = engine_for(other, mesh, zero_config(stage, zero))
         with pytest.MonkeyPatch.context() as patch:
             # So that a partition ends within one of a shard's several blocks.
-            patch.setattr("tpembed.checkpoint._files._BLOCK_BYTES", 2500)
+            patch.setattr("tpembed.checkpoint._storage._files._BLOCK_BYTES", 2500)
             extra = checkpoint.load(folder / source, engine, engine.optimizer)
         assert (extra, engine.global_steps) == (({"epoch": 1}, 2) if source == "zero" else (None, 0))
         assert_steps_match(engine, copy.deepcopy(stock), mesh, [2])

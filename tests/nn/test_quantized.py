@@ -10,7 +10,7 @@ from support import assert_rounds_to
 from support.lookup_oracles import LAYOUTS, dense_unpacked, random_packed
 from tpembed import QuantizedEmbedding
 from tpembed.functional import dequant_embedding
-from tpembed.nn import _tables
+from tpembed.nn._lookup import _tables
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 PREPACK = {"torch8": "embedding_bag_byte_prepack", "torch4": "embedding_bag_4bit_prepack"}

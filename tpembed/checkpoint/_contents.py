@@ -8,11 +8,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _copies, _model, _optimizer, _rank_state, _values
+from tpembed.checkpoint import _copies, _model, _optimizer, _rank_state
 from tpembed.checkpoint._engine import EngineSave
-from tpembed.checkpoint._files import DTYPE_NAMES, bytes_of
-from tpembed.checkpoint._folder import data_file_name
-from tpembed.checkpoint._stored import check_layout, covers_once
+from tpembed.checkpoint._storage import _values
+from tpembed.checkpoint._storage._files import DTYPE_NAMES, bytes_of
+from tpembed.checkpoint._storage._folder import data_file_name
+from tpembed.checkpoint._storage._stored import check_layout, covers_once
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 from tpembed.distributed.agreement._store import StoreGroup

@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from tpembed.checkpoint._files import Progress, blocks_of, bytes_of
+from tpembed.checkpoint._storage._files import Progress, blocks_of, bytes_of
 from tpembed.distributed._layout import local, sharded_over
 from tpembed.distributed.agreement._checksum import checksum
 from tpembed.distributed.agreement._weights import SAME_UPDATES

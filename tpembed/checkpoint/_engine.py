@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpembed.checkpoint._reader import Reader
+from tpembed.checkpoint._storage._reader import Reader
 
 # Takes a value and its name for error messages, and returns its form in the index.
 Encoder = Callable[[Any, str], Any]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpembed.checkpoint._stored import Stored
+from tpembed.checkpoint._storage._stored import Stored
 from tpembed.nn._base import ShardedModule
 
 # Maps the suffix of a joined matrix's key to the suffixes of its parts' keys, from top to bottom.

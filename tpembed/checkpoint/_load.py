@@ -9,10 +9,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _background, _folder, _model, _optimizer, _rank_state, _runs, _values
+from tpembed.checkpoint import _background, _model, _optimizer, _rank_state, _runs
 from tpembed.checkpoint._engine import EngineLoad, engine_of, sole_optimizer
-from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._stored import Stored, check_layout
+from tpembed.checkpoint._storage import _folder, _values
+from tpembed.checkpoint._storage._reader import Reader
+from tpembed.checkpoint._storage._stored import Stored, check_layout
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _values
 from tpembed.checkpoint._engine import Encoder
 from tpembed.checkpoint._model import check_same_keys, plain_key
-from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._stored import Stored, empty_like
+from tpembed.checkpoint._storage import _values
+from tpembed.checkpoint._storage._reader import Reader
+from tpembed.checkpoint._storage._stored import Stored, empty_like
 from tpembed.distributed.tensor._replaced import update_optimizer
 
 Optimizers = Optimizer | Sequence[Optimizer] | None

@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint import _folder
 from tpembed.checkpoint._background import wait
+from tpembed.checkpoint._storage import _folder
 
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _logger = logging.getLogger("tpembed")

@@ -11,14 +11,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _background, _folder, _runs
-from tpembed.checkpoint._claim import blaming_another_writer, claim
+from tpembed.checkpoint import _background, _runs
 from tpembed.checkpoint._contents import Contents, join
 from tpembed.checkpoint._engine import EngineSave, engine_of, sole_optimizer
-from tpembed.checkpoint._files import Outgoing, blocks_of, write_tensors
-from tpembed.checkpoint._limits import check_index_size
 from tpembed.checkpoint._model import store_group
 from tpembed.checkpoint._optimizer import Optimizers, listed
+from tpembed.checkpoint._storage import _folder
+from tpembed.checkpoint._storage._claim import blaming_another_writer, claim
+from tpembed.checkpoint._storage._files import Outgoing, blocks_of, write_tensors
+from tpembed.checkpoint._storage._limits import check_index_size
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 

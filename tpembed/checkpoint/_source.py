@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._files import Progress
+from tpembed.checkpoint._storage._files import Progress
 
 # The contents of files, by their paths from a model's folder.
 Files = dict[str, bytes]

@@ -16,7 +16,7 @@ from tpembed.models._initialization import replace_module
 from tpembed.models._plan import ModelPlan
 from tpembed.models.families import family_of
 from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
-from tpembed.nn._embedding import check_embedding
+from tpembed.nn._lookup._embedding import check_embedding
 from tpembed.nn._source import check_plain, check_unmodified
 
 

@@ -1,12 +1,12 @@
 """The layers."""
 
-from tpembed.nn._embedding import VocabParallelEmbedding
 from tpembed.nn._head import VocabParallelLMHead
-from tpembed.nn._keyed import KeyedEmbedding
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
+from tpembed.nn._lookup._embedding import VocabParallelEmbedding
+from tpembed.nn._lookup._keyed import KeyedEmbedding
+from tpembed.nn._lookup._quantized import QuantizedEmbedding
+from tpembed.nn._lookup._ragged import RaggedEmbedding
 from tpembed.nn._mlp import SwiGLUMLP
-from tpembed.nn._quantized import QuantizedEmbedding
-from tpembed.nn._ragged import RaggedEmbedding
 from tpembed.ops.lookup._ragged_batch import RaggedBatch
 
 __all__ = [

@@ -20,10 +20,10 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn._base import Layer
 from tpembed.training._check_ranks import check_ranks, debug_requested
-from tpembed.training._fsdp import averaged_modules, syncs_gradients, take_over_gradients
-from tpembed.training._gradient_hooks import check_hooks_can_move, moving_hooks
+from tpembed.training._fsdp._gradient_hooks import check_hooks_can_move, moving_hooks
+from tpembed.training._fsdp._outside_calls import allow_outside_calls, cast_inputs
+from tpembed.training._fsdp._passes import averaged_modules, syncs_gradients, take_over_gradients
 from tpembed.training._model_settings import model_settings
-from tpembed.training._outside_calls import allow_outside_calls, cast_inputs
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from tpembed.checkpoint import _optimizer, _values
+from tpembed.checkpoint import _optimizer
 from tpembed.checkpoint._engine import AddShard, Encoder
-from tpembed.checkpoint._files import row_blocks
 from tpembed.checkpoint._model import plain_key
-from tpembed.checkpoint._reader import Reader
-from tpembed.checkpoint._stored import Stored
+from tpembed.checkpoint._storage import _values
+from tpembed.checkpoint._storage._files import row_blocks
+from tpembed.checkpoint._storage._reader import Reader
+from tpembed.checkpoint._storage._stored import Stored
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 from tpembed.integrations.deepspeed._partitions import Partitions, Span

@@ -5,9 +5,9 @@ from types import MethodType
 from typing import Any
 
 from tpembed import checkpoint
-from tpembed.checkpoint._claim import claim
-from tpembed.checkpoint._folder import expanded
 from tpembed.checkpoint._model import store_group
+from tpembed.checkpoint._storage._claim import claim
+from tpembed.checkpoint._storage._folder import expanded
 from tpembed.distributed.agreement._protocol import agree
 
 _LATEST = "latest"

@@ -11,7 +11,7 @@ import torch
 
 from tpembed.distributed._mesh import mesh_device
 from tpembed.integrations.deepspeed._partitions import Partitions
-from tpembed.training._lockstep import Lockstep
+from tpembed.training._fsdp._lockstep import Lockstep
 
 _PROBLEM = (
     "under DeepSpeed, all replicas must use the same parameters in each backward pass; "

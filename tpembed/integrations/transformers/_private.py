@@ -13,8 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from tpembed import checkpoint
-from tpembed.checkpoint._folder import absolute, read_manifest
 from tpembed.checkpoint._model import unwrapped
+from tpembed.checkpoint._storage._folder import absolute, read_manifest
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate._data import from_first_peer
 from tpembed.integrations.accelerate._state import keep_random_state

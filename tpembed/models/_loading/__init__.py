@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpembed.checkpoint._files import row_blocks
 from tpembed.checkpoint._joined import split_stored
 from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._source import remember
-from tpembed.checkpoint._stored import Stored, empty_like
+from tpembed.checkpoint._storage._files import row_blocks
+from tpembed.checkpoint._storage._stored import Stored, empty_like
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._checksum import describe_checksum
 from tpembed.distributed.agreement._patient import PatientRanks
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.models._loading._pretrained import Pretrained
 from tpembed.models._parallelize import parallelize
-from tpembed.models._pretrained import Pretrained
 
 # Keys to ignore: old files hold rotary frequencies, and GPT-2's hold its causal masks.
 _FORMER_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.attn\.bias$", r"\.attn\.masked_bias$")

@@ -16,7 +16,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
 from tpembed.distributed.tensor._sharded_tensor import adopt
-from tpembed.training._backward_inputs import intercept_autograd
+from tpembed.training._fsdp._backward_inputs import intercept_autograd
 
 
 class HeldParameter(FSDPParam):

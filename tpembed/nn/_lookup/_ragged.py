@@ -12,7 +12,7 @@ from tpembed.distributed._parameters import copy_parameter, empty_parameter, ini
 from tpembed.distributed.agreement._batches import check_same_batch
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
-from tpembed.nn._embedding import check_embedding
+from tpembed.nn._lookup._embedding import check_embedding
 from tpembed.ops.lookup._ragged import check_options, check_position_table, ragged
 from tpembed.ops.lookup._ragged_batch import RaggedBatch
 

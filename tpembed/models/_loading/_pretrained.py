@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tpembed.checkpoint._export import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL_DTYPES
-from tpembed.checkpoint._stored import Stored
-from tpembed.models._hub_files import HUB_ARGUMENTS, HubFiles, read_config
+from tpembed.checkpoint._storage._stored import Stored
+from tpembed.models._loading._hub_files import HUB_ARGUMENTS, HubFiles, read_config
 
 _LOAD_FIRST = "load the model with transformers, and pass it to tpembed.parallelize"
 # Arguments of transformers that cannot work here, by what to do instead.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tpembed.checkpoint._files import make_folder
+from tpembed.checkpoint._storage._files import make_folder
 
 CLAIM = ".tpembed-claim"
 # A POSIX lock belongs to a process, so it does not keep out that process's other threads.

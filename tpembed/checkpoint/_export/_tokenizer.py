@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._files import Progress, write_json
-from tpembed.checkpoint._folder import absolute
 from tpembed.checkpoint._source import (
     TEMPLATES,
     TOKENIZER_CONFIG,
@@ -20,6 +18,8 @@ from tpembed.checkpoint._source import (
     tokenizer_names,
     vocab_size,
 )
+from tpembed.checkpoint._storage._files import Progress, write_json
+from tpembed.checkpoint._storage._folder import absolute
 
 # Has the checksums of the tokenizer files that an export wrote. Any other, or one that has changed, is the user's.
 RECORD = ".tpembed-tokenizer.json"

@@ -10,7 +10,7 @@ from tpembed.distributed._collectives import reduce
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
-from tpembed.nn._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
+from tpembed.nn._lookup._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
 from tpembed.ops._checks import check_padding, check_table, checked_shard
 from tpembed.ops.lookup._packing import as_packed_bytes, encode, packed_width, unpacked_width
 from tpembed.ops.lookup._quantized import dequantize, output_dtype

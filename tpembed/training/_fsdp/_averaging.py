@@ -27,9 +27,9 @@ from tpembed.distributed._collectives import _reduce_scatter
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import DATA_DIMS, data_dims, mesh_device
 from tpembed.distributed.tensor._replaced import current
-from tpembed.training._buckets import Bucket, Place, Slot
-from tpembed.training._lockstep import Lockstep
-from tpembed.training._partial_gradient import PartialGradient, set_grad
+from tpembed.training._fsdp._buckets import Bucket, Place, Slot
+from tpembed.training._fsdp._lockstep import Lockstep
+from tpembed.training._fsdp._partial_gradient import PartialGradient, set_grad
 
 _PROBLEM = (
     "data-parallel replicas are out of step. They must freeze the same parameters and run as many backward passes "

@@ -11,9 +11,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint._claim import CLAIM, ClaimedError, blaming_another_writer, claim
-from tpembed.checkpoint._files import sync_folder, write_bytes
-from tpembed.checkpoint._limits import check_manifest_size, read_json
+from tpembed.checkpoint._storage._claim import CLAIM, ClaimedError, blaming_another_writer, claim
+from tpembed.checkpoint._storage._files import sync_folder, write_bytes
+from tpembed.checkpoint._storage._limits import check_manifest_size, read_json
 
 VERSION = 1
 MANIFEST = "tpembed-checkpoint.json"

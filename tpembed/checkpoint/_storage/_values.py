@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tpembed.checkpoint._limits import MAX_NESTING
+from tpembed.checkpoint._storage._limits import MAX_NESTING
 
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", torch.Size: "tuple", set: "set"}
 # MultiStepLR keeps its milestones in a Counter.

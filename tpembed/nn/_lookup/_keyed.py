@@ -10,8 +10,8 @@ from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import empty_parameter, initialize
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, device_for_copy
-from tpembed.nn._keyed_table import KeyedTable
-from tpembed.nn._tables import check_sources_agree, copy_rows, zero_table
+from tpembed.nn._lookup._keyed_table import KeyedTable
+from tpembed.nn._lookup._tables import check_sources_agree, copy_rows, zero_table
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_padding, check_same_device, checked_shard
 from tpembed.ops.lookup import _key_index
 from tpembed.ops.lookup._keyed import keyed_rows

@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 from tpembed.checkpoint import _background, _model
-from tpembed.checkpoint._claim import claim
-from tpembed.checkpoint._files import Outgoing, Progress, read_header, write_json, write_tensors
-from tpembed.checkpoint._folder import absolute
+from tpembed.checkpoint._export._tokenizer import TokenizerChoice
 from tpembed.checkpoint._joined import Joins, grouped, joins_of
-from tpembed.checkpoint._reader import Reader
 from tpembed.checkpoint._save import Saving
 from tpembed.checkpoint._source import remembered_tokenizer, source_of
-from tpembed.checkpoint._stored import Stored
-from tpembed.checkpoint._swap import Swap
-from tpembed.checkpoint._tokenizer import TokenizerChoice
+from tpembed.checkpoint._storage._claim import claim
+from tpembed.checkpoint._storage._files import Outgoing, Progress, read_header, write_json, write_tensors
+from tpembed.checkpoint._storage._folder import absolute
+from tpembed.checkpoint._storage._reader import Reader
+from tpembed.checkpoint._storage._stored import Stored
+from tpembed.checkpoint._storage._swap import Swap
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 

@@ -21,10 +21,10 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
-from tpembed.training import _backward_inputs
-from tpembed.training._averaging import Averaging, Reduction
-from tpembed.training._buckets import Bucket, Slot
-from tpembed.training._fsdp_parameters import HeldParameter, Inventory, outside_inference_mode
+from tpembed.training._fsdp import _backward_inputs
+from tpembed.training._fsdp._averaging import Averaging, Reduction
+from tpembed.training._fsdp._buckets import Bucket, Slot
+from tpembed.training._fsdp._parameters import HeldParameter, Inventory, outside_inference_mode
 
 
 def take_over_gradients(

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from tpembed.nn._base import ShardedModule
-from tpembed.training._fsdp import Passes
+from tpembed.training._fsdp._passes import Passes
 
 
 def allow_outside_calls(

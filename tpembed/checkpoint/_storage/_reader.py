@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tpembed.checkpoint import _folder, _values
-from tpembed.checkpoint._files import DTYPES, Entry, Progress, read_header, sha256_of
-from tpembed.checkpoint._limits import check_index_size, read_json
-from tpembed.checkpoint._stored import Stored, covers_once
+from tpembed.checkpoint._storage import _folder, _values
+from tpembed.checkpoint._storage._files import DTYPES, Entry, Progress, read_header, sha256_of
+from tpembed.checkpoint._storage._limits import check_index_size, read_json
+from tpembed.checkpoint._storage._stored import Stored, covers_once
 
 
 class Reader:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tpembed.checkpoint._export import DISTRIBUTED_SHARDS, WEIGHTS, WEIGHTS_INDEX
-from tpembed.checkpoint._files import read_header
 from tpembed.checkpoint._source import download_tokenizer, tokenizer_names
-from tpembed.checkpoint._stored import Stored
+from tpembed.checkpoint._storage._files import read_header
+from tpembed.checkpoint._storage._stored import Stored
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # Parsed JSON can take 25 times the memory of its text.

@@ -13,7 +13,7 @@ from torch import nn
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans
-from tpembed.models import _attention_cache, _attention_norms
+from tpembed.models._attention import _cache, _norms
 from tpembed.models._initialization import replace_module
 from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
@@ -64,12 +64,12 @@ class ShardedAttention(Block):
             return stock_forward(hidden_states, *args, **kwargs)
         output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
         has_sole_head = self._all_key_value_heads == 1 and torch.is_grad_enabled()
-        if has_sole_head and (layer := _attention_cache.filled_layer(cache, self.layer_idx)) is not None:
-            _attention_cache.share_gradient(layer, self._layout)
+        if has_sole_head and (layer := _cache.filled_layer(cache, self.layer_idx)) is not None:
+            _cache.share_gradient(layer, self._layout)
         return output
 
     def _gather_cache(self, cache: Any) -> None:
-        _attention_cache.gather_heads(cache, self.layer_idx, self._heads, self._all_key_value_heads, self._layout)
+        _cache.gather_heads(cache, self.layer_idx, self._heads, self._all_key_value_heads, self._layout)
 
     def _change(self) -> str | None:
         if "forward" in self.__dict__:
@@ -92,8 +92,8 @@ class ShardedAttention(Block):
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._all_heads > 1:
             return True
-        layer = _attention_cache.filled_layer(cache, self.layer_idx)
-        if layer is not None and _attention_cache.needs_all_heads(layer, self._all_key_value_heads):
+        layer = _cache.filled_layer(cache, self.layer_idx)
+        if layer is not None and _cache.needs_all_heads(layer, self._all_key_value_heads):
             return True
         return torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
 
@@ -152,7 +152,7 @@ def obstacle_to_sharding(model: nn.Module, plan: ModelPlan) -> str | None:
                 if role in LINEAR_ROLES:
                     check_plain(attention.get_submodule(name), nn.Linear, name)
                 elif role != "head_norm":
-                    _attention_norms.check_norm_over_heads(attention.get_submodule(name), name)
+                    _norms.check_norm_over_heads(attention.get_submodule(name), name)
         except NotImplementedError as refusal:
             return str(refusal)
     return None
@@ -176,10 +176,10 @@ def shard(attention: Any, roles: dict[str, Role], layout: Layout) -> None:
             linear._compute_with(spans)
             replace_module(attention, name, linear)
         elif role == "head_norm":
-            _attention_norms.shard_per_head(child, layout)
+            _norms.shard_per_head(child, layout)
         else:
             counted = not own.spare if role == "query_norm" else own.first_sharer
-            _attention_norms.shard_over_heads(child, spans[layout.rank], counted, layout)
+            _norms.shard_over_heads(child, spans[layout.rank], counted, layout)
     mix_in(attention, ShardedAttention)
     attention._layout, attention._heads = layout, own
     attention._all_heads, attention._all_key_value_heads = heads, key_value_heads

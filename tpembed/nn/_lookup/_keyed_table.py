@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpembed.distributed._key_exchange import Replicas
 from tpembed.nn._base import Layer
-from tpembed.nn._tables import sparing_integers
+from tpembed.nn._lookup._tables import sparing_integers
 from tpembed.ops.lookup import _key_index
 
 

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.checkpoint._files import Entry, row_blocks
+from tpembed.checkpoint._storage._files import Entry, row_blocks
 from tpembed.distributed._layout import local, wrap_like
 from tpembed.distributed._parameters import shard_offsets
 

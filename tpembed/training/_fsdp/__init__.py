@@ -1,0 +1,1 @@
+"""How `data_parallel` drives FSDP2, and averages the gradients over the replicas."""
