@@ -84,6 +84,27 @@ def mlp(device, mesh, dtype=torch.bfloat16, training=True, **options):
     return Workload(lambda n: [torch.randn(n, HIDDEN, device=device, dtype=dtype)], step_of(module, training))
 
 
+def norm(device, mesh):
+    module = tpembed.RMSNorm(HIDDEN, mesh=mesh, device=device)
+
+    def draw(tokens):
+        return [torch.randn(tokens, HIDDEN, device=device, dtype=dtype) for dtype in (torch.float16, torch.float32)]
+
+    return Workload(draw, differentiated(lambda *xs: module(torch.add(*module(*xs))), list(module.parameters())))
+
+
+def rotary(device, mesh, normalizes=False):
+    weights = torch.randn(2, 24, device=device, requires_grad=True) if normalizes else None
+
+    def heads(qkv):
+        cos_sin = qkv.detach()[0, :, :20].cos(), qkv.detach()[0, :, :20].sin()
+        return torch.cat(functional.rotary_qkv(qkv, 6, 2, cos_sin, norm_weights=weights), 2)
+
+    return Workload(
+        lambda n: [torch.randn(1, n, 10 * 24, device=device)], differentiated(heads, [weights] * normalizes)
+    )
+
+
 def loss(device, mesh, dtype=torch.bfloat16, training=True, leaves_out=False, spread=1, bias=False, **options):
     head = tpembed.VocabParallelLMHead(HIDDEN, VOCAB, bias=bias, mesh=mesh, device=device, dtype=dtype)
 
@@ -152,6 +173,9 @@ WORKLOADS = {
     "mlp_inference": partial(mlp, training=False),
     "mlp_options": partial(mlp, dtype=torch.float16, bias=True, activation="gelu_tanh", recompute=True),
     "mlp_fp8": partial(mlp, bias=True, fp8=True),
+    "norm": norm,
+    "rotary": rotary,
+    "rotary_normalizing": partial(rotary, normalizes=True),
     "loss": loss,
     "loss_inference": partial(loss, training=False),
     "loss_far_logits": partial(loss, spread=100),

@@ -18,7 +18,7 @@ from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.nn._base import ShardedModule
 
 # torch.compile and activation checkpointing put these into names.
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -32,7 +32,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_key(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
 def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tpembed.checkpoint._model import unwrapped
+from tpembed.models._decoder import reading_only
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
 from tpembed.nn._hooks import has_hooks
@@ -52,7 +53,9 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
             if not wants_logits:
                 del fields["logits"]
         else:
-            fields = dict(self.get_submodule(plan.decoder)(return_dict=True, **kwargs))
+            decoder = self.get_submodule(plan.decoder)
+            with reading_only(decoder, targets != ignore_index, self._tpembed_state.layout):
+                fields = dict(decoder(return_dict=True, **kwargs))
             hidden = fields.pop("last_hidden_state")
             targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
             options = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum"}

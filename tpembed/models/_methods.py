@@ -12,6 +12,7 @@ from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
 from tpembed.models import _generation, _initialization
+from tpembed.models._decoder import decoder_forward
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
@@ -23,6 +24,10 @@ from tpembed.nn._base import ShardedModule
 def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
     if plan.decoder is not None and plan.head is not None:
         _override(model, "forward")
+    if plan.decoder is not None and plan.layer is not None and plan.fuse_layers:
+        decoder = model.get_submodule(plan.decoder)
+        if "forward" not in vars(decoder):
+            _override(decoder, "forward")
     if plan.embedding is not None and plan.head is not None:
         _override(model, "_load_from_state_dict")
     for part in filter(is_transformers_model, model.modules()):
@@ -34,7 +39,11 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
 
 def bound(module: nn.Module, name: str) -> MethodType:
     """One of the methods that a model gets with or without a mesh."""
-    return override(module, fused_forward(type(module)) if name == "forward" else _OVERRIDES[name])
+    if name != "forward":
+        return override(module, _OVERRIDES[name])
+    from transformers import GenerationMixin
+
+    return override(module, (fused_forward if isinstance(module, GenerationMixin) else decoder_forward)(type(module)))
 
 
 def _override(module: nn.Module, *names: str) -> None:

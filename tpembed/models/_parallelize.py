@@ -31,6 +31,7 @@ def parallelize(
     mesh: MeshLike = None,
     *,
     attention: bool = True,
+    fuse_layers: bool = True,
     logits: str = "auto",
     recompute: bool = False,
     fp8: bool = False,
@@ -42,7 +43,7 @@ def parallelize(
     head: str | None = None,
     projections: Sequence[str] = PROJECTIONS,
 ) -> _Model:
-    """Replace a model's embedding, MLPs and head by tpembed's, and shard its attention. In place, on every rank.
+    """Replace a model's embedding, MLPs and head, shard its attention, and fuse its layers. In place, on every rank.
 
     The model ends up on the mesh's device, with the weights that it has on the first TP rank. Ties stay as they are.
     A model that cannot be reproduced exactly is refused, and left untouched, as is one whose shapes or settings differ
@@ -50,8 +51,10 @@ def parallelize(
 
     Args:
         attention: Whether to shard attention by heads.
+        fuse_layers: Whether a decoder layer's norms, projections and RoPE may run as a few fused operations.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
-        recompute, fp8: As for `SwiGLUMLP`.
+        recompute: As for `SwiGLUMLP`.
+        fp8: Run the matmuls of the MLPs, and of fused attention's projections, in fp8.
         dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
         sequence_parallel: Refused, since a model's own code expects whole sequences.
         embedding, mlps, head: For any other model, its parts as `named_modules` names them; `*` is a wildcard. Only
@@ -68,13 +71,14 @@ def parallelize(
             else:
                 plan = families.with_known_parts(plan_from_names(base, embedding, mlps, head, projections), base)
             adapters = _adapters.library.find_adapters(base, plan, fp8)
-            settings.update(attention=attention, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
+            settings.update(attention=attention, fuse_layers=fuse_layers)
+            settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
             lifted.enter_context(replacing_parameters(base))
             lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             lifted.enter_context(adapters.lifted())
-            plan = adapters.plan
+            plan = replace(adapters.plan, fuse_layers=fuse_layers)
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
             plan.check_ties(base)

@@ -22,6 +22,38 @@ LINEAR_ROLES = ("query", "key_value", "query_key_value", "output")
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerPlan:
+    """The form of a family's decoder layers. Each of their two branches computes `x + scale * after(block(before(x)))`.
+
+    Strings name a layer's children or attributes, unless the comment says whose.
+    """
+
+    attention: str = "self_attn"
+    mlp: str = "mlp"
+    # For attention's branch, and then the MLP's. `before` and `after` are RMSNorms, and dropout follows `after`.
+    before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm")
+    after: tuple[str | None, str | None] = (None, None)
+    dropout: tuple[str | None, str | None] = (None, None)
+    scale: str | None = None
+
+    # The norms' attribute with their epsilon, and what they add to their weight.
+    epsilon: str = "variance_epsilon"
+    norm_offset: float = 0.0
+    # Whether a norm's result has its weight's dtype, where that is wider than its input's.
+    norm_widens: bool = True
+
+    # Which layers have the config's `sliding_window`: all, or those that its `layer_types` say.
+    windows: Literal["none", "all", "by_type"] = "none"
+    # Attention's attributes: the cap on its scores, and whether it has RoPE.
+    softcap: str | None = None
+    uses_rope: str | None = None
+    # Whether each of the config's `layer_types` has angles of its own.
+    rope_by_type: bool = False
+    # The decoder's attribute by which it multiplies the embeddings.
+    embedding_multiplier: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelPlan:
     """Modules are named by their paths, as `named_modules` gives them. Whatever has no role stays replicated."""
 
@@ -40,6 +72,8 @@ class ModelPlan:
 
     attentions: tuple[str, ...] = ()
     attention_roles: dict[str, Role] = field(default_factory=dict)
+    layer: LayerPlan | None = None
+    fuse_layers: bool = True
 
     # The config's fields by which the model divides its logits, and at which it then caps them.
     logit_divisor: str | None = None

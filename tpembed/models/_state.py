@@ -15,9 +15,9 @@ from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.distributed.agreement._weights import check_copies_equal
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
-from tpembed.models import _adapters, _methods
+from tpembed.models import _adapters, _decoder, _methods
 from tpembed.models._dropout import seed_replicated_dropout
-from tpembed.models._plan import ModelPlan
+from tpembed.models._plan import LayerPlan, ModelPlan
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import agree_on_ways
 from tpembed.nn._replicated import guard_plain_linears
@@ -42,6 +42,8 @@ class ParallelState:
         self._children: list[int] | None = None
         self.exchange: GradientExchange | None = None
         self._guards: list[object] = []
+        #: Why the decoder's layers are not fused, if they are not.
+        self.unfused: str | None = None
 
     @classmethod
     def of(cls, model: nn.Module) -> "ParallelState | None":
@@ -137,6 +139,10 @@ class ParallelState:
             seed_replicated_dropout(model, self.plan, self.layout)
             guard_plain_linears(model)
             adopt_parameters(model)
+            if self.plan.layer is not None and self.plan.decoder is not None:
+                decoder = model.get_submodule(self.plan.decoder)
+                if _decoder.family_of_layers(decoder) is None:
+                    self.unfused = _decoder.fuse(decoder, self.plan)
         for module in model.modules() if self.exchange is not None else ():
             if isinstance(module, ShardedModule) and module._layout.mesh is not None:
                 module._exchange = self.exchange
@@ -149,7 +155,8 @@ class ParallelState:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "layout" not in state:
-            plan = state["plan"] and ModelPlan(**state["plan"])
+            if plan := state["plan"]:
+                plan = ModelPlan(**plan | {"layer": plan["layer"] and LayerPlan(**plan["layer"])})
             state = vars(ParallelState(Layout(), plan, state["logits"])) | {"adapters": state["adapters"]}
         vars(self).update(state)
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from tpembed._units import in_units
 from tpembed.distributed._layout import layers_weights, local, tp_shards
+from tpembed.models._decoder import describe
 from tpembed.models._state import ParallelState
 from tpembed.nn._block import Block
 
@@ -33,14 +34,18 @@ def summary(model: nn.Module) -> str:
         for title, kinds in ((f"Sharded over {ranks} TP ranks", sizes[True]), ("Not sharded over TP", sizes[False]))
         if kinds
     ]
+    ways = []
     for module in model.modules():
         if (state := ParallelState.of(module)) and state.plan:
             lines += [f"  {what} stays replicated, because {why}" for what, why in state.plan.replicated.items()]
+            if state.plan.layer is not None and state.plan.decoder is not None:
+                ways.append(describe(module.get_submodule(state.plan.decoder), state.unfused))
     blocks = [(name, each) for name, each in model.named_modules() if isinstance(each, Block)]
     if changed := [(name, change) for name, block in blocks if (change := block._change())]:
         (name, change), rest = changed[0], len(changed) - 1
         lines.append(f"  {name or 'the model'} takes the slower, gathered way, because {change}")
         lines += [f"  So do {rest} more of the {len(blocks)} blocks"] * bool(rest)
+    lines += ways
     whole = sum(kinds.total() for kinds in sizes.values())
     lines.append(
         f"Weights on this rank: {in_units(held)} of {in_units(whole)}, {in_units(trainable)} of them trainable"

@@ -1,5 +1,6 @@
 """The layers."""
 
+from tpembed.nn._attention import SelfAttention
 from tpembed.nn._head import VocabParallelLMHead
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._lookup._embedding import VocabParallelEmbedding
@@ -7,15 +8,20 @@ from tpembed.nn._lookup._keyed import KeyedEmbedding
 from tpembed.nn._lookup._quantized import QuantizedEmbedding
 from tpembed.nn._lookup._ragged import RaggedEmbedding
 from tpembed.nn._mlp import SwiGLUMLP
+from tpembed.nn._norm import RMSNorm
+from tpembed.ops.attention._causal import PackedSequences
 from tpembed.ops.lookup._ragged_batch import RaggedBatch
 
 __all__ = [
     "ColumnParallelLinear",
     "KeyedEmbedding",
+    "PackedSequences",
     "QuantizedEmbedding",
+    "RMSNorm",
     "RaggedBatch",
     "RaggedEmbedding",
     "RowParallelLinear",
+    "SelfAttention",
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",

@@ -20,22 +20,18 @@ from tpembed.nn._hooks import has_hooks
 from tpembed.nn._region import Part
 
 
-class Block(Part, ShardedModule):
-    """A module whose `forward` chooses the way for each call."""
+class TwoWays(nn.Module):
+    """A module whose `forward` takes a fast way unless the module has been changed."""
 
+    # The ranks that must all take the same way.
+    _layout = Layout()
     # Whether a TP peer has changed its block and this rank may not have, as with a hook that logs on one rank.
     _changed_on_a_peer = False
-    # Whether the block had been changed at the last forward pass.
+    # Whether the module had been changed at the last forward pass.
     _was_changed = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__:
-            # It may call the parts without ever reaching the class's `forward`.
-            self._set_way(gathered=True)
-        return super().__call__(*args, **kwargs)
-
     def _change(self) -> str | None:
-        """What has been done to this rank's block that needs the gathered way, if anything."""
+        """What has been done to this rank's module that could tell the ways apart, if anything."""
         raise NotImplementedError
 
     def _is_changed(self) -> bool:
@@ -54,6 +50,16 @@ class Block(Part, ShardedModule):
             )
         self._was_changed = changed
         return changed
+
+
+class Block(Part, TwoWays, ShardedModule):
+    """Attention or an MLP, which takes the gathered way once it has been changed."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self.__dict__:
+            # It may call the parts without ever reaching the class's `forward`.
+            self._set_way(gathered=True)
+        return super().__call__(*args, **kwargs)
 
     def _set_way(self, gathered: bool) -> None:
         """The parts keep the way after the call, since a checkpoint inside the block calls them again."""

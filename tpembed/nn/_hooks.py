@@ -9,6 +9,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
+from tpembed.distributed._gradient_exchange import GradientExchange
+from tpembed.distributed._random import Seeding
+
 
 class BlindHook:
     """A hook of tpembed's that changes nothing, and takes any arguments."""
@@ -46,7 +49,7 @@ def _is_blind(hook: Any) -> bool:
     if isinstance(hook, BlindHook):
         return True
     if hasattr(hook, "__self__"):
-        return isinstance(hook.__self__, (FSDPState, ModuleTracker, ModTracker))
+        return isinstance(hook.__self__, (FSDPState, GradientExchange, Seeding, ModuleTracker, ModTracker))
     if hasattr(hook, "__wrapped__"):
         return _is_blind(hook.__wrapped__)
     # transformers' stay once installed. They read attention maps only with `output_attentions`, which attention sees.

@@ -196,6 +196,9 @@ class RowParallelLinear(ShardedLinear):
         self.fp8 = fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._project(input, self.fp8)
+
+    def _project(self, input: torch.Tensor, fp8: bool) -> torch.Tensor:
         if self._gathered:
             if input.shape[-1] != self.in_features:
                 raise ValueError(
@@ -207,7 +210,7 @@ class RowParallelLinear(ShardedLinear):
             # This rank has only repeated another one's attention head.
             input = input[..., :0]
         edges = Edges(self._layout, enters=False, leaves=True, broadcasts_bias_gradient=self._exchange is None)
-        return self._watched(watch_parameters(sharded_linear(input, *self._operands(input), self.fp8, edges), [self]))
+        return self._watched(watch_parameters(sharded_linear(input, *self._operands(input), fp8, edges), [self]))
 
 
 def _check_arguments(

@@ -1,8 +1,5 @@
 """Keeping cuBLAS from dropping terms in a model's linear layers that are not sharded, such as adapters."""
 
-import copyreg
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,7 +7,7 @@ from torch import nn
 from tpembed._dtypes import matmul_dtype
 from tpembed._optional import is_instance
 from tpembed.distributed._layout import Layout
-from tpembed.nn._region import mix_in
+from tpembed.nn._region import PickledPlain, mix_in
 from tpembed.ops import _dispatch
 from tpembed.ops.matmul._gemm import may_drop_terms
 from tpembed.ops.matmul._linear import sharded_linear
@@ -36,16 +33,9 @@ def guard_plain_linears(model: nn.Module) -> None:
             mix_in(module, _GuardedConv1D if is_conv1d else GuardedLinear)
 
 
-class _Guarded(nn.Module):
+class _Guarded(PickledPlain):
     weight: torch.Tensor
     bias: torch.Tensor | None
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle or a copy has the plain class, which the model's first call guards again."""
-        guard, *plain = type(self).__bases__
-        if guard not in (GuardedLinear, _GuardedConv1D):
-            return super().__reduce_ex__(protocol)
-        return copyreg._reconstructor, (*plain, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
 
 class GuardedLinear(_Guarded):

@@ -62,6 +62,13 @@ def run_operations(dtype):
     KeyedEmbedding.from_rows(torch.arange(32), leaf(32, 128), padding_idx=0)(ids)
     for activation in ("silu", "gelu", "gelu_tanh"):
         functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
+    for width in (100, 2048, 16384):
+        functional.rms_norm(leaf(16, width), leaf(width), offset=1.0).sum().backward()
+    functional.add_rms_norm(leaf(16, 3584), leaf(16, 3584).float(), leaf(3584))[0].sum().backward()
+    for dim, turned, weights in ((64, 64, ()), (128, 96, leaf(2, 128)), (80, 0, leaf(2, 80))):
+        cos_sin = leaf(2, 16, turned).detach() if turned else None
+        heads = functional.rotary_qkv(leaf(1, 16, 32 * dim), 16, 8, cos_sin, norm_weights=weights)
+        torch.cat(heads, 2).sum().backward()
     for tokens in (16, 8192):
         SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):

@@ -1,7 +1,7 @@
-"""Sharding a model's attention by heads. The model's own code goes on running it, on this rank's heads.
+"""Sharding a model's attention by heads. The fused code, or else the model's own, then runs it on this rank's heads.
 
-That code must take the number of heads from its projections' outputs, and read `head_dim` and `num_key_value_groups`
-from the module, as transformers' does.
+The model's code must take the number of heads from its projections' outputs, and read `head_dim` and
+`num_key_value_groups` from the module, as transformers' does.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans
 from tpembed.models._attention import _cache, _norms
+from tpembed.models._decoder._attention import attend, can_fuse, with_square_mask
+from tpembed.models._decoder._family import Family
 from tpembed.models._initialization import replace_module
 from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
@@ -37,6 +39,9 @@ class ShardedAttention(Block):
     _all_key_value_heads: int
     # Whether the code cuts one projection's output in three, for which it must be told the numbers.
     _is_joined: bool
+    # What the fused code knows of the model's family, and whether it runs in place of the model's own.
+    _family: Family | None = None
+    _fuses = _fp8 = False
     config: Any
     layer_idx: int
 
@@ -59,10 +64,14 @@ class ShardedAttention(Block):
 
     def _attend(self, hidden_states: torch.Tensor, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock_forward = super().forward
-        if self._gathered:
-            self._gather_cache(cache)
-            return stock_forward(hidden_states, *args, **kwargs)
-        output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
+        if not self._gathered and self._fuses and can_fuse(self, hidden_states, args, kwargs):
+            output = attend(self, hidden_states, kwargs)
+        else:
+            kwargs = with_square_mask(hidden_states, kwargs)
+            if self._gathered:
+                self._gather_cache(cache)
+                return stock_forward(hidden_states, *args, **kwargs)
+            output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
         has_sole_head = self._all_key_value_heads == 1 and torch.is_grad_enabled()
         if has_sole_head and (layer := _cache.filled_layer(cache, self.layer_idx)) is not None:
             _cache.share_gradient(layer, self._layout)
@@ -83,7 +92,9 @@ class ShardedAttention(Block):
                 return "it has a hook, which sees the attention maps"
         elif function != "sdpa" and not any(part in function for part in _WITHOUT_MAPS):
             return f"its attention function is {function!r}"
-        return change_within(self._modules) or global_hook()
+        # A patch may treat the heads differently, or keep what it sees.
+        patch = None if self._family is None else self._family.attention_code.patch()
+        return change_within(self._modules) or global_hook() or patch
 
     def _needs_all_heads(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call's arguments, besides the hidden states, need the gathered way."""

@@ -6,7 +6,7 @@ the decoder.
 
 from dataclasses import replace
 
-from tpembed.models._plan import ModelPlan
+from tpembed.models._plan import LayerPlan, ModelPlan
 
 _LLAMA = ModelPlan(
     decoder="",
@@ -15,25 +15,45 @@ _LLAMA = ModelPlan(
     mlps=("layers.*.mlp",),
     attentions=("layers.*.self_attn",),
     attention_roles={"q_proj": "query", "k_proj": "key_value", "v_proj": "key_value", "o_proj": "output"},
+    layer=LayerPlan(),
 )
-_QWEN3 = replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "head_norm", "k_norm": "head_norm"})
-_GEMMA2 = replace(
-    _LLAMA, embedding_scale=("embed_scale", "scalar_embed_scale"), logit_softcap="final_logit_softcapping"
+_QWEN2 = replace(_LLAMA, layer=LayerPlan(windows="by_type"))
+_QWEN3 = replace(_QWEN2, attention_roles={**_LLAMA.attention_roles, "q_norm": "head_norm", "k_norm": "head_norm"})
+_NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
+_GEMMA_LAYER = LayerPlan(
+    before=("input_layernorm", "pre_feedforward_layernorm"),
+    after=_NORMS_AFTER,
+    epsilon="eps",
+    norm_offset=1.0,
+    norm_widens=False,
+    windows="by_type",
 )
+_GEMMA = replace(_LLAMA, embedding_scale=("embed_scale", "scalar_embed_scale"), logit_softcap="final_logit_softcapping")
 
 FAMILIES = {
-    "gemma2": _GEMMA2,
-    "gemma3": replace(_GEMMA2, attention_roles=_QWEN3.attention_roles),
+    "gemma2": replace(_GEMMA, layer=replace(_GEMMA_LAYER, softcap="attn_logit_softcapping")),
+    "gemma3": replace(_GEMMA, attention_roles=_QWEN3.attention_roles, layer=replace(_GEMMA_LAYER, rope_by_type=True)),
     "gpt2": ModelPlan(decoder="", embedding="wte", head="lm_head", output_class="CausalLMOutputWithCrossAttentions"),
-    "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
+    "granite": replace(
+        _LLAMA,
+        logit_divisor="logits_scaling",
+        layer=LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier"),
+    ),
     "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "olmo2": replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"}),
+    "mistral": replace(_LLAMA, layer=LayerPlan(windows="all")),
+    "olmo2": replace(
+        _LLAMA,
+        attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"},
+        layer=LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False),
+    ),
     "opt": ModelPlan(decoder="decoder", embedding="embed_tokens", head="lm_head"),
     "phi3": replace(
-        _LLAMA, joined_gate_up="gate_up_proj", attention_roles={"qkv_proj": "query_key_value", "o_proj": "output"}
+        _LLAMA,
+        joined_gate_up="gate_up_proj",
+        attention_roles={"qkv_proj": "query_key_value", "o_proj": "output"},
+        layer=LayerPlan(dropout=("resid_attn_dropout", "resid_mlp_dropout"), windows="all"),
     ),
-    "qwen2": _LLAMA,
+    "qwen2": _QWEN2,
     "qwen3": _QWEN3,
-    "smollm3": _LLAMA,
+    "smollm3": replace(_LLAMA, layer=LayerPlan(windows="by_type", uses_rope="use_rope")),
 }

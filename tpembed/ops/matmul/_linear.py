@@ -26,6 +26,19 @@ def sharded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp8: bool, ed
     return sharded_matmul(step, edges, x, (weight, None), bias, weight.shape[0])
 
 
+def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], fp8: bool, edges: Edges) -> Tensor:
+    """The outputs of several column splits side by side, from one matmul. All of them have a bias, or none."""
+    for weight, bias in zip(weights, biases, strict=True):
+        check_hidden_states(x, weight, bias)
+    x = x.to(matmul_dtype(x, *weights, *biases))
+    precision, bias = choose_precision(fp8, x), None if biases[0] is None else torch.cat(list(biases))
+    if any(PRECISIONS[precision].pads(weight) for weight in weights):
+        # Padding each weight would leave gaps between the outputs.
+        return sharded_linear(x, torch.cat(list(weights)), bias, fp8, edges)
+    features = sum(weight.shape[0] for weight in weights)
+    return sharded_matmul(_Joined(precision), edges, x, (*weights, bias), None, features)
+
+
 class _Linear(NamedTuple):
     precision: str
 
@@ -52,6 +65,51 @@ class _Linear(NamedTuple):
             return grad_weight, bias_gradient(grad) if wants_bias else None
 
         return Gradients(lambda: input_gradient(cast, [weight], scales, grad.dtype, self.precision), of_parameters)
+
+
+class _Joined(NamedTuple):
+    """Its parameters are the weights, and one bias for all. Each pass stacks the weights, so no copy is kept."""
+
+    precision: str
+
+    @property
+    def is_linear(self) -> bool:
+        return False
+
+    def needs_input(self, wanted: Sequence[bool]) -> bool:
+        return any(wanted[:-1])
+
+    def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
+        *weights, bias = parameters
+        return _forward(x, _stack(weights, x.dtype), bias, self.precision)
+
+    def backward(
+        self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        weights, scales, precision = list(parameters[:-1]), list(saved), self.precision
+        cast = PRECISIONS[precision].cast_gradient(grad, scales)
+
+        def of_input() -> Tensor:
+            return input_gradient(cast, [_stack(weights, grad.dtype)], scales, grad.dtype, precision)
+
+        def of_parameters() -> list[Tensor | None]:
+            found: list[Any] = [None] * len(weights)
+            if any(wanted[:-1]):
+                joined = weight_gradient(cast, x, scales, gradient_dtype(grad.dtype, weights[0].dtype), None, precision)
+                found = list(joined.split([weight.shape[0] for weight in weights]))
+            found.append(bias_gradient(grad) if wanted[-1] else None)
+            return [each if wants else None for each, wants in zip(found, wanted, strict=True)]
+
+        return Gradients(of_input, of_parameters)
+
+
+def _empty_stack(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return weights[0].new_empty((sum(weight.shape[0] for weight in weights), weights[0].shape[1]), dtype=dtype)
+
+
+@operator("stack_weights", fake=_empty_stack)
+def _stack(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat(weights, out=_empty_stack(weights, dtype))
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:

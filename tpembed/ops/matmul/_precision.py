@@ -33,6 +33,9 @@ class Precision:
         """`tensor`, with zeros added to its last one or two `dims` until this precision can multiply it."""
         return tensor
 
+    def pads(self, weight: Tensor) -> bool:
+        return False
+
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of the forward result, for an input of `dtype`."""
         return dtype
@@ -104,6 +107,9 @@ class _FP8(Precision):
         if fp8.is_aligned(sizes[0]) and fp8.is_aligned(sizes[-1]):
             return tensor
         return F.pad(tensor, [side for size in reversed(sizes) for side in (0, fp8.aligned(max(size, 1)) - size)])
+
+    def pads(self, weight: Tensor) -> bool:
+        return not (fp8.is_aligned(weight.shape[0]) and fp8.is_aligned(weight.shape[1]))
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         # The only one that cuBLAS gives from operands with a scale for each row.

@@ -1,0 +1,1 @@
+"""The kernels around attention, which itself is PyTorch's."""

@@ -1,0 +1,357 @@
+"""The fused way through a decoder, against unmodified transformers."""
+
+import copy
+import pickle
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial, wraps
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import tpembed
+from support import relative_error, seeded_mesh
+from support.tiny_models import VOCAB, tiny_model, transformers
+from support.training_oracle import gradients
+from tpembed.models._decoder import _attention
+from tpembed.models.families import FAMILIES
+from tpembed.ops.matmul import _fp8_casts
+from tpembed.testing import run_ranks
+
+close = partial(torch.testing.assert_close, rtol=2e-4, atol=3e-5)
+LENGTH = 40
+_WINDOWS = {"sliding_window": 5, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0], "rope_theta": 50.0}
+VARIANTS = {
+    "llama": ("llama", {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": 7}),
+    "qwen2": ("qwen2", {**_WINDOWS, "num_attention_heads": 6, "num_key_value_heads": 3}),
+    "qwen3": ("qwen3", {**_WINDOWS, "num_attention_heads": 3, "num_key_value_heads": 1}),
+    "smollm3": ("smollm3", {**_WINDOWS, "no_rope_layers": [1, 0]}),
+    "granite": ("granite", {"attention_multiplier": 0.7}),
+    "olmo2": ("olmo2", {}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
+    "gemma3": ("gemma3_text", {"sliding_window": 6}),
+    # Only the padding lies past the length at which RoPE changes.
+    "phi3": (
+        "phi3",
+        {"rope_parameters": {**_LONG_ROPE, "partial_rotary_factor": 0.5}, "original_max_position_embeddings": 36},
+    ),
+}
+
+
+def pair(variant, device="cpu", mesh=None, changes=None, **options):
+    family, settings = VARIANTS[variant]
+    dense = tiny_model(family, **copy.deepcopy(settings) | (changes or {})).to(device)
+    return tpembed.parallelize(copy.deepcopy(dense), mesh, **options), dense
+
+
+def batches(device):
+    """Each with the number of tokens that a fused layer should get."""
+    ids, places = torch.randint(VOCAB, (3, LENGTH), device=device), torch.arange(LENGTH, device=device)
+    lengths = torch.tensor([[33], [0], [9]], device=device)
+
+    def padded(mask, ignored=False):
+        return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask | ignored, -100)}
+
+    plain, left = {"input_ids": ids, "labels": ids}, places >= LENGTH - lengths
+    positions = torch.stack((places % 17, places, places % 3))
+    return {
+        "plain": (plain, 120),
+        "packed": (plain | {"position_ids": positions, "use_cache": False}, 120),
+        "positions beside a cache": (plain | {"position_ids": positions}, 120),
+        "right": (padded(places < lengths), 64),
+        "a little on the right": (padded(places < LENGTH - lengths // 9), 120),
+        "left": (padded(left, places < LENGTH - 7) | {"position_ids": (left.cumsum(1) - 1).clamp(min=0)}, 64),
+        "labels on the padding": (padded(places < lengths + 1) | {"labels": ids}, 120),
+    }
+
+
+@contextmanager
+def watching():
+    """Yields the numbers of tokens that each fused attention got, and the masks that SDPA got."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with (
+        mock.patch.object(_attention, "_heads", wraps=_attention._heads) as heads,
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=sdpa) as attention,
+    ):
+        yield (tokens := []), (masks := [])
+    tokens += [call.args[1].shape[:2].numel() for call in heads.call_args_list]
+    masks += [call.kwargs.get("attn_mask", (*call.args, None)[3]) for call in attention.call_args_list]
+
+
+def results(model, inputs):
+    model.zero_grad()
+    loss = model(**inputs).loss
+    loss.backward()
+    return loss, gradients(model)
+
+
+def assert_equals_dense(variant, device, mesh=None, names=None):
+    model, dense = pair(variant, device, mesh)
+    unfused = tpembed.parallelize(copy.deepcopy(dense), mesh, fuse_layers=False)
+    assert "Decoder layers: fused" in tpembed.summary(model) and "fuse_layers=False" in tpembed.summary(unfused)
+    for name, (inputs, expected) in batches(device).items():
+        if names is None or name in names:
+            exact = results(dense, inputs)
+            with watching() as (tokens, _):
+                for each in (model, unfused):
+                    close(results(each, inputs), exact, msg=lambda text, name=name: f"{variant}, {name}: {text}")
+            assert tokens == [120 if variant == "gemma2" else expected] * 2, name
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_equals_dense(variant, device, backend):
+    if (backend, device) != ("triton", "cpu"):
+        assert_equals_dense(variant, device)
+    elif variant in ("granite", "olmo2", "gemma3", "phi3"):
+        # The interpreter is slow, and these have every form of the kernels between them.
+        model, dense = pair(variant, changes={"intermediate_size": 8, "vocab_size": 8})
+        inputs = dict.fromkeys(("input_ids", "labels"), torch.randint(8, (1, 8)))
+        close(results(model, inputs), results(dense, inputs))
+    else:
+        pytest.skip("runs on a GPU")
+
+
+def on_ranks(variants):
+    mesh, device = seeded_mesh()
+    for variant in variants:
+        assert_equals_dense(variant, device, mesh, ["packed", "right"])
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "variants"), [(2, list(VARIANTS)), (4, ["qwen3", "olmo2"])], ids=["2", "4"])
+def test_every_family_equals_dense_on_ranks(ranks, variants):
+    run_ranks(on_ranks, ranks, args=[variants])
+
+
+def test_packed_and_padded_rows_get_no_mask():
+    model, _ = pair("llama")
+    with watching() as (_, masks):
+        for name in ("plain", "packed", "right", "a little on the right", "left"):
+            model(**batches("cpu")[name][0])
+    assert len(masks) > 10 and all(mask is None for mask in masks)
+
+
+def test_a_gap_counts_towards_the_window():
+    inputs, _ = batches("cpu")["right"]
+    inputs["attention_mask"][0, 3:6], inputs["labels"][0, 3:7] = 0, -100
+    for variant in ("mistral", "llama"):
+        close(*(results(each, inputs) for each in pair(variant)))
+
+
+def test_a_padded_batchs_cache_can_be_continued():
+    inputs, _ = batches("cpu")["right"]
+    mask, found = nn.functional.pad(inputs["attention_mask"], (0, 2), value=1), []
+    for model in pair("qwen3"):
+        cache = model(**inputs).past_key_values
+        loss = model(inputs["input_ids"][:, :2], mask, past_key_values=cache).logits.square().mean()
+        loss.backward()
+        found.append((loss, gradients(model)))
+    close(*found)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("variant", ["llama", "qwen3", "gemma3", "olmo2"])
+def test_the_error_is_at_most_twice_dense_pytorchs(variant, autocast, where):
+    _, dense = pair(variant, where)
+    dense.bfloat16().float()
+    narrow = copy.deepcopy(dense) if autocast else copy.deepcopy(dense).bfloat16()
+    models = tpembed.parallelize(copy.deepcopy(narrow)), narrow
+    for name in ("plain", "packed", "right"):
+        inputs, errors = batches(where)[name][0], []
+        exact = torch.cat([each.flatten() for each in results(dense, inputs)[1].values()])
+        for model in models:
+            model.zero_grad()
+            with torch.autocast(where, torch.bfloat16, enabled=autocast):
+                loss = model(**inputs).loss
+            loss.backward()
+            errors.append(relative_error(torch.cat([each.flatten() for each in gradients(model).values()]), exact))
+        assert errors[0] <= 2 * errors[1], name
+
+
+def recorded(path):
+    def change(model, seen, undo):
+        model.get_submodule(path).register_forward_hook(lambda _, args, out: seen.append(out[0].square().mean()))
+
+    return change
+
+
+def patched(name, owner=lambda model: transformers.models.qwen3.modeling_qwen3):
+    """The patch adds the first head, or else the first token, to the loss."""
+
+    def change(model, seen, undo):
+        stock = getattr(owner(model), name)
+
+        @wraps(stock)
+        def patch(*args, **kwargs):
+            out = stock(*args, **kwargs)
+            seen.append((out[0] if isinstance(out, tuple) else out)[:, 0].float().square().mean())
+            return out
+
+        undo(mock.patch.object(owner(model), name, patch))
+
+    return change
+
+
+def registered(model, seen, undo):
+    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    stock = functions["sdpa"]
+    undo(mock.patch.dict(functions._local_mapping, sdpa=lambda m, q, *a, **k: stock(m, q.flip(1), *a, **k)))
+
+
+def other_norm(model, seen, undo):
+    model.model.layers[0].post_attention_layernorm = nn.LayerNorm(32, device=model.device)
+
+
+def other_epsilon(model, seen, undo):
+    model.model.layers[0].self_attn.k_norm.variance_epsilon = model.model.norm.variance_epsilon = 0.5
+
+
+def frozen(model, seen, undo):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in ("k_", "embed", "input_layernorm")))
+
+
+def fewer_layers(model, seen, undo):
+    model.model.layers = model.model.layers[1:]
+
+
+def checkpointed(reentrant):
+    return lambda model, *_: model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+
+def stock_class(name):
+    return lambda model: getattr(transformers.models.qwen3.modeling_qwen3, name)
+
+
+CHANGES = [
+    *map(recorded, ("model", "model.norm", "model.embed_tokens", "model.rotary_emb", "model.layers.0")),
+    *(recorded(f"model.layers.1.{name}") for name in ("input_layernorm", "self_attn", "self_attn.q_norm", "mlp")),
+    *map(patched, ("apply_rotary_pos_emb", "rotate_half", "create_causal_mask")),
+    *(patched("forward", stock_class(name)) for name in ("Qwen3RMSNorm", "Qwen3DecoderLayer", "Qwen3Attention")),
+    *(patched("forward", lambda model: model.model.layers[0]), registered, other_norm, other_epsilon, frozen),
+    *(fewer_layers, checkpointed(False), checkpointed(True)),
+]
+
+
+def assert_changes_take_effect(mesh=None, device="cpu"):
+    inputs, _ = batches(device)["right"]
+    inputs["attention_mask"][1, 0] = 1
+    for number, change in enumerate(CHANGES):
+        found = []
+        for model in pair("qwen3", device, mesh, {"num_attention_heads": 4}):
+            with ExitStack() as stack:
+                change(model, seen := [], stack.enter_context)
+                loss = model(**inputs, use_cache=False).loss + sum(seen)
+                loss.backward()
+            found.append((loss, gradients(model)))
+        close(*found, msg=lambda text, number=number: f"change {number}: {text}")
+
+
+def test_what_could_tell_gets_the_dense_result():
+    assert_changes_take_effect()
+
+
+def changes_on_ranks():
+    assert_changes_take_effect(*seeded_mesh())
+
+
+@pytest.mark.ranks
+def test_what_could_tell_gets_the_dense_result_on_ranks():
+    run_ranks(changes_on_ranks, 2)
+
+
+def hooked_on_one_rank():
+    mesh, device = seeded_mesh()
+    model, dense = pair("qwen3", device, mesh)
+    inputs, seen = batches(device)["right"][0], []
+    exact = results(dense, inputs)
+    for _ in range(5):
+        model(**inputs)
+    for path in ("model", "model.layers.0", "model.layers.1.input_layernorm", "model.layers.1.self_attn"):
+        with ExitStack() as stack:
+            if dist.get_rank() == 0:
+                stack.enter_context(model.get_submodule(path).register_forward_hook(lambda *a: seen.append(a[2][0])))
+            close(results(model, inputs), exact)
+    assert [each.shape[-2] for each in seen] == [LENGTH] * 4 * (dist.get_rank() == 0)
+
+
+@pytest.mark.ranks
+def test_one_rank_may_log_a_layer_at_any_step():
+    run_ranks(hooked_on_one_rank, 2)
+
+
+def test_a_hook_that_turns_up_during_the_call_gets_the_mask():
+    inputs, found = batches("cpu")["packed"][0], []
+    for model in pair("mistral"):
+        late = partial(model.model.layers[1].self_attn.o_proj.register_forward_hook, lambda *a: 2 * a[2])
+        model.model.embed_tokens.register_forward_hook(lambda *_, late=late: late() and None)
+        found.append(results(model, inputs))
+    close(*found)
+
+
+def test_dropout_draws_as_in_the_model():
+    inputs, found = batches("cpu")["plain"][0], []
+    for model in pair("phi3", changes={"attention_dropout": 0.3, "resid_pdrop": 0.2}):
+        torch.manual_seed(1)
+        found.append(results(model, inputs))
+    close(*found)
+
+
+def test_summary_says_why():
+    model, _ = pair("llama")
+    assert "Decoder layers: fused" in tpembed.summary(model).splitlines()
+    with model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None):
+        assert "in layer 1, input_layernorm has a hook" in tpembed.summary(model)
+    model.set_attn_implementation("eager")
+    assert "attn_implementation is 'eager'" in tpembed.summary(model)
+
+
+def test_a_family_whose_code_differs_from_its_plan_is_not_fused(monkeypatch):
+    monkeypatch.setattr("tpembed.models._decoder._families", {})
+    monkeypatch.setitem(FAMILIES, "granite", replace(FAMILIES["granite"], layer=FAMILIES["llama"].layer))
+    models, inputs = pair("granite"), batches("cpu")["plain"][0]
+    assert "not fused, because GraniteModel computes something else" in tpembed.summary(models[0])
+    close(*(results(each, inputs) for each in models))
+
+
+def test_a_copy_is_fused():
+    (model, dense), inputs = pair("qwen3"), batches("cpu")["right"][0]
+    stored = pickle.dumps(model)
+    assert b"tpembed.models" not in stored
+    for other in (copy.deepcopy(model), pickle.loads(stored)):
+        with watching() as (tokens, _):
+            close(results(other, inputs), results(dense, inputs))
+        assert tokens == [64, 64]
+
+
+def test_compiled_layers_stay_fused(device, backend):
+    model, dense = pair("qwen3", device)
+    torch.compiler.reset()
+    graphs = []
+
+    def compiler(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    for layer in model.model.layers:
+        layer.compile(backend=compiler, fullgraph=True)
+    inputs = batches(device)["packed"][0]
+    close(results(model, inputs), results(dense, inputs))
+    fused = ["stack_weights", *["rms_norm_forward", "rotary_forward"] * (backend == "triton")]
+    assert graphs and all(name in graph for graph in graphs for name in fused)
+    torch.compiler.reset()
+
+
+def test_fp8_covers_attentions_projections():
+    model, dense = pair("llama", changes={"head_dim": 16}, fp8=True)
+    inputs = batches("cpu")["plain"][0]
+    with mock.patch.object(_fp8_casts, "forward_matmul", wraps=_fp8_casts.forward_matmul) as matmuls:
+        (loss, found), (exact_loss, exact) = results(model, inputs), results(dense, inputs)
+    assert matmuls.call_count == 2 * 4 and relative_error(loss, exact_loss) < 0.01
+    assert all(relative_error(found[name], exact[name]) < 0.3 for name in exact if "k_proj.bias" not in name)

@@ -1,0 +1,118 @@
+"""The fused way through a model's decoder, and the comparison with the model's own code that comes before it.
+
+| Level     | Fuses                                     | Runs the model's own code when                        |
+| --------- | ----------------------------------------- | ----------------------------------------------------- |
+| Decoder   | Masks, padding and the last norm          | Any layer does, or the call asks for more than usual  |
+| Layer     | Residual adds and norms                   | One of its children has a hook or has been changed    |
+| Attention | Q, K and V, their norms and RoPE          | One of its children has, or the cache holds a past    |
+"""
+
+import copy
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpembed.models._decoder._attention import FusedAttention
+from tpembed.models._decoder._family import Family
+from tpembed.models._decoder._forward import (
+    change_in_decoder,
+    decoder_forward,
+    family_of_layers,
+    own_attention,
+    reading_only,
+)
+from tpembed.models._decoder._layer import FusedLayer
+from tpembed.models._plan import ModelPlan
+from tpembed.nn._block import Block, TwoWays, mark_fitted
+from tpembed.nn._region import mix_in, unmixed
+
+__all__ = ["decoder_forward", "describe", "family_of_layers", "fuse", "reading_only"]
+
+# For each decoder class and tiny config: the family, and why it cannot be fused if it cannot.
+_families: dict[tuple[type, str], tuple[Family | None, str | None]] = {}
+
+
+class _Unchanged(TwoWays):
+    """Stands for `SwiGLUMLP` in the comparison. That has one of its own."""
+
+    def _change(self) -> None:
+        return None
+
+
+def fuse(decoder: Any, plan: ModelPlan) -> str | None:
+    """Give the decoder's stock layers and attention their further base classes. Returns what prevents that."""
+    kind = next(each for each in type(decoder).__mro__ if "forward" in vars(each))
+    config = _tiny(decoder.config)
+    if (key := (kind, config.to_json_string(use_diff=False) + config._attn_implementation)) not in _families:
+        _families[key] = _compared(kind, config, plan)
+    family, obstacle = _families[key]
+    if family is not None:
+        _mix_in(decoder, family, fuses=obstacle is None and plan.fuse_layers)
+    return obstacle if plan.fuse_layers else "fuse_layers=False"
+
+
+def _mix_in(decoder: Any, family: Family, fuses: bool) -> None:
+    for layer in [each for each in decoder.modules() if isinstance(each, family.layer_class)]:
+        attention: Any = getattr(layer, family.plan.attention)
+        if isinstance(attention, Block):
+            vars(attention).update(_family=family, _fuses=fuses)
+        elif fuses and type(attention) is family.attention_class:
+            vars(mix_in(attention, FusedAttention))["_family"] = family
+            mark_fitted(each for each in attention.children() if unmixed(type(each)) in (nn.Linear, family.norm_class))
+        if fuses:
+            vars(attention)["_fp8"] = getattr(getattr(layer, family.plan.mlp), "fp8", False)
+            if type(layer) is family.layer_class:
+                vars(mix_in(layer, FusedLayer))["_family"] = family
+
+
+def _compared(kind: Any, config: Any, plan: ModelPlan) -> tuple[Family | None, str | None]:
+    """Run a tiny decoder of this class both ways, on the CPU. transformers' code changes often."""
+    family = None
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+        try:
+            theirs = kind(config).float().eval()
+            family = Family(theirs, plan)
+            torch.default_generator.manual_seed(0)
+            for parameter in theirs.parameters():
+                parameter.normal_(std=1 if parameter.ndim == 1 else parameter.shape[1] ** -0.5)
+            ours = copy.deepcopy(theirs)
+            for layer in ours.layers:
+                mix_in(getattr(layer, family.plan.mlp), _Unchanged)
+            _mix_in(ours, family, fuses=True)
+            ours.forward = MethodType(decoder_forward(kind), ours)
+            hidden = torch.randn(2, 6, theirs.config.hidden_size, dtype=torch.float32)
+            for positions in (None, torch.tensor([[0, 1, 0, 1, 2, 3]])):
+                inputs = {"inputs_embeds": hidden, "position_ids": positions, "use_cache": positions is None}
+                if not torch.allclose(ours(**inputs)[0], theirs(**inputs)[0], rtol=1e-3, atol=1e-3):
+                    return family, f"{kind.__name__} computes something else than tpembed expects"
+        except Exception as error:
+            return family, f"tpembed could not compare {kind.__name__} with its fused form: {error!r}"
+    return family, None
+
+
+def _tiny(config: Any) -> Any:
+    """The size of a head stays, since RoPE's settings may depend on it."""
+    tiny = copy.deepcopy(config)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    layers = min(config.num_hidden_layers, 4)
+    sizes = {"vocab_size": 2, "hidden_size": 2 * head_dim, "intermediate_size": 4, "num_hidden_layers": layers}
+    vars(tiny).update(sizes, num_attention_heads=2, num_key_value_heads=1, pad_token_id=None)
+    if getattr(config, "sliding_window", None) is not None:
+        tiny.sliding_window = 3
+    if kinds := list(dict.fromkeys(getattr(config, "layer_types", None) or ())):
+        tiny.layer_types = (kinds * layers)[:layers]
+    tiny._attn_implementation = "sdpa" if config._attn_implementation == "sdpa" else "eager"
+    return tiny
+
+
+def describe(decoder: Any, obstacle: str | None) -> str:
+    """Which way the decoder's layers take, for `summary`."""
+    if (family := family_of_layers(decoder)) is None:
+        return f"Decoder layers: not fused, because {obstacle or 'the model has not been called since it was copied'}"
+    if change := change_in_decoder(decoder, family):
+        return f"Decoder layers: fused only where nothing could tell, and with transformers' mask, because {change}"
+    if reason := own_attention(decoder, family):
+        return f"Decoder layers: fused, with transformers' attention function and mask, because {reason}"
+    return "Decoder layers: fused"

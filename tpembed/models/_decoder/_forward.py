@@ -1,0 +1,188 @@
+"""A decoder's `forward` that builds no square mask, and leaves out padding that nobody reads."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tpembed.distributed._layout import Layout
+from tpembed.models._decoder._attention import change_in_norms
+from tpembed.models._decoder._batch import CausalMask, PaddedBatch, Unpadding
+from tpembed.models._decoder._family import Family
+from tpembed.models._decoder._layer import FusedLayer, change_in, wrapped_by
+from tpembed.models._scope import attributes
+from tpembed.nn._hooks import has_hooks
+from tpembed.ops._dispatch import is_traced
+from tpembed.ops.attention._causal import PackedSequences
+
+Tensor = torch.Tensor
+
+_TAKEN = {"input_ids", "attention_mask", "position_ids", "inputs_embeds", "use_cache", "return_dict"}
+# These are for the loss, or for other attention functions than SDPA.
+_TAKEN |= {"num_items_in_batch", "shift_labels", "ignore_index", "seq_idx"}
+_TAKEN |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_OUTPUTS = ("output_hidden_states", "output_attentions")
+
+
+def decoder_forward(decoder_class: type[nn.Module]) -> Callable[..., Any]:
+    positional = list(inspect.signature(decoder_class.forward).parameters)[1:]
+
+    @functools.wraps(decoder_class.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = None if is_traced() else _fused(self, dict(**dict(zip(positional, args, strict=False)), **kwargs))
+        return type(self).forward(self, *args, **kwargs) if output is None else output
+
+    forward._is_fused = True  # type: ignore[attr-defined]
+    return forward
+
+
+@contextmanager
+def reading_only(decoder: nn.Module, read: Tensor, layout: Layout) -> Iterator[None]:
+    """A context in which the caller uses the decoder's output only where `read` is true. Enter it on every TP rank."""
+    if torch.compiler.is_compiling():
+        yield
+        return
+    with attributes(_within_wrappers(decoder), _tpembed_read=(read, layout)):
+        yield
+
+
+def _within_wrappers(module: nn.Module) -> Any:
+    return module if (inner := wrapped_by(module)) is None else _within_wrappers(inner)
+
+
+def family_of_layers(decoder: Any) -> Family | None:
+    return getattr(_within_wrappers(decoder.layers[0]), "_family", None) if len(decoder.layers) else None
+
+
+def change_in_decoder(decoder: Any, family: Family) -> str | None:
+    """What could tell that the layers get no square mask, or fewer tokens."""
+    for index, layer in enumerate(decoder.layers):
+        if change := change_in(f"layer {index}", layer, FusedLayer):
+            return change
+        attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
+        if change := change_in_norms(attention):
+            return f"in layer {index}, {change}"
+    return family.change_in_norm("the last norm", decoder.norm) or family.decoder_code.patch()
+
+
+def own_attention(decoder: Any, family: Family) -> str | None:
+    """Why attention must be the function that transformers chooses, with its mask."""
+    if (name := decoder.config._attn_implementation) != "sdpa":
+        return f"attn_implementation is {name!r}"
+    for layer in decoder.layers:
+        attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
+        if not (attention.is_causal and getattr(decoder.config, "is_causal", True)):
+            return "attention is not causal"
+        if family.plan.softcap is not None and getattr(attention, family.plan.softcap) is not None:
+            return "attention's scores are capped"
+    return None
+
+
+def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
+    """The decoder's output, or `None` for a call that its own code must take."""
+    family, config = family_of_layers(decoder), decoder.config
+    if family is None or not _is_plain_call(config, kwargs):
+        return None
+    is_changed = bool(change_in_decoder(decoder, family) or own_attention(decoder, family))
+    use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    if use_cache and decoder.gradient_checkpointing and decoder.training:
+        if not torch.is_grad_enabled():
+            # Versions of transformers differ on whether there is a cache then.
+            return None
+        use_cache = False
+    inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    mask, positions, sequences, unpadding = kwargs.get("attention_mask"), kwargs.get("position_ids"), None, None
+    if mask is not None:
+        read, layout = vars(decoder).get("_tpembed_read", (None, Layout()))
+        if is_changed and layout.size == 1:
+            return None
+        batch = PaddedBatch(mask, read)
+        if batch.reads_padding or (batch.has_padding and family.plan.windows != "none" and batch.has_gaps()):
+            return None
+        if batch.has_padding:
+            # Fewer tokens make shorter collectives, so one rank's hook decides for all.
+            if _on_any_rank(is_changed or _is_watched(decoder), layout):
+                return None
+            if not batch.runs_as_whole_rows():
+                sequences, unpadding = batch.without_padding(inputs.device)
+    if is_changed:
+        return None
+    if mask is None and positions is not None and not use_cache:
+        # transformers, too, sees packed rows only with no mask and no cache.
+        packed = PackedSequences.from_positions(positions.expand(inputs.shape[:2]))
+        sequences = packed if len(packed.lengths) > len(inputs) else None
+    cache = family.modeling.DynamicCache(config=config) if use_cache else None
+    hidden = _run(decoder, family, kwargs, cache, sequences, unpadding)
+    output = family.modeling.BaseModelOutputWithPast(last_hidden_state=hidden, **{family.cache_name: cache})
+    return output.to_tuple() if kwargs.get("return_dict", config.return_dict) is False else output
+
+
+def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments are well formed, and ask only for the last hidden states of a batch with no past."""
+    if any(kwargs.get(name, getattr(config, name)) for name in _OUTPUTS):
+        return False
+    if any(value is not None and name not in _TAKEN and name not in _OUTPUTS for name, value in kwargs.items()):
+        return False
+    ids, embeds, mask, positions = map(kwargs.get, ("input_ids", "inputs_embeds", "attention_mask", "position_ids"))
+    inputs = embeds if ids is None else ids
+    if (ids is None) == (embeds is None) or type(inputs) is not Tensor or inputs.ndim != (3 if ids is None else 2):
+        return False
+    if not inputs.numel() or inputs.is_meta or (inputs.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    tokens = inputs.shape[:2]
+    if mask is not None and (type(mask) is not Tensor or mask.shape != tokens):
+        return False
+    is_integer = type(positions) is Tensor and not positions.is_floating_point() and positions.device == inputs.device
+    return positions is None or (is_integer and positions.shape in (tokens, (1, tokens[1])))
+
+
+def _is_watched(decoder: nn.Module) -> bool:
+    """Whether a hook or a patch sees the decoder's output."""
+    return has_hooks(decoder) or not hasattr(getattr(decoder.forward, "__func__", None), "_is_fused")
+
+
+def _on_any_rank(flag: bool, layout: Layout) -> bool:
+    if layout.size == 1:
+        return flag
+    votes = torch.full((1,), int(flag), device=layout.device(None))
+    dist.all_reduce(votes, group=layout.group)
+    return bool(votes)
+
+
+def _run(
+    decoder: Any,
+    family: Family,
+    kwargs: dict[str, Any],
+    cache: Any,
+    sequences: PackedSequences | None,
+    unpadding: Unpadding | None,
+) -> Tensor:
+    plan, config = family.plan, decoder.config
+    hidden = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else decoder.embed_tokens(kwargs["input_ids"])
+    if plan.embedding_multiplier is not None:
+        hidden = hidden * getattr(decoder, plan.embedding_multiplier)
+    if (positions := kwargs.get("position_ids")) is None:
+        positions = torch.arange(hidden.shape[1], device=hidden.device).unsqueeze(0)
+    layers = list(decoder.layers)[: config.num_hidden_layers]
+    kinds = config.layer_types if plan.windows == "by_type" else [plan.windows] * len(layers)
+    window = None if plan.windows == "none" else config.sliding_window
+
+    # With the padding still there, since some kinds of RoPE depend on the last position.
+    if plan.rope_by_type:
+        angles = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in dict.fromkeys(kinds)}
+    else:
+        angles = dict.fromkeys(kinds, decoder.rotary_emb(hidden, position_ids=positions))
+    if unpadding is not None:
+        hidden = unpadding.take(hidden)
+        angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
+    masks = {kind: CausalMask(sequences, unpadding, None if kind == "full_attention" else window) for kind in angles}
+    for index, layer in enumerate(layers):
+        arguments = {"attention_mask": masks[kinds[index]], "position_embeddings": angles[kinds[index]]}
+        hidden = layer(hidden, **arguments, **({} if cache is None else {family.cache_name: cache}))
+    hidden = family.normalize(decoder.norm, hidden)
+    return hidden if unpadding is None else unpadding.put_back(hidden)
