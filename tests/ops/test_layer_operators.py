@@ -6,11 +6,14 @@ from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import tpembed
 from support import ACTIVATIONS
 from support.layer_problems import VARIANTS, variant
 from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
 
 MODULES = tuple(f"tpembed.ops.{name}" for name in ("activation", "loss", "matmul", "mlp", "lookup._rows"))
+# On the CPU these are plain PyTorch, with no operator.
+ONLY_KERNELS = ("tpembed.ops.attention", "tpembed.ops.norm")
 
 
 class Calls(TorchDispatchMode):
@@ -45,17 +48,24 @@ def test_every_operator_passes_opcheck(backend, device, monkeypatch):
         x, (scale, amax) = torch.randn(6, 3, device=device).T, torch.ones(2, 1, device=device)
         swiglu(x.requires_grad_(), out_dtype=torch.float16).sum().backward()
         swiglu(x.detach(), out_dtype=torch.float8_e4m3fn, scale=scale, amax=amax)
+        for trains in (True, False):
+            norm = tpembed.RMSNorm(8, device=device).requires_grad_(trains)
+            attention = tpembed.SelfAttention(8, 2, 1, qk_norm=trains, device=device)
+            x = torch.randn(1, 3, 8, device=device, requires_grad=True)
+            hidden = norm(x.half(), x)[0] if trains else norm(x)
+            attention(hidden, tuple(torch.randn(2, 3, 4, device=device))).sum().backward()
 
+    modules = MODULES + ONLY_KERNELS * (backend == "triton")
     registered = {
         name
         for name, definition in torch._library.custom_ops.OPDEFS.items()
-        if definition._init_fn.__module__.startswith(MODULES) and (with_fp8 or "fp8" not in name)
+        if definition._init_fn.__module__.startswith(modules) and (with_fp8 or "fp8" not in name)
     }
     assert {operator.name() for operator, _ in calls.seen} == registered
     # opcheck compares inputs with this, which lacks fp8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
-    not_yet_traced = set(registered) if backend == "torch" else set()
+    not_yet_traced = {name for name in registered if backend == "torch" or "rotary" in name or "norm" in name}
     for (operator, _), (args, kwargs) in calls.seen.items():
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
         # This one is slow, and the same for every backend.

@@ -125,7 +125,7 @@ class SelfAttention(Block):
         if self._layout.size > 1:
             # Each rank's heads give only a part of these gradients.
             weights, angles = (_summed(tensors, self._layout) for tensors in (weights, angles))
-        form = {} if self.q_norm is None else {"eps": self.q_norm.eps, "offset": self.q_norm.offset}
+        form: Any = {} if self.q_norm is None else {"eps": self.q_norm.eps, "offset": self.q_norm.offset}
         return rotary_qkv(qkv, *self._own_heads, angles, norm_weights=weights, **form)
 
     def _all_heads(self, x: torch.Tensor, cos_sin: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

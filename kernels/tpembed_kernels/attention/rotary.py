@@ -78,6 +78,12 @@ def _tile(
 
 
 @triton.jit
+def _angles(rows: tl.tensor, positions: tl.tensor, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr) -> tl.tensor:
+    """Where the tokens' angles start. Each head loads its own copy, which spares a trip through shared memory."""
+    return rows % positions * (2 * HALF) + tl.zeros((1, BLOCK_HEADS, 1), tl.int64)
+
+
+@triton.jit
 def _turn(
     x_ptrs: tl.tensor,
     out_ptrs: tl.tensor,
@@ -171,7 +177,8 @@ def _forward_kernel(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     rows, first, heads = _tile(Q + 2 * KV, BLOCK_TOKENS, BLOCK_HEADS)
-    x_ptrs, inside, angles = x_ptr + (rows * (Q + 2 * KV) + heads) * DIM, rows < tokens, rows % positions * (2 * HALF)
+    x_ptrs, inside = x_ptr + (rows * (Q + 2 * KV) + heads) * DIM, rows < tokens
+    angles = _angles(rows, positions, HALF, BLOCK_HEADS)
     if first < Q:
         q_ptrs = q_ptr + (rows * Q + heads) * DIM
         _turn(x_ptrs, q_ptrs, q_weight_ptr, cos_ptr, sin_ptr, angles, inside, DIM, HALF, EPS, OFFSET, MATH)
@@ -207,8 +214,8 @@ def _backward_kernel(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     rows, first, heads = _tile(Q + 2 * KV, BLOCK_TOKENS, BLOCK_HEADS)
-    places, inside, angles = (rows * (Q + 2 * KV) + heads) * DIM, rows < tokens, rows % positions * (2 * HALF)
-    out_ptrs = grad_x_ptr + places
+    places, inside = (rows * (Q + 2 * KV) + heads) * DIM, rows < tokens
+    out_ptrs, angles = grad_x_ptr + places, _angles(rows, positions, HALF, BLOCK_HEADS)
     # fmt: off
     if first < Q:
         _turn_back(grad_q_ptr + (rows * Q + heads) * DIM, out_ptrs, x_ptr, places, q_weight_ptr, partials_ptr,
@@ -238,7 +245,10 @@ class _Tiling:
     def launch(self, kernel: object, tensors: list[torch.Tensor | None], eps: float, offset: float) -> None:
         assert tensors[0] is not None
         launch(
-            *(kernel, math.prod(self.grid), tensors[0].device, *tensors, self.tokens, self.positions),
+            kernel,
+            math.prod(self.grid),
+            tensors[0].device,
+            *(*tensors, self.tokens, self.positions),
             Q=self.heads,
             KV=self.key_value_heads,
             DIM=self.dim,

@@ -1,6 +1,7 @@
 """What the fused code knows of one family: its plan, its classes and the code that it stands in for."""
 
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Family:
 
         assert plan.layer is not None
         self.plan, roles = plan.layer, plan.attention_roles
-        self.modeling: Any = inspect.getmodule(type(decoder))
+        self.modeling: Any = sys.modules[type(decoder).__module__]
         self.layer_class, self.norm_class = type(decoder.layers[0]), type(decoder.norm)
         self.attention_class = type(getattr(decoder.layers[0], self.plan.attention))
         # It depends on the version of transformers.

@@ -112,7 +112,7 @@ def _by_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float 
         # The memory-efficient kernel, which is the one for these cases, takes no shared heads.
         key, value, group = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2), 1
     heads = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    shared = {"enable_gqa": True} if group > 1 else {}
+    shared: dict[str, Any] = {"enable_gqa": True} if group > 1 else {}
     out = F.scaled_dot_product_attention(*heads, mask, dropout, mask is None, scale=scale, **shared)
     return out.transpose(1, 2)
 

@@ -148,8 +148,7 @@ def _backward(
     from tpembed_kernels.norm import rms_norm as kernels
 
     grad_x, branch = x.new_empty(x.shape), x.new_empty(0 if branch_dtype is None else x.shape, dtype=branch_dtype)
-    grad_weight = kernels.backward(
-        *(grad.contiguous(), None if grad_total is None else grad_total.contiguous(), _matrix(x), weight.contiguous()),
-        *(grad_x, None if branch_dtype is None else branch, eps, offset, scale, wants_weight),
-    )
+    inputs = grad.contiguous(), None if grad_total is None else grad_total.contiguous(), _matrix(x), weight.contiguous()
+    outputs = grad_x, None if branch_dtype is None else branch
+    grad_weight = kernels.backward(*inputs, *outputs, eps, offset, scale, wants_weight)
     return [grad_x, branch, x.new_empty(0, dtype=math_dtype(x.dtype)) if grad_weight is None else grad_weight]
