@@ -143,10 +143,12 @@ def test_a_gap_counts_towards_the_window():
         close(*(results(each, inputs) for each in pair(variant)))
 
 
-def test_a_padded_batchs_cache_can_be_continued():
+@pytest.mark.parametrize("learned_rope", [False, True])
+def test_a_padded_batchs_cache_can_be_continued(learned_rope):
     inputs, _ = batches("cpu")["right"]
     mask, found = nn.functional.pad(inputs["attention_mask"], (0, 2), value=1), []
     for model in pair("qwen3"):
+        model.model.rotary_emb.inv_freq.requires_grad_(learned_rope)
         cache = model(**inputs).past_key_values
         loss = model(inputs["input_ids"][:, :2], mask, past_key_values=cache).logits.square().mean()
         loss.backward()
@@ -293,6 +295,11 @@ def test_a_hook_that_turns_up_during_the_call_gets_the_mask():
         model.model.embed_tokens.register_forward_hook(lambda *_, late=late: late() and None)
         found.append(results(model, inputs))
     close(*found)
+    model, _ = pair("mistral")
+    late = partial(model.model.layers[1].self_attn.o_proj.register_forward_hook, lambda *_: None)
+    model.model.embed_tokens.register_forward_hook(lambda *_: late() and None)
+    with pytest.raises(NotImplementedError, match="its cache would be wrong"):
+        model(**batches("cpu")["right"][0])
 
 
 def test_dropout_draws_as_in_the_model():

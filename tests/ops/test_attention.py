@@ -74,6 +74,14 @@ def test_packed_attention_compiles_once_for_all_batches(where):
         assert_rounds_to(torch.cat(ours, 2), torch.cat(exact, 2), roundings=2)
 
 
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("length", [1, 128])
+def test_whole_rows_match_dense(where, length):
+    heads = [torch.randn(2, length, count, 64, device=where).bfloat16() for count in (4, 2, 2)]
+    exact = results_of(dense_attention, *(each.double() for each in heads))
+    assert_rounds_to(torch.cat(results_of(causal_attention, *heads), 2), torch.cat(exact, 2), roundings=2)
+
+
 def test_sequences_start_where_positions_jump():
     positions = torch.tensor([[0, 1, 0, 1, 2], [3, 4, 4, 9, 10]])
     sequences = PackedSequences.from_positions(positions)

@@ -46,14 +46,22 @@ class RMSNorm(Layer):
 
     @classmethod
     def from_module(
-        cls, module: Any, *, device: Device = None, dtype: torch.dtype | None = None, **options: Any
+        cls,
+        module: Any,
+        *,
+        sequence_parallel: bool = False,
+        mesh: MeshLike = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> "RMSNorm":
         """A copy of an RMSNorm, with the weight that it has on the first TP rank. Call it on every rank.
 
-        Its `eps` and `offset` are found by trying its `forward`. `options` are the constructor's, such as `mesh`.
+        Its `eps` and `offset` are found by trying its `forward`.
         """
         eps, offset = _form_of(module)
-        copy = cls(len(module.weight), eps, offset=offset, device="meta", **options)
+        copy = cls(
+            len(module.weight), eps, offset=offset, sequence_parallel=sequence_parallel, mesh=mesh, device="meta"
+        )
         device = device_for_copy(module.weight, copy._layout, device)
         copy.weight = copy_parameter(module.weight, None, copy._layout, device, dtype)
         return copy.train(module.training)

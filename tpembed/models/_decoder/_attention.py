@@ -33,8 +33,14 @@ class FusedAttention(OfFamily, TwoWays):
 
 def with_square_mask(x: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments for the model's own code."""
-    mask = kwargs.get("attention_mask")
-    return {**kwargs, "attention_mask": mask.square(x)} if type(mask) is CausalMask else kwargs
+    if type(mask := kwargs.get("attention_mask")) is not CausalMask:
+        return kwargs
+    if mask.unpadding is not None and mask.is_cached:
+        raise NotImplementedError(
+            "attention was changed during a call that leaves out padding, so its cache would be wrong; change it "
+            "between calls, or pass use_cache=False"
+        )
+    return {**kwargs, "attention_mask": mask.square(x)}
 
 
 def change_in_norms(attention: Any) -> str | None:

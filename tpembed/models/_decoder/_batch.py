@@ -29,8 +29,10 @@ class Unpadding:
 class CausalMask:
     """What the fused decoder gives a layer in place of a square mask."""
 
-    def __init__(self, sequences: PackedSequences | None, unpadding: Unpadding | None, window: int | None) -> None:
-        self.sequences, self.unpadding, self.window = sequences, unpadding, window
+    def __init__(
+        self, sequences: PackedSequences | None, unpadding: Unpadding | None, window: int | None, is_cached: bool
+    ) -> None:
+        self.sequences, self.unpadding, self.window, self.is_cached = sequences, unpadding, window, is_cached
 
     def square(self, x: torch.Tensor) -> torch.Tensor:
         """For a layer that has been changed since the decoder looked at it."""

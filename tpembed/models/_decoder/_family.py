@@ -25,6 +25,7 @@ class Family:
         self.plan, roles = plan.layer, plan.attention_roles
         self.modeling: Any = sys.modules[type(decoder).__module__]
         self.layer_class, self.norm_class = type(decoder.layers[0]), type(decoder.norm)
+        self.rotary_class = type(decoder.rotary_emb)
         self.attention_class = type(getattr(decoder.layers[0], self.plan.attention))
         # It depends on the version of transformers.
         arguments = inspect.signature(type(decoder).forward).parameters

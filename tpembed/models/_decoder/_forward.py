@@ -67,7 +67,14 @@ def change_in_decoder(decoder: Any, family: Family) -> str | None:
         attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
         if change := change_in_norms(attention):
             return f"in layer {index}, {change}"
+    rotary = decoder.rotary_emb
+    if type(rotary) is not family.rotary_class or has_hooks(rotary) or "forward" in vars(rotary) or _learns(rotary):
+        return "rotary_emb has been changed"
     return family.change_in_norm("the last norm", decoder.norm) or family.decoder_code.patch()
+
+
+def _learns(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in (*module.parameters(), *module.buffers()))
 
 
 def own_attention(decoder: Any, family: Family) -> str | None:
@@ -180,7 +187,8 @@ def _run(
     if unpadding is not None:
         hidden = unpadding.take(hidden)
         angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
-    masks = {kind: CausalMask(sequences, unpadding, None if kind == "full_attention" else window) for kind in angles}
+    windows = {kind: None if kind == "full_attention" else window for kind in angles}
+    masks = {kind: CausalMask(sequences, unpadding, windows[kind], cache is not None) for kind in angles}
     for index, layer in enumerate(layers):
         arguments = {"attention_mask": masks[kinds[index]], "position_embeddings": angles[kinds[index]]}
         hidden = layer(hidden, **arguments, **({} if cache is None else {family.cache_name: cache}))

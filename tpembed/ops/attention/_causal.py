@@ -11,6 +11,10 @@ from tpembed._dtypes import matmul_dtype
 
 Tensor = torch.Tensor
 
+# SDPA may choose cuDNN, which is the fastest, but stalls to build a plan for each new shape. Lengths that are not a
+# multiple of this tend to change with every batch, so they take flash attention.
+_USUAL_LENGTHS = 128
+
 
 class PackedSequences:
     """Where each sequence lies among a batch's tokens, which are counted row after row.
@@ -62,12 +66,14 @@ def causal_attention(
     heads = query.to(dtype), key.to(dtype), value.to(dtype)
     if window is not None and window >= (query.shape[1] if sequences is None else sequences.longest):
         window = None
-    if (sequences is None and window is None) or not query.numel():
+    is_plain = sequences is None and window is None
+    if not query.numel() or (is_plain and (torch.compiler.is_compiling() or query.shape[1] % _USUAL_LENGTHS == 0)):
         return _by_sdpa(*heads, None, scale, dropout)
     if _has_flash(*heads, dropout):
         return _by_flash(*heads, sequences, window, scale, dropout)
     if sequences is None:
-        return _by_sdpa(*heads, causal_mask(query.shape[1], None, window, query.device), scale, dropout)
+        mask = None if is_plain else causal_mask(query.shape[1], None, window, query.device)
+        return _by_sdpa(*heads, mask, scale, dropout)
     rows: list[Any] = [each.flatten(0, 1).unsqueeze(0) for each in heads]
     if torch.compiler.is_compiling():
         # A loop would be compiled again for every batch.
@@ -140,8 +146,9 @@ def _by_flash(
     if sequences is None:
         offsets = torch.arange(0, (batch + 1) * longest, longest, dtype=torch.int32, device=query.device)
     else:
-        # It is only a bound. At 1, the kernel would take a path that is meant for decoding.
-        offsets, longest = sequences.offsets, max(sequences.longest, 2)
+        offsets, longest = sequences.offsets, sequences.longest
+    # It is only a bound. At 1, the kernel would take a path that is meant for decoding.
+    longest = max(longest, 2)
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     out, *_ = torch.ops.aten._flash_attention_forward.default(
         *heads, offsets, offsets, longest, longest, dropout, True, False, scale=scale, **sides
