@@ -20,7 +20,8 @@ def exp_matmul(x, weight, out, columns, reference, partials, wanted, scale, soft
     partials[1].copy_(tiles.amax(2))
 
 
-def project_up(x, gate, up, activation, keep):
+def project_up(x, gate, up, activation, keep, width):
+    gate, up = (F.pad(weight, (0, 0, 0, width - len(weight))) for weight in (gate, up))
     hidden = ACTIVATIONS[activation](x @ gate.T) * (x @ up.T)
     return torch.cat((x @ gate.T, hidden), 1) if keep else hidden
 
@@ -28,4 +29,5 @@ def project_up(x, gate, up, activation, keep):
 def project_down_backward(grad, down, kept, activation):
     assert activation == "silu"
     (a, hidden), grad = kept.chunk(2, 1), grad @ down
+    a = a.where(a != 0, 2.0**-64)
     return torch.cat((grad * hidden * (1 / a + torch.sigmoid(-a)), grad * F.silu(a)), 1)

@@ -43,9 +43,12 @@ def _forward_kernel(
     ACTIVATION: tl.constexpr,
     SATURATE_AT: tl.constexpr,
     MATH: tl.constexpr,
+    DIVISOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
+    if DIVISOR is not None:
+        width, x_stride = width // DIVISOR * DIVISOR, x_stride // DIVISOR * DIVISOR
     rows, cols = tile_indices(width, BLOCK_ROWS, BLOCK_COLS)
     inside = (rows < tokens)[:, None] & (cols < width)[None, :]
     a_ptrs = x_ptr + rows[:, None] * x_stride + cols[None, :]
@@ -75,9 +78,13 @@ def _backward_kernel(
     ACTIVATION: tl.constexpr,
     OUTPUT_OVER_GRAD: tl.constexpr,
     MATH: tl.constexpr,
+    DIVISOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
+    if DIVISOR is not None:
+        width, x_stride = width // DIVISOR * DIVISOR, x_stride // DIVISOR * DIVISOR
+        grad_stride = grad_stride // DIVISOR * DIVISOR
     rows, cols = tile_indices(width, BLOCK_ROWS, BLOCK_COLS)
     inside = (rows < tokens)[:, None] & (cols < width)[None, :]
     a_ptrs = x_ptr + rows[:, None] * x_stride + cols[None, :]
@@ -93,6 +100,11 @@ def _backward_kernel(
         # The stored value does not depend on `grad`, so nothing else orders this store after its load.
         tl.debug_barrier()
         tl.store(grad_ptrs, activated * b, mask=inside)
+
+
+def _hidden_divisor(sizes: int) -> int | None:
+    """8, if it divides the or-ed `sizes` and 16 does not. That allows wide loads, but Triton looks only for 16."""
+    return 8 if sizes % 16 == 8 else None
 
 
 def swiglu_forward(
@@ -116,6 +128,7 @@ def swiglu_forward(
         ACTIVATION=activation,
         SATURATE_AT=torch.finfo(out_dtype).max if out_dtype.itemsize == 1 else None,
         MATH=math_dtype(x.dtype),
+        DIVISOR=_hidden_divisor(width | x.stride(0)),
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
     )
@@ -142,6 +155,7 @@ def swiglu_backward(grad: torch.Tensor, x: torch.Tensor, activation: str, output
         ACTIVATION=activation,
         OUTPUT_OVER_GRAD=output_over_grad,
         MATH=math_dtype(x.dtype),
+        DIVISOR=_hidden_divisor(width | x.stride(0) | grad.stride(0)),
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
     )

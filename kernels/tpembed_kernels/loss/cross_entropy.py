@@ -1,4 +1,8 @@
-"""The portable loss kernels: one pass over stored logits for their statistics, and one for their gradient."""
+"""The portable loss kernels: one pass over stored logits for their statistics, and one for their gradient.
+
+Rows of the logits must be padded to a multiple of 16 columns. The kernels read and write that padding, since Triton
+moves one element at a time under a mask that ends elsewhere.
+"""
 
 import torch
 import triton
@@ -6,7 +10,7 @@ import triton.language as tl
 
 from tpembed_kernels.loss.logit_transform import transform_factors, transform_logits
 from tpembed_kernels.runtime.launcher import launch
-from tpembed_kernels.runtime.tiles import block_width, tile_indices, tiling
+from tpembed_kernels.runtime.tiles import block_width, ceil_div, tile_indices, tiling
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -16,6 +20,7 @@ def _statistics_kernel(
     out_ptr: tl.tensor,
     tokens: int,
     width: int,
+    padded_width: int,
     logits_stride: int,
     inner: tl.float64,
     outer: tl.float64,
@@ -32,8 +37,8 @@ def _statistics_kernel(
     logit_sums = tl.zeros((BLOCK_COLS,), math)
     for first in range(0, width, BLOCK_COLS):
         cols = first + tl.arange(0, BLOCK_COLS)
-        raw = tl.load(row_ptr + cols, mask=cols < width, other=0.0).to(math)
-        logits, _ = transform_logits(raw, inner, outer, CAPPED)
+        raw = tl.load(row_ptr + cols, mask=cols < padded_width, other=0.0).to(math)
+        logits, _ = transform_logits(tl.where(cols < width, raw, 0.0), inner, outer, CAPPED)
         logit_sums += logits
         others = tl.where((cols < width) & (cols != column), logits, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(others))
@@ -52,7 +57,7 @@ def _gradient_kernel(
     columns_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     tokens: int,
-    width: int,
+    padded_width: int,
     logits_stride: int,
     inner: tl.float64,
     outer: tl.float64,
@@ -60,7 +65,7 @@ def _gradient_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
 ) -> None:
-    token, cols = tile_indices(width, BLOCK_ROWS, BLOCK_COLS)
+    token, cols = tile_indices(padded_width, BLOCK_ROWS, BLOCK_COLS)
     token, cols = token[:, None], cols[None, :]
     present = token < tokens
     column = tl.load(columns_ptr + token, mask=present, other=-1)
@@ -70,10 +75,10 @@ def _gradient_kernel(
     weight = tl.load(terms_ptr + token + 3 * tokens, mask=present, other=0.0)
     uniform = tl.load(terms_ptr + token + 4 * tokens, mask=present, other=0.0)
     ptrs = logits_ptr + token * logits_stride + cols
-    raw = tl.load(ptrs, mask=present & (cols < width), other=0.0).to(logsumexp.dtype)
+    raw = tl.load(ptrs, mask=present & (cols < padded_width), other=0.0).to(logsumexp.dtype)
     logits, slope = transform_logits(raw, inner, outer, CAPPED)
     grad = tl.where(cols == column, at_label, gain * tl.exp(logits - logsumexp) - uniform)
-    tl.store(ptrs, grad * slope * weight, mask=present & (cols < width))
+    tl.store(ptrs, grad * slope * weight, mask=present & (cols < padded_width))
 
 
 def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, softcap: float | None) -> torch.Tensor:
@@ -89,6 +94,7 @@ def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, 
         out,
         tokens,
         width,
+        _padded_width(logits),
         logits.stride(0),
         *transform_factors(scale, softcap),
         CAPPED=softcap is not None,
@@ -105,7 +111,7 @@ def logits_to_gradient(
     `terms` has a column for each token, and the rows logsumexp, gain, at_label, weight and uniform. The gradient is
     `at_label` at the label and `gain * softmax - uniform` elsewhere, times `weight` and the logit transform's slope.
     """
-    tokens, width = logits.shape
+    tokens, width = len(logits), _padded_width(logits)
     programs, block_rows, block_cols = tiling(tokens, width, tile_size=2048, max_width=2048)
     launch(
         _gradient_kernel,
@@ -122,3 +128,9 @@ def logits_to_gradient(
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
     )
+
+
+def _padded_width(logits: torch.Tensor) -> int:
+    width = ceil_div(logits.shape[1], 16) * 16
+    assert width <= logits.stride(0)
+    return width

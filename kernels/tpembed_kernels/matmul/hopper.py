@@ -54,11 +54,19 @@ __device__ inline void multiply(float* sums, unsigned long long x, unsigned long
 }}"""
 
     def launch(
-        self, x: torch.Tensor, weights: tuple[torch.Tensor, ...], epilogue: bytes, wanted: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        weights: tuple[torch.Tensor, ...],
+        epilogue: bytes,
+        wanted: torch.Tensor | None = None,
+        width: int | None = None,
     ) -> None:
-        """Run the matmul on bf16 matrices with a multiple of 8 columns. `epilogue` is that struct's packed fields."""
+        """Run the matmul on bf16 matrices with a multiple of 8 columns. `epilogue` is that struct's packed fields.
+
+        `width` is the result's, if that is more than the weights have. They read as zeros beyond their end.
+        """
         x, weights = aligned(x), tuple(map(aligned, weights))
-        (tokens, depth), width = x.shape, weights[0].shape[self.weight_transposed]
+        (tokens, depth), width = x.shape, width or weights[0].shape[self.weight_transposed]
         box_rows = (_DEPTH if self.weight_transposed else self.cols) // 2
         clusters = min(_tile_pairs(tokens, width * len(weights), self.cols), _clusters(x.device))
         with torch.cuda.device(x.device):

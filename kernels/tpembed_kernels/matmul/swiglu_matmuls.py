@@ -7,13 +7,18 @@ import torch
 from tpembed_kernels.matmul.hopper import Matmul, aligned, quickest_cols
 
 
-def project_up(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str, keep: bool) -> torch.Tensor:
-    """`h = activation(a) * (x @ up.T)` for `a = x @ gate.T`, or if `keep`, `[a | h]`."""
-    tokens, width = x.shape[0], gate.shape[0]
+def project_up(
+    x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, activation: str, keep: bool, width: int
+) -> torch.Tensor:
+    """`h = activation(a) * (x @ up.T)` for `a = x @ gate.T`, or if `keep`, `[a | h]`.
+
+    a and h have `width` columns, a multiple of 8. Those for which the weights have no row are zero.
+    """
+    tokens = x.shape[0]
     out = x.new_empty((tokens, 2 * width if keep else width))
     cols = quickest_cols(tokens, 2 * width, x.device)
     matmul = Matmul("matmul/swiglu.cu", f"Up<{activation}, {int(keep)}>", cols, paired_weights=True)
-    matmul.launch(x, (gate, up), struct.pack("P", out.data_ptr()))
+    matmul.launch(x, (gate, up), struct.pack("P", out.data_ptr()), width=width)
     return out
 
 

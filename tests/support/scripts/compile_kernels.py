@@ -38,7 +38,7 @@ def compile_only(launcher, programs, device, args):
     shared_memory[name] = max(shared_memory.get(name, 0), compiled.metadata.shared)
 
 
-def compile_matmul(matmul, *args):
+def compile_matmul(matmul, *args, **options):
     from tpembed_kernels.runtime.driver import compile_for_hopper
 
     # NVRTC finds its builtins only if they are loaded, as a CUDA build of PyTorch sees to.

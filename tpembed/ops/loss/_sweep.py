@@ -12,6 +12,7 @@ from tpembed.distributed._collectives import all_gather
 from tpembed.ops.loss._chunks import Chunk, EpilogueChunk, Head, Statistics, Terms, stored_logits_chunk
 from tpembed.ops.loss._objectives import Objective
 from tpembed.ops.loss._token_count import TokenCount
+from tpembed.ops.matmul._alignment import padded
 from tpembed.ops.matmul._gemm import fits_epilogue_kernels, matmul_into
 
 Tensor = torch.Tensor
@@ -100,7 +101,7 @@ class Sweep:
         step = chunk_tokens(self.x, self.longest_shard, None if chosen is None else total)
         results = self._start_results(total, step)
         keeps_logits = any(self.wanted) or not self._in_epilogue
-        buffer = self.x.new_empty((min(step, total), _padded(width) if keeps_logits else 0))
+        buffer = self.x.new_empty((min(step, total), padded(width) if keeps_logits else 0))
         for first in range(0, total, step):
             tokens = slice(first, first + step) if chosen is None else chosen[first : first + step]
             scratch = buffer[: total - first, :width]
@@ -159,12 +160,7 @@ def chunk_tokens(x: Tensor, longest_shard: int, chosen: int | None = None) -> in
     """The number of tokens in a chunk. It follows the longest shard, because the ranks must cut at the same places."""
     # A chunk holds its scaled inputs and, if its tokens were chosen, copies of their inputs and gradients.
     tokens, copies = (len(x), 1) if chosen is None else (chosen, 3)
-    fitting = max(SCRATCH_BYTES[x.device.type] // ((_padded(longest_shard) + copies * x.shape[1]) * x.itemsize), 1)
+    fitting = max(SCRATCH_BYTES[x.device.type] // ((padded(longest_shard) + copies * x.shape[1]) * x.itemsize), 1)
     tile = 128 if fitting >= 128 else 1
     chunks = max(-(-tokens // (fitting // tile * tile)), 1)
     return max(-(-tokens // (chunks * tile)), 1) * tile
-
-
-def _padded(columns: int) -> int:
-    """A row stride that keeps the matmuls on their fastest kernels."""
-    return -(-columns // 64) * 64

@@ -1,13 +1,16 @@
-"""Plain matmuls into a given tensor, working around a cuBLAS split-K bug that drops the last terms of a sum."""
+"""Plain matmuls into a given tensor. They keep cuBLAS on its fast kernels, and from dropping a sum's last terms."""
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import compute_capability
+from tpembed.ops.matmul._alignment import BLOCK, Body, aligned_body, is_in_place
 
 # The number of 16-bit partial sums that fit in four times the workspace that PyTorch gives cuBLAS.
 _MOST_PARTIAL_SUMS = 1 << 26
+# The most that an aligned copy of some rows of a matmul's left operand or result may take.
+COPY_BYTES = 256 << 20
 
 
 def fits_epilogue_kernels(*matrices: torch.Tensor) -> bool:
@@ -26,16 +29,49 @@ def has_epilogue_kernels(x: torch.Tensor) -> bool:
 
 def matmul_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
     """`out = a @ b`, or `out += a @ b`, rounded once to the dtype of `out`. Autocast does not apply."""
+    if body := aligned_body(out, a, b):
+        return _matmul_in_parts(out, a, b, accumulate, body)
+    return _matmul(out, a, b, accumulate)
+
+
+def _matmul_in_parts(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool, body: Body) -> torch.Tensor:
+    """Multiply the thin remainders as they are, and then the `body`, through copies of whatever is out of place."""
+    rows, columns, depth = body
+    if rows < out.shape[0]:
+        _matmul(out[rows:], a[rows:], b, accumulate)
+    if columns < out.shape[1]:
+        _matmul(out[:rows, columns:], a[:rows], b[:, columns:], accumulate)
+    result = out[:rows, :columns]
+    if depth < a.shape[1]:
+        _matmul(result, a[:rows, depth:], b[depth:, :columns], accumulate)
+        accumulate = True
+    a, b = a[:rows, :depth], _in_place(b[:depth, :columns])
+    copied_bytes = sum(matrix.numel() * matrix.itemsize for matrix in (a, result) if not is_in_place(matrix))
+    step = -(-rows // (max(-(-copied_bytes // COPY_BYTES), 1) * BLOCK)) * BLOCK
+    for part, left in zip(result.split(step), a.split(step), strict=True):
+        if is_in_place(part):
+            _matmul(part, _in_place(left), b, accumulate)
+        else:
+            part.copy_(_matmul(part.clone() if accumulate else torch.empty_like(part), _in_place(left), b, accumulate))
+    return out
+
+
+def _in_place(matrix: torch.Tensor) -> torch.Tensor:
+    # A clone is dense, and transposed if the matrix is.
+    return matrix if is_in_place(matrix) else matrix.clone()
+
+
+def _matmul(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool) -> torch.Tensor:
     if a.shape[1] == 0 or out.numel() == 0:
         return out if accumulate else out.zero_()
     if tail := tail_at_risk(a, b):
         # Multiply the tail first, so that the large sum is still rounded only once.
-        matmul_into(out, a[:, -tail:], b[-tail:], accumulate)
-        return matmul_into(out, a[:, :-tail], b[:-tail], accumulate=True)
+        _matmul(out, a[:, -tail:], b[-tail:], accumulate)
+        return _matmul(out, a[:, :-tail], b[:-tail], accumulate=True)
     if out.dtype == a.dtype:
         return torch.addmm(out, a, b, out=out) if accumulate else torch.mm(a, b, out=out)
     if not a.is_cuda:
-        return matmul_into(out, a.to(out.dtype), b.to(out.dtype), accumulate)
+        return _matmul(out, a.to(out.dtype), b.to(out.dtype), accumulate)
     if accumulate:
         return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     return torch.mm(a, b, out_dtype=out.dtype, out=out)
@@ -60,8 +96,9 @@ def may_drop_terms(length: int, dtype: torch.dtype) -> bool:
 
 def linear_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`out = F.linear(x, weight, bias)` in the dtype of `x`."""
+    transposed = weight.to(x.dtype).T
     if bias is None:
-        return matmul_into(out, x, weight.to(x.dtype).T)
-    if tail_at_risk(x, weight.T):
-        return matmul_into(out.copy_(bias), x, weight.to(x.dtype).T, accumulate=True)
-    return torch.addmm(bias.to(x.dtype), x, weight.to(x.dtype).T, out=out)
+        return matmul_into(out, x, transposed)
+    if tail_at_risk(x, transposed) or aligned_body(out, x, transposed):
+        return matmul_into(out.copy_(bias), x, transposed, accumulate=True)
+    return torch.addmm(bias.to(x.dtype), x, transposed, out=out)

@@ -2,6 +2,9 @@
 
 For `h = activation(a) * b`, the forward pass keeps one matrix: `[a | h]` where the activation runs in the Hopper
 matmul's epilogue, and `[a | b]` elsewhere. The choice follows from shapes alone, so both passes make the same one.
+
+A width that is not aligned is padded with features that are zero, if there are enough tokens to pay for temporary
+copies of the weights. Each half of the kept matrix then has the padded width.
 """
 
 from collections.abc import Sequence
@@ -14,6 +17,7 @@ from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, operator
 from tpembed.ops.activation._swiglu import check_activation
 from tpembed.ops.matmul import _gemm
+from tpembed.ops.matmul._alignment import ALIGNMENT, padded, padded_copy, pays_to_pad
 from tpembed.ops.matmul._linear import input_gradient, multiply, weight_gradient
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
 from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
@@ -79,8 +83,14 @@ class _MLP(NamedTuple):
             wants_bias=wants_gate_bias or wants_up_bias,
         )
 
+        features, width = gate.shape[0], kept.shape[1] // 2
+
+        def of_input() -> Tensor:
+            joined = [gate, up] if width == features else [padded_copy([gate, up], 0, width, grad.dtype).flatten(0, 1)]
+            return input_gradient(grad_both, joined, up_scales, grad.dtype, precision)
+
         def of_parameters() -> list[Tensor | None]:
-            dtype, width = gradient_dtype(grad.dtype, gate.dtype), gate.shape[0]
+            dtype = gradient_dtype(grad.dtype, gate.dtype)
             grad_gate = grad_up = grad_gate_bias = grad_up_bias = None
             if wants_gate and wants_up:
                 grad_gate, grad_up = weight_gradient(grad_both, x, up_scales, dtype, None, precision).tensor_split(2)
@@ -90,32 +100,48 @@ class _MLP(NamedTuple):
                 grad_up = weight_gradient(grad_both, x, up_scales, dtype, [width, 2 * width], precision)
             if wants_gate_bias or wants_up_bias:
                 grad_gate_bias, grad_up_bias = grad_biases.tensor_split(2)
-            found = grad_gate, grad_up, grad_down, grad_gate_bias, grad_up_bias
+            found = [grad_gate, grad_up, grad_gate_bias, grad_up_bias]
+            if width != features:
+                found = [None if each is None else each[:features] for each in found]
+            found.insert(2, grad_down)
             return [each if wants else None for each, wants in zip(found, wanted, strict=True)]
 
-        return Gradients(lambda: input_gradient(grad_both, [gate, up], up_scales, grad.dtype, precision), of_parameters)
+        return Gradients(of_input, of_parameters)
 
 
 def _in_epilogue(x: Tensor, width: int, biased: bool, precision: str) -> bool:
     if precision != "native" or biased or x.shape[0] * width < SMALLEST_FOR_EPILOGUE:
         return False
-    return width % 8 == x.shape[1] % 8 == 0 and _gemm.has_epilogue_kernels(x)
+    return width % ALIGNMENT == x.shape[1] % ALIGNMENT == 0 and _gemm.has_epilogue_kernels(x)
+
+
+def _width(x: Tensor, gate: Tensor) -> int:
+    """The number of features to compute."""
+    return padded(gate.shape[0]) if pays_to_pad(x, gate.shape[0]) else gate.shape[0]
+
+
+def _widened(parameter: Any, dim: int, width: int, dtype: torch.dtype) -> Any:
+    """The parameter itself, or a padded copy if it has fewer features."""
+    fits = parameter is None or parameter.shape[dim] == width
+    return parameter if fits else padded_copy([parameter], dim, width, dtype)[0]
 
 
 def _empty_kept(x: Tensor, gate: Tensor, precision: str) -> Tensor:
-    return x.new_empty((x.shape[0], 2 * gate.shape[0]), dtype=PRECISIONS[precision].result_dtype(x.dtype))
+    return x.new_empty((x.shape[0], 2 * _width(x, gate)), dtype=PRECISIONS[precision].result_dtype(x.dtype))
 
 
 def _project_up(
     x: Tensor, weights: list[Tensor], biases: list[Any], activation: str, keep: bool, precision: str
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """The matrix to keep, h if the epilogue has computed it, and the scales."""
-    (gate, up), steps = weights, PRECISIONS[precision]
-    if _in_epilogue(x, gate.shape[0], biases[0] is not None or biases[1] is not None, precision):
+    (gate, up), steps, width = weights, PRECISIONS[precision], _width(x, weights[0])
+    if _in_epilogue(x, width, biases[0] is not None or biases[1] is not None, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
-        kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep)
-        return kept, kept[:, -gate.shape[0] :], []
+        kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep, width)
+        return kept, kept[:, -width:], []
+    if width != gate.shape[0]:
+        weights, biases = ([_widened(each, 0, width, x.dtype) for each in kind] for kind in (weights, biases))
     both = _empty_kept(x, gate, precision)
     return both, None, steps.forward(both, steps.cast_input(x), weights, biases)
 
@@ -136,7 +162,8 @@ def _forward(
     operand = steps.cast_input(kept, activation) if hidden is None else steps.cast_input(hidden)
     if not keep:
         kept = x.new_empty(0)
-    out, *down_scales = multiply(x, operand, weights[2], None, precision)
+    down = _widened(weights[2], 1, operand[0].shape[1], x.dtype)
+    out, *down_scales = multiply(x, operand, down, None, precision)
     return [out, kept, *up_scales, *down_scales]
 
 
@@ -170,8 +197,9 @@ def _backward_through_down(
     wants_bias: bool,
 ) -> list[Tensor]:
     """The gradients of the down weight and of the two biases, empty unless wanted, then the cast one of `[a | b]`."""
-    steps, width, dtype = PRECISIONS[precision], down.shape[1], gradient_dtype(grad.dtype, down.dtype)
-    cast = steps.cast_gradient(grad, down_scales)
+    steps, width, dtype = PRECISIONS[precision], kept.shape[1] // 2, gradient_dtype(grad.dtype, down.dtype)
+    cast, features = steps.cast_gradient(grad, down_scales), down.shape[1]
+    down = _widened(down, 1, width, grad.dtype)
     if _in_epilogue(grad, width, biased, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
@@ -182,8 +210,10 @@ def _backward_through_down(
             steps.input_gradient(cast, (down,), down_scales, kept.dtype),
             *(kept, activation, (up_scales, down_scales), wants_bias),
         )
+    del down
+    grad_down = steps.weight_gradient(cast, hidden, dtype, None) if wants_down else grad.new_empty(0, dtype=dtype)
     return [
-        steps.weight_gradient(cast, hidden, dtype, None) if wants_down else down.new_empty(0, dtype=dtype),
-        down.new_empty(0, dtype=math_dtype(grad.dtype)) if grad_biases is None else grad_biases,
+        grad_down[:, :features].contiguous() if wants_down and width != features else grad_down,
+        grad.new_empty(0, dtype=math_dtype(grad.dtype)) if grad_biases is None else grad_biases,
         *grad_both,
     ]
