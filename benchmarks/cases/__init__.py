@@ -14,6 +14,7 @@ FAMILIES = (
     "mlp",
     "mlp_inference",
     "loss",
+    "odd_sizes",
     "whole_step",
 )
 
