@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +11,21 @@ import torch.nn.functional as F
 from torch import nn
 
 from tpembed.checkpoint._model import unwrapped
+from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
 from tpembed.models._decoder import reading_only
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
-from tpembed.nn._hooks import has_hooks
+from tpembed.nn._hooks import global_hook, has_hooks
+from tpembed.ops._dispatch import is_traced
+from tpembed.ops.loss._deferred import pays_to_defer
 
 
 def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
     from transformers import modeling_outputs
     from transformers.loss.loss_utils import ForCausalLMLoss
+
+    from tpembed.models._outputs import WITH_DEFERRED_LOGITS, WITHOUT_LOGITS
 
     stock_forward = model_class.forward
     positional = list(inspect.signature(stock_forward).parameters)[1:]
@@ -30,9 +37,10 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
         labels = kwargs.pop("labels", None)
         if labels is None:
             return stock_forward(self, **kwargs)
-        plan, logits = self._tpembed_state.plan, self._tpembed_state.logits
+        plan, logits, layout = self._tpembed_state.plan, self._tpembed_state.logits, self._tpembed_state.layout
         head = getattr(self, plan.head)
-        return_dict = kwargs.pop("return_dict", None)
+        if (return_dict := kwargs.pop("return_dict", None)) is None:
+            return_dict = self.config.return_dict
         wants_logits = logits == "always" or (logits == "auto" and not self.training)
         logits_to_keep = kwargs.pop("logits_to_keep", 0)
         keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
@@ -45,7 +53,10 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
             # `Trainer` passes 0 for a step with nothing to count, whose loss is then 0 / 1.
             divisor = kwargs["num_items_in_batch"] = divisor + (divisor == 0)
 
-        if wants_logits or not keeps_all or not stock_loss or _expects_logits(head):
+        # A tuple has no way to tell which of its items the caller reads.
+        may_defer = wants_logits and logits == "auto" and return_dict and keeps_all and stock_loss
+        defers = may_defer and _defers_logits(head, targets, layout)
+        if (wants_logits and not defers) or not keeps_all or not stock_loss or _expects_logits(head):
             if divisor is None and stock_loss:
                 # The mean over no labels is 0 here too.
                 kwargs["num_items_in_batch"] = (targets != ignore_index).sum().clamp(min=1)
@@ -54,19 +65,51 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
                 del fields["logits"]
         else:
             decoder = self.get_submodule(plan.decoder)
-            with reading_only(decoder, targets != ignore_index, self._tpembed_state.layout):
+            # Deferred logits may be read at any position, the padding's too.
+            with nullcontext() if defers else reading_only(decoder, targets != ignore_index, layout):
                 fields = dict(decoder(return_dict=True, **kwargs))
             hidden = fields.pop("last_hidden_state")
             targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
-            options = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum"}
-            loss = head(hidden, targets, **options, **_logit_transform(plan, self.config))
+            options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum"}
+            options.update(_logit_transform(plan, self.config))
+            if defers:
+                loss, fields["logits"] = head(hidden, targets, **options, _with_logits=True)
+            else:
+                loss = head(hidden, targets, **options)
             if isinstance(divisor, torch.Tensor):
                 divisor = divisor.to(loss.device)
             fields["loss"] = loss if divisor is None else loss / divisor
-        output = getattr(modeling_outputs, plan.output_class)(**fields)
-        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+        if wants_logits and not defers:
+            output = getattr(modeling_outputs, plan.output_class)(**fields)
+        else:
+            output = (WITH_DEFERRED_LOGITS if defers else WITHOUT_LOGITS)[plan.output_class](**fields)
+        return output if return_dict else output.to_tuple()
 
     return forward
+
+
+def head_is_unwatched(head: nn.Module) -> bool:
+    """Whether no code of the user's, on this rank, could tell that the head computes a loss and no logits."""
+    is_own = type(unwrapped(head)).forward is VocabParallelLMHead.forward
+    return is_own and not _expects_logits(head) and global_hook() is None
+
+
+def on_every_peer(holds: bool, layout: Layout) -> bool:
+    """Whether something holds on all TP ranks. A hook may be on one alone, and they must start the same collectives."""
+    if layout.size == 1:
+        return holds
+    return bool(Ranks.tp_peers(layout).exchange("holds" if holds else "", lambda reports: min(reports.values())))
+
+
+def _defers_logits(head: Any, targets: torch.Tensor, layout: Layout) -> bool:
+    """Whether the logits can wait for their first use. A graph, traced or captured, would miss that later work."""
+    if torch.is_grad_enabled() or is_traced() or torch.jit.is_tracing() or type(targets) is not torch.Tensor:
+        return False
+    if targets.is_meta or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return False
+    is_compiled = unwrapped(head) is not head or head._compiled_call_impl is not None
+    plain = head_is_unwatched(head) and not is_compiled
+    return on_every_peer(plain and pays_to_defer(targets.numel(), head.in_features), layout)
 
 
 def _logit_transform(plan: ModelPlan, config: Any) -> dict[str, Any]:

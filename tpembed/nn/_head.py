@@ -10,8 +10,9 @@ from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._source import check_plain
-from tpembed.ops.loss._chunks import transform_logits
+from tpembed.ops.loss._chunks import Head, transform_logits
 from tpembed.ops.loss._cross_entropy import LossOptions, logit_transform, sharded_cross_entropy
+from tpembed.ops.loss._deferred import deferred_logits
 from tpembed.ops.matmul._linear import sharded_linear
 from tpembed.ops.matmul._sharded import Edges
 
@@ -105,6 +106,7 @@ class VocabParallelLMHead(ShardedLinear):
         z_loss: float = 0.0,
         logit_scale: float | None = None,
         softcap: float | None = None,
+        _with_logits: bool = False,
     ) -> torch.Tensor:
         """The logits or, given `labels`, the loss, for which only a bounded chunk of this rank's logits ever exists.
 
@@ -123,6 +125,10 @@ class VocabParallelLMHead(ShardedLinear):
         if labels is not None:
             options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)
             loss = sharded_cross_entropy(x, shard, bias, labels, reduction, options, self._layout)
+            if _with_logits:
+                # For a model in evaluation. Only within this call is FSDP sure to have gathered the weight.
+                head = Head(shard, bias, logit_scale, softcap)
+                return loss, deferred_logits(x, head, self.vocab_size, self._layout)  # type: ignore[return-value]
             return self._watched(watch_parameters(loss, [self]))
 
         logits = sharded_linear(x, shard, bias, False, Edges(self._layout, enters=True, leaves=False))

@@ -1,20 +1,28 @@
-"""An evaluation loss that does not depend on the layout.
+"""An evaluation loss that does not depend on the layout, and needs no logits.
 
 The stock trainer averages batches' losses. With replicas, those include the samples that pad the last batch, and each
 is divided by the tokens of all replicas, so a replica's own loss is not the mean of anything.
 """
 
+import inspect
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 
+from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._ranks import Ranks
 from tpembed.integrations.accelerate._data import samples_a_round
 from tpembed.integrations.accelerate._metrics import real_samples
+from tpembed.models._fused_forward import head_is_unwatched, on_every_peer
 from tpembed.models._scope import attributes
+from tpembed.models._state import ParallelState
+
+_LIBRARIES = {"accelerate", "peft", "torch", "tpembed", "transformers"}
 
 
 class RealSamplesLoss:
@@ -29,6 +37,8 @@ class RealSamplesLoss:
         self._by_tokens, self.calls = by_tokens, 0
         # The sum of the tokens' losses, and their number.
         self._totals = torch.zeros(2, dtype=torch.float64, device=trainer.accelerator.device)
+        self._model = _fused_model(trainer)
+        self._reads_only_loss = self._model is not None and _reads_only_loss(trainer, self._model)
 
     def __call__(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
@@ -53,10 +63,16 @@ class RealSamplesLoss:
             self._totals += torch.stack([torch.where(tokens > 0, loss.double() * tokens, 0), tokens])
         return loss, *rest
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """The loss of this replica's batch alone, as one process would compute it."""
-        with attributes(self._args, average_tokens_across_devices=False):
-            return self._stock_step(*args, **kwargs)
+        with attributes(self._args, average_tokens_across_devices=False), self._logits_as_needed(loss_only):
+            return self._stock_step(model, inputs, loss_only, *args, **kwargs)
+
+    def _logits_as_needed(self, loss_only: bool) -> AbstractContextManager[None]:
+        """Tell the model whether its logits are read, if that is known. Deferring them costs a copy of the head."""
+        if self._model is None or (loss_only and not self._reads_only_loss):
+            return nullcontext()
+        return attributes(self._model._tpembed_state, logits="never" if loss_only else "always")
 
     def mean_over_tokens(self) -> float | None:
         """Over all replicas and steps, if any tokens were counted. Call it once, on every rank."""
@@ -64,6 +80,37 @@ class RealSamplesLoss:
             dist.all_reduce(self._totals, group=group)
         total, tokens = self._totals.tolist()
         return total / tokens if tokens else None
+
+
+def _fused_model(trainer: Any) -> Any:
+    """The model, within any wrappers, if it has the fused loss and chooses for itself when to compute logits."""
+    model: Any = unwrapped(trainer.model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    state = ParallelState.of(model)
+    if state is None or state.plan is None or state.plan.decoder is None or state.plan.head is None:
+        return None
+    return model if state.logits == "auto" else None
+
+
+def _reads_only_loss(trainer: Any, model: Any) -> bool:
+    """Whether no code of the user's, on any TP rank, sees the model's output in a step that returns only the loss."""
+    is_stock = all(
+        getattr(getattr(trainer, name), "__func__", None) is getattr(transformers.Trainer, name)
+        for name in ("prediction_step", "compute_loss")
+    )
+    around = [module for module in trainer.model_wrapped.modules() if model in module.modules()]
+    sees_output = [each for module in around for each in (module.forward, *module._forward_hooks.values())]
+    state = model._tpembed_state
+    unwatched = head_is_unwatched(model.get_submodule(state.plan.head))
+    return on_every_peer(is_stock and unwatched and all(map(_is_library_code, sees_output)), state.layout)
+
+
+def _is_library_code(function: Any) -> bool:
+    """Whether it, and all that it wraps, is from a library that reads no logits. `__module__` may be a copied one."""
+    function = getattr(function, "__func__", function)
+    module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+    wrapped = getattr(function, "__wrapped__", None)
+    return module.partition(".")[0] in _LIBRARIES and (wrapped is None or _is_library_code(wrapped))
 
 
 def count_targets(inputs: Any, shifted: bool = True) -> torch.Tensor | None:

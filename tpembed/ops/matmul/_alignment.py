@@ -38,7 +38,7 @@ def padded(size: int) -> int:
 def is_in_place(matrix: Tensor) -> bool:
     """Whether each row, or each column of a transposed matrix, starts on a boundary."""
     inner, outer = sorted(matrix.stride())
-    return inner == 1 and (outer | matrix.storage_offset()) % ALIGNMENT == 0
+    return inner == 1 and outer % ALIGNMENT == matrix.storage_offset() % ALIGNMENT == 0
 
 
 def aligned_body(out: Tensor, a: Tensor, b: Tensor) -> Body | None:
