@@ -3,6 +3,7 @@
 import copy
 import io
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.utils import parametrize
 
 import tpembed
-from support import assert_equal_across_ranks, assert_same_gradients, seeded_mesh, whole
+from support import DenseMLP, assert_equal_across_ranks, assert_same_gradients, seeded_mesh, whole
+from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -79,6 +81,12 @@ EDITS = [
     "nn.init.constant_(w[3], 2)",
     "nn.utils.vector_to_parameters(x.flatten(), [w])",
     "torch._foreach_lerp_([w, x], [x.clone(), w.clone()], 0.25)",
+    "torch._foreach_addcmul_([x, w], [x.clone(), w.grad], [x.clone(), w.grad], [2, 3])",
+    "torch._foreach_mul_([w, w.grad], w.norm())",
+    "torch._foreach_add_([w], [x[0]], alpha=2)",
+    "torch._foreach_add_([w], torch._foreach_abs([w.grad]))",
+    "rows = w[5:10]; torch._foreach_neg_([w]); w[:5] = rows",
+    "nn.utils.clip_grad_norm_([w], 0.1, foreach=True)",
     "nn.utils.clip_grad_value_([w], 0.1)",
     "with torch.inference_mode(): w[3] = 1; w.reshape(-1)[-1] = w.sum().item()",
 ]
@@ -152,6 +160,31 @@ def run_lines(tp, dp_shard):
 @pytest.mark.parametrize(("tp", "dp_shard"), LAYOUTS)
 def test_edits_and_reads_match_dense(tp, dp_shard):
     run_ranks(run_lines, tp * dp_shard, args=(tp, dp_shard))
+
+
+def steps_without_dispatch():
+    mesh, device = seeded_mesh()
+    dense = nn.Sequential(nn.LayerNorm(7), *(DenseMLP(7, 13, bias=True) for _ in range(4))).to(device)
+    model = nn.Sequential(copy.deepcopy(dense[0]), *(tpembed.SwiGLUMLP.from_module(it, mesh=mesh) for it in dense[1:]))
+    x, dispatch = torch.randn(5, 7, device=device), WholeTensors.__torch_dispatch__
+    for options in ({"fused": True}, {"foreach": True}):
+        optimizers = [torch.optim.AdamW(each.parameters(), **options) for each in (dense, model)]
+        for _ in range(2):
+            with mock.patch.object(WholeTensors, "__torch_dispatch__", autospec=True, side_effect=dispatch) as calls:
+                for each, optimizer in zip((dense, model), optimizers, strict=True):
+                    each(x).square().sum().backward()
+                    stale = each(x).sum()
+                    nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+                    optimizer.step(), optimizer.zero_grad(set_to_none=False)
+        # Only the norm is left, once the optimizer has its state.
+        assert [call.args[1] for call in calls.call_args_list] == [torch.ops.aten._foreach_norm.Scalar]
+        close([whole(each) for each in model.parameters()], list(dense.parameters()))
+        with pytest.raises(RuntimeError, match="a sharded weight has been modified"):
+            stale.backward()
+
+
+def test_clipping_and_optimizers_dispatch_nothing_for_each_parameter():
+    run_ranks(steps_without_dispatch, 2)
 
 
 def random_fills(tp, dp_shard):

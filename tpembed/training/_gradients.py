@@ -1,17 +1,14 @@
 """Optimizer groups and gradient clipping for any mix of sharded and plain parameters."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.distributed._collectives import all_gather
-from tpembed.distributed._layout import local, sharded_over
 from tpembed.distributed._mesh import tp_dim
+from tpembed.distributed.tensor._reductions import by_layout, reduce_each
 
 
 def param_groups(
@@ -54,7 +51,7 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not norm_type > 0 or not max_norm >= 0:
         raise ValueError(f"norm_type must be positive and max_norm not negative, but they are {norm_type}, {max_norm}")
-    by_layout: dict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
+    gradients = []
     for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
         # ZeRO's mark.
         if hasattr(parameter, "param_idx_in_group"):
@@ -67,25 +64,16 @@ def clip_grad_norm_(
             # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
             parameter.grad = grad.coalesce()
             grad = parameter.grad.values()
-        by_layout[sharded_over(grad), grad.device, grad.dtype].append(local(grad))
-    if not by_layout:
+        gradients.append(grad)
+    if not gradients:
         return torch.tensor(0.0)
 
-    norms = [_norm(shards, key[0], norm_type) for key, shards in by_layout.items()]
-    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    groups = by_layout(gradients)
+    norms = [reduce_each(parts, gradients[indices[0]], norm_type) for indices, parts in groups]
+    total = torch.linalg.vector_norm(torch.cat([each.to(norms[0].device) for each in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradient norm is {float(total)}, so the gradients cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for shards in by_layout.values():
-        torch._foreach_mul_(shards, factor.to(shards[0].device))
+    for _, parts in groups:
+        torch._foreach_mul_(parts, factor.to(parts[0].device))
     return total
-
-
-def _norm(shards: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], norm_type: float) -> torch.Tensor:
-    dtype = torch.promote_types(shards[0].dtype, torch.float32)
-    # The infinity norm of an empty tensor is an error, so an empty shard counts as a zero.
-    filled = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(filled, norm_type, dtype=dtype)), norm_type)
-    for group in groups:
-        norm = torch.linalg.vector_norm(all_gather(norm, group, group.size()), norm_type)
-    return norm

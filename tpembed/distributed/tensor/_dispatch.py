@@ -11,7 +11,6 @@ A plain tensor among the operands counts as whole, and as equal on all ranks.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tpembed._dtypes import math_dtype
-from tpembed.distributed._collectives import all_gather
 from tpembed.distributed._layout import sharded_over
-from tpembed.distributed._mesh import mesh_device
 from tpembed.distributed._parameters import initialize, own_part
 from tpembed.distributed.tensor._parts import (
     await_holders,
@@ -35,6 +31,7 @@ from tpembed.distributed.tensor._parts import (
     whole,
     with_part,
 )
+from tpembed.distributed.tensor._reductions import by_layout, reduce_each
 from tpembed.distributed.tensor._views import GatheredCopy
 
 aten = torch.ops.aten
@@ -89,6 +86,10 @@ def _describe(func: Any) -> tuple[list[str], list[str], Callable[[Any, Arguments
     arguments = func._schema.arguments
     written = [each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write]
     return [each.name for each in arguments], written, _runner(func) if func.namespace == "aten" else _gathered
+
+
+def is_elementwise(func: Any) -> bool:
+    return _describe(func)[2] is _elementwise
 
 
 def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
@@ -207,29 +208,23 @@ def _random(func: Any, arguments: Arguments) -> Any:
 
 
 def _reduction(func: Any, arguments: Arguments) -> Any:
-    """A norm of the ranks' norms, or a sum of their sums. Tensors of one layout share a collective."""
+    """A norm of the ranks' norms, or a sum of their sums. Results are DTensors if all operands are, on one mesh."""
     tensors, order = _tensors(arguments["self"]), arguments.get("ord", 2)
     is_simple = order > 0 and arguments.get("dim") is None and not arguments.get("keepdim")
     if not is_simple or not all(
         each.is_floating_point() and not each.is_meta and not is_partial(each) for each in tensors
     ):
         return _gathered(func, arguments)
-    reduce = torch.sum if func is aten.sum.default else functools.partial(torch.linalg.vector_norm, ord=order)
-    by_layout = defaultdict(list)
-    for number, tensor in enumerate(tensors):
-        by_layout[sharded_over(tensor), tensor.device, arguments.get("dtype") or tensor.dtype].append(number)
     results: list[Any] = [None] * len(tensors)
-    for (groups, device, dtype), numbers in by_layout.items():
-        parts = [getattr(tensors[number], "_local_tensor", tensors[number]) for number in numbers]
-        # The infinity norm of an empty tensor is an error, so an empty shard counts as a zero.
-        parts, wide = [each if each.numel() else each.new_zeros(1) for each in parts], math_dtype(dtype)
-        own = [parts[0].sum(dtype=wide)] if reduce is torch.sum else torch._foreach_norm(parts, order, dtype=wide)
-        values, first = torch.stack(own), tensors[numbers[0]]
-        for group in await_holders(first) if isinstance(first, DTensor) else groups:
-            gathered = all_gather(values.to(mesh_device(first.device_mesh)), group, group.size())
-            values = reduce(gathered.view(group.size(), -1), dim=0)
-        for number, value in zip(numbers, values.to(device, dtype), strict=True):
-            results[number] = replicated(value, tensor) if isinstance(tensor := tensors[number], DTensor) else value
+    for numbers, parts in by_layout(tensors):
+        first, dtype = tensors[numbers[0]], arguments.get("dtype") or parts[0].dtype
+        if isinstance(first, DTensor):
+            await_holders(first)
+        values = reduce_each(parts, first, None if func is aten.sum.default else order, dtype)
+        for number, value in zip(numbers, values.to(dtype).unbind(), strict=True):
+            results[number] = value
+    if _on_one_mesh(tensors):
+        results = [replicated(each, tensors[0]) for each in results]
     return results if func is aten._foreach_norm.Scalar else results[0]
 
 
@@ -251,7 +246,7 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
                 _refuse_reshaping(func, arguments)
             target._local_tensor.copy_(own_part(copies[id(target)], target))
     first = operands[0]
-    if not all(isinstance(each, DTensor) and each.device_mesh == first.device_mesh for each in operands):
+    if not _on_one_mesh(operands):
         return result
     result = tree_map_only(torch.Tensor, lambda each: replicated(each, first), result)
     if func.is_view:
@@ -260,6 +255,10 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
             for each in _tensors(result):
                 copy.mark(each)
     return result
+
+
+def _on_one_mesh(tensors: list[Any]) -> bool:
+    return all(isinstance(each, DTensor) and each.device_mesh == tensors[0].device_mesh for each in tensors)
 
 
 def _refuse_reshaping(func: Any, arguments: Arguments) -> None:

@@ -78,7 +78,11 @@ def is_replicated(tensor: DTensor) -> bool:
 
 
 def is_partial(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)
+    # A loop, since an optimizer's step asks this many times of every parameter.
+    for each in tensor._spec.placements if isinstance(tensor, DTensor) else ():  # noqa: SIM110
+        if each.is_partial():
+            return True
+    return False
 
 
 def with_part(part: torch.Tensor, like: DTensor) -> DTensor:

@@ -20,6 +20,7 @@ from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed.tensor._autograd import ToLocal, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
+from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
 from tpembed.distributed.tensor._views import GatheredCopy
 
@@ -28,6 +29,8 @@ _plain = torch._C.DisableTorchFunctionSubclass
 _GRAD: Any = torch.Tensor.grad
 # These run backward passes, or no operator at all.
 _UNCHANGED = {"backward", "grad", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "__len__"}
+# What optimizers call for each parameter, at every step.
+_METADATA = {torch.is_complex, torch.Tensor.is_complex, torch.Tensor.is_floating_point, torch.Tensor.requires_grad_}
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 
 
@@ -48,11 +51,14 @@ class ShardedTensor(DTensor):
     __slots__ = ()
     # What layers and optimizers read at every step.
     shape, dtype, device, is_sparse = map(_direct, ("shape", "dtype", "device", "is_sparse"))
-    requires_grad, _version = map(_direct, ("requires_grad", "_version"))
+    requires_grad, grad_fn, _version = map(_direct, ("requires_grad", "grad_fn", "_version"))
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA:
+            with _plain():
+                return func(*args, **(kwargs or {}))
         if not all(issubclass(each, DTensor) or each is torch.Tensor for each in types):
             return NotImplemented
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -70,6 +76,8 @@ class ShardedTensor(DTensor):
                 return _adopt_all(func(*args, **kwargs))
             if name == "__set__":
                 return _set_data(*args)
+            if works_on_lists(name) and (result := run_on_parts(func, args, kwargs)) is not NotImplemented:
+                return result if name.endswith("_") else _adopt_all(result)
             if torch.is_grad_enabled():
                 args, kwargs = for_autograd(name, args, kwargs)
             with WholeTensors():
