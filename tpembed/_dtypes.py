@@ -2,6 +2,9 @@
 
 import torch
 
+# The `param_dtype` of each model that is computing now. Its matmuls take weights of any dtype, and cast them.
+MIXED_PRECISION: list[torch.dtype] = []
+
 
 def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -11,7 +14,9 @@ def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dty
     """The dtype in which `F.linear` would multiply these, after autocast. Raises if their dtypes would differ."""
     dtype = _after_autocast(x)
     for parameter in parameters:
-        if parameter is not None and parameter.dtype != x.dtype and _after_autocast(parameter) != dtype:
+        if parameter is None or parameter.dtype == x.dtype or x.dtype in MIXED_PRECISION:
+            continue
+        if _after_autocast(parameter) != dtype:
             raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")
     return dtype
 

@@ -87,7 +87,8 @@ class Pair:
     def check(self):
         assert_same_gradients(self.model, self.dense, **self.tolerance)
         for parameter in self.model.parameters():
-            assert parameter.grad is None or parameter.grad.placements == parameter.placements
+            if parameter.grad is not None:
+                assert getattr(parameter.grad, "placements", None) == getattr(parameter, "placements", None)
 
     def step(self):
         for optimizer in self.optimizers:

@@ -65,8 +65,15 @@ def gathered_state(options):
     doubled = {key: 2 * value for key, value in state.items()}
     model.load_state_dict(doubled)
     torch.testing.assert_close(tpembed.full_state_dict(model), doubled, rtol=0, atol=0)
-    with pytest.raises(ValueError, match="empty shard, and weight leaves one"):
-        tpembed.data_parallel(tpembed.VocabParallelEmbedding(1, 2, mesh=mesh), mesh, param_dtype=torch.bfloat16)
+    table = tpembed.VocabParallelEmbedding(1, 2, mesh=mesh)
+    if tpembed.data_rank(mesh)[1] > 1:
+        with pytest.raises(ValueError, match="empty shard, and weight leaves one"):
+            tpembed.data_parallel(table, mesh, param_dtype=torch.bfloat16)
+    else:
+        rows = tpembed.data_parallel(table, mesh, param_dtype=torch.bfloat16)(
+            torch.tensor([0], device=table.weight.device)
+        )
+        assert torch.equal(rows, tpembed.full_state_dict(table)["weight"].to(rows.device, torch.bfloat16))
     return len(tpembed.full_state_dict(model, rank0_only=True))
 
 

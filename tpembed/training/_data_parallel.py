@@ -1,6 +1,5 @@
 """Data parallelism beside tensor parallelism, on FSDP2."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,8 +20,10 @@ from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn._base import Layer
 from tpembed.training._check_ranks import check_ranks, debug_requested
 from tpembed.training._fsdp._gradient_hooks import check_hooks_can_move, moving_hooks
-from tpembed.training._fsdp._outside_calls import allow_outside_calls, cast_inputs
+from tpembed.training._fsdp._outside_calls import allow_outside_calls
 from tpembed.training._fsdp._passes import averaged_modules, syncs_gradients, take_over_gradients
+from tpembed.training._mixed_precision import cast_inputs, compute_in, has_mixed_precision
+from tpembed.training._model_parts import find_blocks
 from tpembed.training._model_settings import model_settings
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -46,10 +47,12 @@ def data_parallel(
     """
     if "dp_shard" not in data_dims(mesh):
         raise ValueError("data_parallel needs a mesh with a dimension named 'dp_shard', such as init_mesh returns")
-    needs_fsdp = data_rank(mesh)[1] > 1 or param_dtype is not None
+    needs_fsdp = data_rank(mesh)[1] > 1
     with ranks_agree("data_parallel", Ranks.peers_and_replicas(mesh)) as settings:
-        if isinstance(model, FSDPModule):
+        if is_data_parallel(model):
             raise ValueError("the model is already data-parallel")
+        if needs_fsdp or param_dtype is not None:
+            _check_is_outermost(model)
         if needs_fsdp:
             _check_fsdp_can_take(model)
             check_hooks_can_move(model)
@@ -59,9 +62,15 @@ def data_parallel(
         _copy_first_replica(model, mesh)
         with moving_hooks(model), replacing_parameters(model):
             _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
+    elif param_dtype is not None:
+        compute_in(param_dtype, model)
     if debug_requested():
         check_ranks(model, mesh)
     return model
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    return isinstance(module, FSDPModule) or has_mixed_precision(module)
 
 
 @contextmanager
@@ -111,7 +120,7 @@ def _apply_fsdp(
     # Reshard the root too. By default it keeps its all-gathered weights until a backward pass, and if none comes,
     # those copies are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
-    blocks = _blocks(model)
+    blocks = find_blocks(model)
     for block in blocks:
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype), **options)
     fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype, cast_forward_inputs=False), **options)
@@ -126,23 +135,6 @@ def _apply_fsdp(
             module.register_load_state_dict_pre_hook(take_own_parts)
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The layers that FSDP gathers one at a time. Tied weights must share a group, so they stay with the root."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-
-    def within(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            is_layer = (
-                isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-            )
-            if is_layer and {uses[id(parameter)] for parameter in child.parameters()} == {1}:
-                yield child
-            else:
-                yield from within(child)
-
-    return list(within(model))
-
-
 def _refuse_copy(memo: object) -> NoReturn:
     raise NotImplementedError(
         "a model cannot be copied after data_parallel; copy it before that call, and give the copy to data_parallel "
@@ -151,13 +143,16 @@ def _refuse_copy(memo: object) -> NoReturn:
     )
 
 
-def _check_fsdp_can_take(model: nn.Module) -> None:
-    """Refuse a model early, since FSDP would fail halfway through it, and for an empty shard on only one rank."""
+def _check_is_outermost(model: nn.Module) -> None:
     if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
         raise ValueError(f"data_parallel needs a model with a forward, and a {type(model).__name__} has none")
     for name, module in model.named_modules():
-        if isinstance(module, FSDPModule):
+        if is_data_parallel(module):
             raise ValueError(f"{name} is already data-parallel; call data_parallel once, on the outermost module")
+
+
+def _check_fsdp_can_take(model: nn.Module) -> None:
+    """Refuse a model early, since FSDP would fail halfway through it, and for an empty shard on only one rank."""
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise ValueError(f"data_parallel cannot shard a scalar, and {name} is one; give it the shape (1,)")

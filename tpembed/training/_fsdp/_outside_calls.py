@@ -4,7 +4,7 @@ Their weights are gathered together, by the model's own forward hooks, which suc
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -12,8 +12,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tpembed.nn._base import ShardedModule
 from tpembed.training._fsdp._passes import Passes
+from tpembed.training._mixed_precision import cast_inputs
+from tpembed.training._model_parts import parts_outside
 
 
 def allow_outside_calls(
@@ -29,7 +30,7 @@ def allow_outside_calls(
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return call(type(module)._call_impl, module, *args, **kwargs)
 
-    parts = list(_parts(model, set(blocks)))
+    parts = list(parts_outside(model, set(blocks)))
     for part in parts:
         # Not hooks: the part's own hooks need the gathered weights too, and a head with hooks cannot fuse its loss.
         vars(part)["_call_impl"] = MethodType(call_module, part)
@@ -37,26 +38,6 @@ def allow_outside_calls(
     for module in (model, *parts) if hasattr(model, "get_base_model") else parts:
         if callable(generate := getattr(module, "generate", None)) and not isinstance(generate, nn.Module):
             vars(module)["generate"] = functools.update_wrapper(functools.partial(call, generate), generate)
-
-
-def cast_inputs(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Cast floating-point inputs, except scalars such as `num_items_in_batch`, which FSDP's own cast would round."""
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.ndim and tensor.is_floating_point() else tensor
-
-    return tree_map_only(torch.Tensor, cast, (args, kwargs))
-
-
-def _parts(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
-    """The submodules with parameters outside the blocks. One of tpembed's layers counts as a whole."""
-    for child in module.children():
-        if child in blocks:
-            continue
-        within = [] if isinstance(child, ShardedModule) else list(_parts(child, blocks))
-        if within or next(child.parameters(recurse=isinstance(child, ShardedModule)), None) is not None:
-            yield child
-        yield from within
 
 
 def _unaliased(output: Any) -> Any:
