@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._parameters import copy_parameter
 from tpembed.distributed._ranks import Ranks
@@ -13,6 +12,7 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.tensor._parts import whole
 from tpembed.distributed.tensor._replaced import replacing_parameters
 from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.training._data_parallel import is_data_parallel
 
 
 def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -23,7 +23,7 @@ def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
         return type(self).resize_token_embeddings(self, *args, **kwargs)
     layout = layers[0]._layout
     with ranks_agree("resize_token_embeddings", Ranks.tp_peers(layout)) as settings:
-        if any(isinstance(each, FSDPModule) for each in self.modules()) or type(layers[0]._parameters) is not dict:
+        if any(map(is_data_parallel, self.modules())) or type(layers[0]._parameters) is not dict:
             raise NotImplementedError("call resize_token_embeddings before data_parallel or DeepSpeed takes the model")
         if head is None and "_tpembed_state" not in vars(self):
             raise NotImplementedError(

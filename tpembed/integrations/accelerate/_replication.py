@@ -2,18 +2,17 @@
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from tpembed.distributed.tensor._replaced import update_optimizer
 from tpembed.integrations.accelerate._mesh import check_sharded_on
-from tpembed.training._data_parallel import data_parallel
+from tpembed.training._data_parallel import data_parallel, is_data_parallel
 
 
 def replicate(model: nn.Module, mesh: DeviceMesh) -> None:
     if any(parameter.requires_grad for parameter in model.parameters()):
         check_sharded_on(model, mesh)
-        if not isinstance(model, FSDPModule):
+        if not is_data_parallel(model):
             data_parallel(model, mesh)
 
 

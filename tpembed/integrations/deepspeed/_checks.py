@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.nn import KeyedEmbedding
+from tpembed.training._data_parallel import is_data_parallel
 
 # The allowed settings, by section: they leave the shards, ZeRO's partitions and the ranks' batches as they are.
 # Any other must be switched off, so that one which a later DeepSpeed adds is refused too.
@@ -70,7 +70,7 @@ def check_model(model: nn.Module, mesh: DeviceMesh, config: dict[str, Any]) -> N
     for name, module in model.named_modules():
         if engine_of(module):
             raise ValueError("the model already has a DeepSpeed engine")
-        if isinstance(module, FSDPModule | nn.parallel.DistributedDataParallel):
+        if is_data_parallel(module) or isinstance(module, nn.parallel.DistributedDataParallel):
             raise ValueError("the model is already data-parallel; DeepSpeed takes the place of data_parallel")
         if isinstance(module, KeyedEmbedding):
             raise NotImplementedError(f"{name or 'the model'} is a KeyedEmbedding, whose keys DeepSpeed cannot share")
