@@ -72,6 +72,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if dedupe.NAME in chosen:
         with recorder.measuring(dedupe.NAME):
             recorder.add_study("dedupe", dedupe.measure(device, args.smoke))
+    for name, record in list(recorder.fresh["cases"].items()):
+        if known[name].profiled:
+            with recorder.measuring(f"{name}: host time and launches"):
+                harness.profile(known[name], record)
+                recorder.save()
 
     if args.rivals and not recorder.fresh["cases"] and not recorder.failures:
         parser.error(f"no rival matches {args.rivals}")

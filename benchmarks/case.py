@@ -21,6 +21,8 @@ class Step:
     unpack: Callable[..., Sequence[Tensor]] = lambda *tensors: tensors
     # Called before each sample, for a rival that overwrites its inputs.
     restore: Callable[[], object] = lambda: None
+    # Working memory that it holds between iterations too, and that counts towards its peak.
+    kept_bytes: int = 0
 
 
 # Building is deferred, so that a missing or broken peer costs only its own row.
@@ -53,3 +55,5 @@ class Case:
     max_rounds: int | None = None
     # A smaller workload that compiles the same kernels, for the warm-up.
     rehearsal: Callable[[torch.device], Workload] | None = None
+    # Whether to find the rivals' host time and launches too.
+    profiled: bool = False

@@ -1,4 +1,4 @@
-"""What the fp8 MLP is measured against: torchao's float8 training, and its matrix products alone."""
+"""What fp8 is measured against: torchao's float8 training, and the MLP's matrix products alone."""
 
 from collections.abc import Sequence
 
@@ -25,12 +25,16 @@ class LinearsMLP(nn.Module):
 
 
 def torchao_mlp(gate_and_up: Sequence[Tensor], down: Tensor) -> nn.Module:
-    """Its fastest recipe, one scale a tensor, with fast accumulation in the backward products too."""
+    return to_float8(LinearsMLP(gate_and_up, down))
+
+
+def to_float8(module: nn.Module) -> nn.Module:
+    """torchao's fastest recipe, one scale a tensor, with fast accumulation in the backward products too."""
     from torchao.float8 import Float8GemmConfig, Float8LinearConfig, convert_to_float8_training
 
     fast = Float8GemmConfig(use_fast_accum=True)
     config = Float8LinearConfig(gemm_config_output=fast, gemm_config_grad_input=fast, gemm_config_grad_weight=fast)
-    return convert_to_float8_training(LinearsMLP(gate_and_up, down), config=config)
+    return convert_to_float8_training(module, config=config)
 
 
 def products_alone(tokens: int, hidden: int, intermediate: int, device: torch.device) -> Step:

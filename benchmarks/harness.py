@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks import environment, timing
+from benchmarks import environment, profiling, timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Step, Workload
-from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, is_floor, is_fp8, is_ours, is_peer
+from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, comparisons, is_floor, is_fp8, is_ours, is_peer
 
 # A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
 FAR_BEHIND = 1.3
@@ -50,6 +50,14 @@ class Harness:
             rival["ms"] = statistics.median(samples[name])
             rival["min_ms"], rival["max_ms"] = min(samples[name]), max(samples[name])
         return record
+
+    def profile(self, case: Case, record: CaseRecord) -> None:
+        """Add host time and launches to the record, for our settings and the peers that they are compared with."""
+        self._start_afresh()
+        builders = case.build(self.device).rivals
+        wanted = {each.peer for each in comparisons(record)} | set(filter(is_ours, record["rivals"]))
+        for name in filter(wanted.__contains__, builders):
+            record["rivals"][name].update(profiling.host_work(builders[name](), self.device))
 
     def rehearse(self, case: Case) -> None:
         """Run each rival once, for what that leaves in the compilers' caches."""

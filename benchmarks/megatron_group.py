@@ -13,8 +13,17 @@ def first_rank_of(size: int) -> dist.ProcessGroup:
     # Importing this registers the backend.
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if dist.is_initialized() and dist.get_backend() != "fake":
+        dist.destroy_process_group()
     if not dist.is_initialized():
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD_SIZE)
     group = dist.new_group(list(range(size)))
     assert isinstance(group, dist.ProcessGroup)
     return group
+
+
+def close() -> None:
+    """Make way for a real process group."""
+    first_rank_of.cache_clear()
+    if dist.is_initialized() and dist.get_backend() == "fake":
+        dist.destroy_process_group()

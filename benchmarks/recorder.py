@@ -38,13 +38,13 @@ class Recorder:
         if record["rivals"] or record["not_run"]:
             self.fresh["cases"][name] = record
             self.log("  " + console.times_line(record))
-            self._save()
+            self.save()
 
     def add_study(self, key: Literal["dedupe", "convergence"], record: Any) -> None:
         self.fresh[key] = record
-        self._save()
+        self.save()
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if self._path is None:
             return
         results, cases = self._earlier | self.fresh, self._earlier["cases"] | self.fresh["cases"]

@@ -20,6 +20,9 @@ class RivalRecord(TypedDict, total=False):
     max_ms: float
     peak_bytes: int | None
     errors: dict[str, float]
+    # Only in profiled cases.
+    host_ms: float
+    launches: int | None
 
 
 class CaseRecord(TypedDict):

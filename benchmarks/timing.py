@@ -55,7 +55,7 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step.run(0)
-    return torch.cuda.max_memory_allocated() - before
+    return torch.cuda.max_memory_allocated() - before + step.kept_bytes
 
 
 def _repeat(step: Step, iterations: int) -> None:

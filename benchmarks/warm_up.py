@@ -26,19 +26,21 @@ MIN_CORES = 8
 MOST_SECONDS = 90.0
 # The starts of a rival's name and of its cases' names. A process keeps to one peer, since importing them is slow too.
 # The keyed tables are left out, for their size.
-SHARES = [
-    ("tpembed (layers compiled)", ("step",)),
-    ("tpembed (fp8, layers compiled)", ("step",)),
+SHARES: list[tuple[str, tuple[str, ...]]] = [
+    ("tpembed", ("step", "loop")),
     ("tpembed", ("lookup", "ragged", "quantized", "swiglu", "mlp", "loss")),
-    ("compile", ("step",)),
+    ("compile", ("step Llama", "step-padded")),
+    ("compile", ("step Qwen3", "step-packed")),
+    ("compile", ("loop",)),
     ("compile", ("lookup",)),
     ("compile", ("ragged", "quantized", "swiglu")),
     ("compile", ("mlp",)),
     ("compile", ("loss",)),
     ("torchao (fp8)", ("mlp ",)),
     ("torchao (fp8, joined)", ("mlp ",)),
+    ("torchao", ("step Llama",)),
     ("Megatron", ("swiglu", "mlp ", "loss")),
-    ("Liger", ("lookup", "swiglu", "mlp", "loss", "step")),
+    ("Liger", ("lookup", "swiglu", "mlp", "loss", "step", "loop")),
     ("cut-cross-entropy", ("loss",)),
 ]
 SLOW_IMPORTS = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import time
 from collections import Counter
 from functools import partial
 from itertools import pairwise
@@ -17,12 +18,16 @@ from torch.utils._pytree import tree_leaves
 import tpembed
 from benchmarks import (
     accuracy,
+    batches,
     convergence,
     cost_model,
     data,
     environment,
     megatron_group,
+    model_rivals,
+    profiling,
     records,
+    scenes,
     text,
     timing,
     warm_up,
@@ -35,7 +40,9 @@ from benchmarks.llama import TINY_LLAMA
 from benchmarks.report import __main__ as report
 from benchmarks.report import headline, page
 from benchmarks.report.markdown import END, START, TIMES
+from tpembed.ops.matmul import _gemm
 from tpembed.testing import run_ranks
+from tpembed_kernels.matmul import hopper
 
 CPU = torch.device("cpu")
 SMOKE = ["--smoke", "--rounds", "2", "--rivals", "tpembed", "eager", "floor"]
@@ -83,8 +90,80 @@ def test_every_case_runs_and_matches_its_reference(tmp_path, capsys, monkeypatch
         assert 0 < case["rivals"]["tpembed"]["min_ms"] <= case["rivals"]["tpembed"]["ms"]
         assert max(case["rivals"]["tpembed"]["errors"].values()) <= 0.01
         assert max(case["rivals"]["eager"]["errors"].values()) <= 0.05
-    # A layer in bf16, a layer in fp8, and the final norm.
-    assert len(graphs) == 3
+        assert ("host_ms" in case["rivals"]["tpembed"]) == name.startswith(("step", "loop"))
+    assert not graphs
+    assert rendered.count("| Error | Host time | Launches |") == 4 and "against eager's" in printed
+
+
+@pytest.mark.parametrize("kind", ["step tiny T", "Qwen3", "packed", "padded", "loop tiny T=8"])
+def test_compiled_peers_compute_the_same_step(kind, monkeypatch):
+    pytest.importorskip("transformers")
+    graphs = []
+    backend = lambda graph, _inputs: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    (case,) = (each for each in all_cases(smoke=True) if kind in each.name)
+    record = Harness(CPU, rounds=1, rivals=["compile (layers and", "compile (auto", "compile (bf16"]).run(case)
+    assert not record["not_run"] and len(record["rivals"]) == (2 if "loop" in kind else 1)
+    assert all(max(rival["errors"].values()) <= 0.02 for rival in record["rivals"].values())
+    # One for all the layers, the final norm, and the loss.
+    assert len(graphs) == 3 * len(record["rivals"])
+
+
+def test_the_packed_and_padded_batches_are_the_collators():
+    transformers = pytest.importorskip("transformers")
+    packed = batches.packed_row(16384, 64, 1024, 100, CPU)
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    expected = collator([{"input_ids": each} for each in packed.documents])
+    torch.testing.assert_close(packed.tuned_inputs, {name: expected[name] for name in packed.tuned_inputs})
+    assert set(packed.inputs) == {"input_ids", "position_ids", "labels"} and expected["labels"].shape == (1, 16384)
+    assert all(64 <= len(each) <= 1024 for each in packed.documents)
+
+    padded = batches.padded_rows(16, 1024, 100, CPU)
+    mask = padded.inputs["attention_mask"].bool()
+    assert mask.shape == (16, 1024) and mask.sum() == 8192 and (mask.int().diff() <= 0).all()
+    assert torch.equal(padded.inputs["input_ids"][mask], torch.cat(padded.documents))
+    assert torch.equal(padded.inputs["labels"] == loss.IGNORED, ~mask)
+
+
+@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_peers_flash_attention_matches_a_mask(place):
+    tensors = [torch.randn(1, 40, heads, 64).bfloat16().transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
+    offsets, results = torch.tensor([0, 7, 30, 40], dtype=torch.int32), []
+    for device in ("cpu", place):
+        moved = [each.to(device) for each in tensors]
+        options = {"scaling": 0.1, "cu_seq_lens_q": offsets.to(device), "max_length_q": 23}
+        out, _ = model_rivals.varlen_attention(None, *moved, None, **options)
+        results.append([out, *torch.autograd.grad(out.square().sum(), moved)])
+    for expected, actual in zip(*results, strict=True):
+        assert actual.shape == expected.shape
+        assert actual.is_meta or accuracy.relative_error(actual.cpu(), expected.double()) < 0.02
+
+
+def test_forcing_the_portable_kernels_turns_the_hopper_matmul_off(monkeypatch):
+    monkeypatch.setattr(_gemm, "compute_capability", lambda _device: (9, 0))
+    on_hopper = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, device=None)
+    step = Step(lambda _iteration: _gemm.has_epilogue_kernels(on_hopper))
+    assert not scenes.on_portable_kernels(step).run(0) and step.run(0)
+    with pytest.raises(RuntimeError, match="portable kernels were forced"):
+        scenes.on_portable_kernels(Step(lambda _iteration: hopper.Matmul.launch())).run(0)
+
+
+def test_only_the_long_part_of_a_call_counts_as_waiting():
+    assert profiling.waiting_ms([(0, 10), (2000, 2500), (100, 1130), (200, 900)]) == pytest.approx(1.47)
+
+
+@pytest.mark.gpu
+def test_host_time_leaves_out_waits_and_launches_are_counted():
+    x = torch.ones(8, device="cuda")
+
+    def run(_iteration):
+        torch.cuda._sleep(200_000_000)
+        time.sleep(0.01)
+        return [x.neg().item() for _ in range(5)]
+
+    record = profiling.host_work(Step(run), x.device)
+    # The sleep, and five kernels with a copy each.
+    assert record["launches"] == 11 and 10 <= record["host_ms"] < 30
 
 
 def test_wrong_tpembed_fails_the_run_and_is_not_timed(tmp_path, monkeypatch):
@@ -240,8 +319,8 @@ def test_ligers_patches_reach_no_other_rival(monkeypatch):
         modeling.apply_rotary_pos_emb, modeling.LlamaRMSNorm, modeling.LlamaMLP = rope, None, None
 
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers", SimpleNamespace(apply_liger_kernel_to_llama=patch))
-    rivals = whole_step.build(TINY_LLAMA, 1, 4, CPU).rivals
-    rivals["Liger (default)"]().run(0)
+    rivals = whole_step.build(TINY_LLAMA, CPU, batch=partial(batches.whole_rows, 1, 4)).rivals
+    rivals["Liger"]().run(0)
     rivals["eager"]().run(0)
     assert len(ropes) == TINY_LLAMA.layers
     assert all(getattr(modeling, name) is value for name, value in stock.items())

@@ -15,6 +15,7 @@ FAMILIES = (
     "mlp_inference",
     "loss",
     "whole_step",
+    "training_loop",
 )
 
 

@@ -1,115 +1,67 @@
-"""A whole Llama, forward and backward, without the optimizer."""
+"""A whole model, forward and backward, without the optimizer."""
 
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 import tpembed
-from benchmarks import data
-from benchmarks.case import Case, Step, Workload
-from benchmarks.cases.loss import IGNORED, eager_loss
-from benchmarks.llama import LLAMA_3_2_1B, TINY_LLAMA, LlamaShape, sharing_weights
+from benchmarks import batches, data, model_rivals, scenes
+from benchmarks.batches import Batch
+from benchmarks.case import Case, Rivals, Step, Workload
+from benchmarks.llama import LLAMA_3_2_1B, QWEN3_0_6B, TINY_LLAMA, TINY_QWEN3, LlamaShape, sharing_weights
 from benchmarks.records import FP8, OURS
-from benchmarks.steps import compiled, forward_backward
+from benchmarks.steps import forward_backward
+
+WHOLE, PACKED, PADDED = (f"Whole model, {kind}" for kind in ("forward and backward", "packed row", "padded batch"))
 
 
 def cases(smoke: bool) -> list[Case]:
-    label, shape, batch, length = ("tiny", TINY_LLAMA, 2, 16) if smoke else ("Llama-3.2-1B", LLAMA_3_2_1B, 8, 2048)
-    name, heading = f"step {label} T={batch}x{length}", "Whole model, forward and backward"
-    one_layer = partial(build, replace(shape, layers=1), batch, length)
-    return [Case(name, heading, partial(build, shape, batch, length), max_rounds=7, rehearsal=one_layer)]
+    def case(name: str, heading: str, shape: LlamaShape, batch: Callable[..., Batch], fp8: bool = False) -> Case:
+        return scenes.scene(name, heading, shape, partial(build, batch=batch, fp8=fp8))
 
-
-def compile_layers(model: Any) -> None:
-    """The decoder layers, which share one compiled graph, and the norm after them."""
-    for module in (*model.model.layers, model.model.norm):
-        module.compile(fullgraph=True, dynamic=False)
-
-
-def with_liger(model: Any, ids: Tensor, **options: int) -> Callable[[], Tensor]:
-    """Liger also patches transformers' globals. Those are put back, and its RoPE holds only during its own passes."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
-
-    stock = {name: getattr(modeling_llama, name) for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")}
-    with mock.patch.multiple(modeling_llama, **stock):
-        apply_liger_kernel_to_llama(model=model)
-        rope = modeling_llama.apply_rotary_pos_emb
-
-    def loss() -> Tensor:
-        with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope):
-            return model(input_ids=ids, labels=ids, **options).loss
-
-    return loss
-
-
-def fp32_reference(model: Any, ids: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
-    """The loss and the gradients of `names`, a sequence at a time so that fp32 activations fit."""
-    wide = copy.deepcopy(model).float().requires_grad_(False)
-    checked = {name: wide.get_parameter(name).requires_grad_() for name in names}
-    total = torch.zeros((), device=ids.device)
-    for sequence in ids.split(1):
-        loss = wide(input_ids=sequence, labels=sequence).loss / len(ids)
-        loss.backward()
-        total += loss.detach()
-    return {"loss": total} | {f"{name} gradient": data.gradient(weight) for name, weight in checked.items()}
-
-
-def build(shape: LlamaShape, batch: int, length: int, device: torch.device) -> Workload:
-    stock = shape.build(device, data.DTYPE)
-    ids = data.skewed_ids(batch * length, shape.vocab, device).view(batch, length)
-    checked = [
-        "model.embed_tokens.weight",
-        "model.layers.0.self_attn.v_proj.weight",
-        "model.layers.0.mlp.gate_proj.weight",
-        f"model.layers.{shape.layers - 1}.mlp.down_proj.weight",
+    rows, packed, padded = batches.whole_rows, batches.packed_row, batches.padded_rows
+    if smoke:
+        return [
+            case("step tiny T=2x16", WHOLE, TINY_LLAMA, partial(rows, 2, 16), fp8=True),
+            case("step tiny Qwen3 T=2x16", WHOLE, TINY_QWEN3, partial(rows, 2, 16)),
+            case("step-packed tiny T=1x48", PACKED, TINY_LLAMA, partial(packed, 48, 4, 16)),
+            case("step-padded tiny T=4x32", PADDED, TINY_LLAMA, partial(padded, 4, 32)),
+        ]
+    return [
+        case("step Llama-3.2-1B T=8x2048", WHOLE, LLAMA_3_2_1B, partial(rows, 8, 2048), fp8=True),
+        case("step Qwen3-0.6B T=4x4096", WHOLE, QWEN3_0_6B, partial(rows, 4, 4096)),
+        case("step-packed Llama-3.2-1B T=1x16384", PACKED, LLAMA_3_2_1B, partial(packed, 16384, 64, 1024)),
+        case("step-padded Llama-3.2-1B T=16x1024", PADDED, LLAMA_3_2_1B, partial(padded, 16, 1024)),
     ]
 
-    def step(model: Any, loss: Callable[[], Tensor] | None = None) -> Step:
+
+def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch], fp8: bool = False) -> Workload:
+    stock, tokens = shape.build(device, data.DTYPE), batch(shape.vocab, device)
+    checked = scenes.checked_weights(shape)
+
+    def step(model: Any, prepare: model_rivals.Peer) -> Step:
+        loss = prepare(model, tokens)
         names, parameters = zip(*model.named_parameters(), strict=True)
-        run = forward_backward(loss or (lambda: model(input_ids=ids, labels=ids).loss), parameters)
+        run = forward_backward(loss, parameters)
         return Step(run, lambda value, *grads: (value, *(grads[names.index(name)] for name in checked)))
 
-    def ours(*, compile: bool = False, fp8: bool = False) -> Step:
-        model = tpembed.parallelize(sharing_weights(stock), fp8=fp8)
-        if compile:
-            compile_layers(model)
-        return step(model)
+    @cache
+    def ours(**options: Any) -> Step:
+        return step(tpembed.parallelize(sharing_weights(stock), **options), model_rivals.stock)
 
-    def layers_and_loss_compiled() -> Step:
-        model, head_and_loss = sharing_weights(stock), compiled(eager_loss)
-        compile_layers(model)
+    def peer(prepare: model_rivals.Peer) -> Callable[[], Step]:
+        return lambda: step(sharing_weights(stock), prepare)
 
-        def loss() -> Tensor:
-            hidden = model.model(input_ids=ids).last_hidden_state
-            labels = F.pad(ids[:, 1:], (0, 1), value=IGNORED)
-            return head_and_loss(hidden.flatten(0, 1), model.lm_head.weight, labels.flatten())
-
-        return step(model, loss)
-
-    def liger(**options: int) -> Step:
-        model = sharing_weights(stock)
-        return step(model, with_liger(model, ids, **options))
-
-    return Workload(
-        partial(fp32_reference, stock, ids, checked),
-        rivals={
-            OURS: ours,
-            f"{OURS} (layers compiled)": partial(ours, compile=True),
-            f"{OURS} ({FP8}, layers compiled)": partial(ours, compile=True, fp8=True),
-            "eager": partial(step, stock),
-            "compile (layers and loss)": layers_and_loss_compiled,
-            "Liger (chunk_mem_const=32)": partial(liger, chunk_mem_const=32),
-            "Liger (default)": liger,
-        },
-        # Roundings add up over the layers, down and back.
-        tolerance=0.1,
-        fp8_tolerance=0.6,
-    )
+    rivals: Rivals = {
+        OURS: ours,
+        scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours()),
+        "eager": peer(model_rivals.stock),
+        "compile (layers and loss)": peer(model_rivals.all_compiled),
+        "compile (layers, with Liger's loss)": peer(model_rivals.compiled_with_ligers_loss),
+        "Liger": peer(model_rivals.liger),
+    }
+    if fp8:
+        rivals |= {f"{OURS} ({FP8})": partial(ours, fp8=True), f"torchao ({FP8})": peer(model_rivals.torchao)}
+    return Workload(partial(scenes.fp32_reference, stock, tokens.documents, checked), rivals, **scenes.TOLERANCES)

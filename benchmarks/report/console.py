@@ -1,5 +1,7 @@
 """What a run prints."""
 
+from collections.abc import Iterator
+
 from benchmarks import records
 from benchmarks.records import CaseRecord, Results
 from benchmarks.report import page, studies
@@ -10,6 +12,15 @@ def times_line(case: CaseRecord) -> str:
     return " | ".join(f"{name} {duration(rival['ms'])}" for name, rival in case["rivals"].items())
 
 
+def _profile_lines(case: CaseRecord) -> Iterator[str]:
+    dense = case["rivals"].get("eager")
+    for name, rival in case["rivals"].items():
+        if "host_ms" in rival:
+            launches = f", {rival['launches']:,} launches" if rival["launches"] else ""
+            errors = " against eager's ".join(f"{max(it['errors'].values()):.1e}" for it in (rival, dense) if it)
+            yield f"{name}: host {duration(rival['host_ms'])}{launches}, error {errors}"
+
+
 def summary(results: Results) -> str:
     lines = []
     for name, case in results["cases"].items():
@@ -18,6 +29,7 @@ def summary(results: Results) -> str:
             peaks = [case["rivals"][rival]["peak_bytes"] for rival in (ours, peer)]
             memory = " and ".join(f"{peak / 2**20:,.0f}" for peak in peaks if peak is not None)
             lines.append(f"  {speedup:6.3f}x {ours} against {peer}" + (f", in {memory} MiB" if memory else ""))
+        lines += [f"  {line}" for line in _profile_lines(case)]
     if "convergence" in results:
         lines.append(studies.convergence_section(results["convergence"]))
     if "dedupe" in results:

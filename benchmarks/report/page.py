@@ -28,8 +28,10 @@ def render(results: Results) -> str:
         table(["Case", "Setting", "Time", "Fastest peer", "Speed-up", "Floor"], summary),
     ]
     for heading in dict.fromkeys(case["heading"] for case in cases.values()):
-        rows = (row for name, case in cases.items() if case["heading"] == heading for row in _rival_rows(name, case))
-        blocks += [f"### {heading}", table(["Case", "Rival", "Time", "Range", "Memory", "Error"], rows)]
+        blocks += [
+            f"### {heading}",
+            _rivals_table({name: it for name, it in cases.items() if it["heading"] == heading}),
+        ]
     convergence, dedupe = results.get("convergence"), results.get("dedupe")
     blocks += ["### Training in fp8", studies.convergence_section(convergence) if convergence else "Not measured."]
     blocks += ["### Traffic with dedupe", studies.dedupe_section(dedupe) if dedupe else "Not measured."]
@@ -55,6 +57,13 @@ def _summary_rows(name: str, case: CaseRecord) -> Iterable[list[str]]:
         yield [name, OURS, _time(case, OURS), MISSING, MISSING, _time(case, FLOOR)]
 
 
+def _rivals_table(cases: dict[str, CaseRecord]) -> str:
+    header = ["Case", "Rival", "Time", "Range", "Memory", "Error"]
+    if any("host_ms" in rival for case in cases.values() for rival in case["rivals"].values()):
+        header += ["Host time", "Launches"]
+    return table(header, (row[: len(header)] for name, case in cases.items() for row in _rival_rows(name, case)))
+
+
 def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
     fastest_first = sorted(case["rivals"].items(), key=lambda item: item[1]["ms"])
     for place, (name, rival) in enumerate(fastest_first):
@@ -66,6 +75,8 @@ def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
             f"{(rival['max_ms'] - rival['min_ms']) / rival['ms']:.0%}",
             MISSING if peak is None or records.is_floor(name) else f"{peak / 2**20:,.0f} MiB",
             (f"{max(errors.values()):.1e}" if any(errors.values()) else "0") if errors else MISSING,
+            duration(rival["host_ms"]) if "host_ms" in rival else MISSING,
+            f"{launches:,}" if (launches := rival.get("launches")) else MISSING,
         ]
 
 
