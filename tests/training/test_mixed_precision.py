@@ -179,7 +179,7 @@ def test_copies_are_freed_and_the_model_can_be_copied():
 def sums_once():
     mesh, device = seeded_mesh()
     norm, x = nn.LayerNorm(4, device=device), torch.ones(3, 4, device=device)
-    mixed(tpembed.sum_gradients_over_tp(norm, mesh), mesh)(x).sum().backward()
+    mixed(nn.Sequential(tpembed.sum_gradients_over_tp(norm, mesh)), mesh)(x).sum().backward()
     assert norm.bias.grad.tolist() == [2 * 3] * 4
 
 
