@@ -16,6 +16,7 @@ FAMILIES = (
     "loss",
     "odd_sizes",
     "whole_step",
+    "training_loop",
 )
 
 
