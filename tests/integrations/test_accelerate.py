@@ -176,6 +176,50 @@ def test_peers_share_batches_and_metrics_count_each_sample_once(ranks):
     run_ranks(read_batches, ranks)
 
 
+def everyday_counts(accelerator):
+    replica, count = accelerator.process_index, accelerator.num_processes
+    own = torch.arange(12.0, device=accelerator.device)[replica::count]
+    leaf = own.clone().requires_grad_()
+    accelerator.reduce(leaf.square().sum()).backward()
+    ragged = accelerator.pad_across_processes(own[None, : replica + 1], dim=1)
+    return {
+        "counts": (replica, count),
+        "gathered": accelerator.gather({"loss": own.mean(), "rows": [own.view(2, 3), own[:0], ragged]}),
+        "reduced": [accelerator.reduce({"x": own}, kind) for kind in ("sum", "mean", "max")],
+        "tokens": accelerator.reduce(own.long().sum()),
+        "gradient": leaf.grad,
+        "own": own,
+    }
+
+
+def count_with_a_process_for_each_replica():
+    forget_accelerate()
+    stock = accelerate.Accelerator(cpu=not torch.cuda.is_available())
+    return accelerate.utils.send_to_device(everyday_counts(stock), "cpu")
+
+
+def count_replicas(folder):
+    accelerator, rank = sharded_accelerator(2), dist.get_rank()
+    assert (accelerator.is_main_process, accelerator.is_last_process) == (rank == 0, rank == 3)
+    # Peers that pass different values still get the same result.
+    own = torch.tensor(rank + 1, device=accelerator.device)
+    assert accelerator.gather(own).tolist() == [1, 3] and accelerator.reduce(own) == 4
+    if rank == 1:
+        accelerator.set_trigger()
+    assert accelerator.check_trigger()
+    with accelerator.profile(accelerate.ProfileKwargs(activities=["cpu"], output_trace_dir=folder)):
+        assert accelerator.num_processes == 2
+    return accelerate.utils.send_to_device(everyday_counts(accelerator), "cpu")
+
+
+@pytest.mark.ranks
+def test_counts_gathers_and_sums_are_those_of_one_process_for_each_replica(tmp_path):
+    first, second = run_ranks(count_with_a_process_for_each_replica, 2)
+    ours = run_ranks(count_replicas, 4, args=[str(tmp_path)])
+    torch.testing.assert_close(ours, [first, first, second, second], rtol=0, atol=0)
+    assert len(list(tmp_path.iterdir())) == 4
+
+
 class ShuffledStream(torch.utils.data.IterableDataset):
     """Has no length, and each rank reads it in an order of its own."""
 
@@ -258,7 +302,7 @@ def resume_schedules(folder):
         assert before + rates(1, kind, 8, 4, 6, resume=True) == pytest.approx(alone(kind, 8)), kind
         # Sixteen batches of two samples, of which those replicas have taken four.
         assert rates(1, kind, 16, 2, 12, resume=True) == pytest.approx(alone(kind, 16)[4:]), kind
-    with pytest.raises(ValueError, match=r"saved with 2 replica.*data_rank"):
+    with pytest.raises(ValueError, match=r"saved with 2 replica.*num_processes"):
         rates(1, "linear", 100, 4, 1, resume=True)
 
 

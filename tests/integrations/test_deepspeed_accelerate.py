@@ -144,7 +144,10 @@ def data_and_metrics(folder):
     objects = model, torch.optim.AdamW(model.parameters()), DataLoader(NoisySamples(), 2)
     with accelerator_for(mesh, {"zero_stage": 2}) as accelerator:
         torch.manual_seed(dist.get_rank())
+        prepare(accelerator, mesh=mesh)
+        assert (accelerator.process_index, accelerator.num_processes) == tpembed.data_rank(mesh)
         engine, _, noisy = prepare(accelerator, *objects, mesh=mesh)
+        assert accelerator.gather(torch.tensor(accelerator.process_index, device=device)).tolist() == [0, 1]
         for batch in (*noisy, *accelerator.skip_first_batches(noisy, 1)):
             assert_equal_across_ranks(batch["input_ids"], mesh.get_group("tp"))
         later = accelerator.prepare(DataLoader(range(7), 2, shuffle=True))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.utils.data import DistributedSampler
 
 import tpembed
 from support.stacks import NoisySamples, accelerate, assert_same_run, forget_accelerate, new_model, samples
@@ -276,6 +277,9 @@ def test_all_ranks_do_what_a_callback_asks_of_one(tmp_path):
 class Asks(transformers.TrainerCallback):
     """Sets one flag at one event, and lists the evaluations and saves."""
 
+    # The name of a module says nothing about who wrote a class.
+    __module__ = "transformers.mine"
+
     def __init__(self, event, flag):
         self.done = []
         self.on_evaluate = lambda args, state, *_, **__: self.done.append(("evaluate", state.global_step))
@@ -439,7 +443,24 @@ class OwnShare(Trainer):
 
 class Distributed(Trainer):
     def _get_train_sampler(self, data=None):
-        return torch.utils.data.DistributedSampler(data)
+        return DistributedSampler(data)
+
+
+class BlocksFromState(BlocksFromAccelerator):
+    def block(self):
+        return self.args.per_device_train_batch_size * accelerate.PartialState().num_processes
+
+
+class NamedLikeALibrary(Trainer):
+    __module__ = "datasets"
+
+    def get_train_dataloader(self):
+        return own_share(self.train_dataset)
+
+
+class DistributedOverReplicas(Trainer):
+    def _get_train_sampler(self, data=None):
+        return in_repeated_blocks(DistributedSampler(data, self.accelerator.num_processes, 0), 4)
 
 
 class BlocksForReplicas(BlocksFromAccelerator):
@@ -465,14 +486,15 @@ def use_subclasses(folder):
 
     for kind, place in [
         (BlocksFromArguments, "BlockArguments.__post_init__ sizes it by world_size"),
-        (BlocksFromAccelerator, "block sizes it by num_processes"),
+        (BlocksFromState, "block sizes it by PartialState.num_processes"),
+        (NamedLikeALibrary, "own_share sizes it by get_world_size"),
         (OwnShare, "own_share sizes it by get_world_size"),
     ]:
-        with pytest.raises(NotImplementedError, match=f"{place}.*data_rank"):
+        with pytest.raises(NotImplementedError, match=f"{place}.*accelerator.num_processes"):
             first_ids(kind)
     with pytest.raises(ValueError, match="DistributedSampler has already split"):
         first_ids(Distributed)
-    for kind in (BlocksForReplicas, OnlyAsksAboutProcesses):
+    for kind in (BlocksFromAccelerator, BlocksForReplicas, DistributedOverReplicas, OnlyAsksAboutProcesses):
         assert first_ids(kind) == [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2
     assert first_ids(BlocksFromArguments, tp=1) == [4 * dist.get_rank() + n for n in range(4)] * 2
 
@@ -484,7 +506,37 @@ def test_subclasses_that_size_their_data_by_processes_are_refused(tmp_path):
 
 class ScalesItsLoss(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.accelerator.num_processes
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.args.world_size
+
+
+class MixesCounts(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        dist.all_reduce(tokens := (inputs["labels"][:, 1:] != -100).sum())
+        return model(**inputs, num_items_in_batch=tokens).loss * self.accelerator.num_processes
+
+
+def scale_by_processes(folder, layout):
+    class Scales(transformers.Trainer if layout is None else Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.tokens += self.accelerator.gather(inputs["attention_mask"].sum()).sum().item()
+            return model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.accelerator.num_processes
+
+    like = new_trainer(folder, layout, max_steps=2, save_strategy="no")
+    trainer = Scales(like.model, like.args, train_dataset=samples())
+    trainer.tokens = 0
+    trainer.train()
+    steps = [[entry[name] for name in FIGURES] for entry in trainer.state.log_history if "loss" in entry]
+    counts = trainer.tokens, trainer.get_total_train_batch_size(trainer.args)
+    forget_accelerate()
+    return {"steps": steps, "weights": tpembed.full_state_dict(trainer.model), "counts": counts}
+
+
+@pytest.mark.ranks
+def test_a_subclass_that_counts_with_the_accelerator_matches_one_process(tmp_path):
+    stock = scale_by_processes(tmp_path, None)
+    for run in run_ranks(scale_by_processes, 4, args=[tmp_path, (2, 1)]):
+        assert_same_run(run, stock)
+        assert run["counts"] == stock["counts"]
 
 
 def refuse(folder):
@@ -502,8 +554,10 @@ def refuse(folder):
     }.items():
         with pytest.raises(NotImplementedError, match=f"does not support {name}"):
             Trainer(model, arguments(folder, **{name: value}))
-    with pytest.raises(NotImplementedError, match=r"compute_loss computes with num_processes.*data_rank"):
+    with pytest.raises(NotImplementedError, match=r"compute_loss computes with world_size.*accelerator\.num_processes"):
         ScalesItsLoss(model, arguments(folder), train_dataset=samples()).train()
+    with pytest.raises(NotImplementedError, match=r"compute_loss computes with all_reduce.*accelerator\.reduce"):
+        MixesCounts(model, arguments(folder), train_dataset=samples()).train()
     with pytest.raises(NotImplementedError, match="model_init"):
         Trainer(model_init=new_model, args=arguments(folder))
     with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):

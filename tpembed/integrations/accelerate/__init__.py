@@ -26,6 +26,8 @@ __all__ = ["Accelerator", "mesh_from_config"]
 class Accelerator(PeerAware):
     """`accelerate.Accelerator` for tensor-parallel models, on GPUs or CPUs. Shard the model on its `mesh`.
 
+    `num_processes`, `process_index`, `gather` and `reduce` count each replica as one process.
+
     Args:
         mesh: A mesh from `tpembed.init_mesh`. By default, the one that `parallelism_config` describes.
         parallelism_config: By default, that of `accelerate launch`.
@@ -41,16 +43,18 @@ class Accelerator(PeerAware):
     ) -> None:
         _settings.check_options(options)
         self.mesh = choose_mesh(mesh, parallelism_config, options)
-        self._config = config_of(self.mesh)
+        self._config: accelerate.ParallelismConfig | None = config_of(self.mesh)
         self._saving_state = False
         super().__init__(**{**options, "cpu": self.mesh.device_type == "cpu"}, parallelism_config=self._config)
+        # Only now, since the stock constructor compares the config with the number of ranks.
+        self._peers = self._layout.size
         if self.mixed_precision == "fp16":
             scaling = {} if self.scaler_handler is None else self.scaler_handler.to_kwargs()
             self.native_amp, self.scaler = True, GradScaler(self.mesh.device_type, **scaling)
 
     # Overridden because Accelerate reads these two from global state, which the process's first accelerator set.
     @property
-    def parallelism_config(self) -> accelerate.ParallelismConfig:
+    def parallelism_config(self) -> accelerate.ParallelismConfig | None:
         return self._config
 
     @property

@@ -12,15 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._mesh import data_rank
 from tpembed.integrations.accelerate import _private, _settings
+from tpembed.integrations.accelerate._counts import CountsReplicas
 from tpembed.integrations.accelerate._data import SharedBatches, samples_a_round
 from tpembed.integrations.accelerate._metrics import gather_over_replicas, real_samples
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
 from tpembed.integrations.accelerate._streams import dispatched
 
 
-class PeerAware(accelerate.Accelerator):
+class PeerAware(CountsReplicas):
     mesh: DeviceMesh
     dataloader_config: accelerate.DataLoaderConfiguration
 
@@ -28,15 +28,11 @@ class PeerAware(accelerate.Accelerator):
     def _layout(self) -> Layout:
         return Layout.of(self.mesh)
 
-    @property
-    def _replicas(self) -> int:
-        return data_rank(self.mesh)[1]
-
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if isinstance(scheduler, ReplicaScheduler):
             return scheduler
         stock = super().prepare_scheduler(scheduler)
-        prepared = ReplicaScheduler(stock, self._replicas, self._samples_a_step)
+        prepared = ReplicaScheduler(stock, self.num_processes, self._samples_a_step)
         _private.replace_scheduler(self, stock, prepared)
         return prepared
 
@@ -51,20 +47,22 @@ class PeerAware(accelerate.Accelerator):
         """Prepare a loader that gives replicas different batches, and TP peers the same ones."""
         if isinstance(data_loader, SharedBatches):
             return data_loader
-        _settings.check_loader_options(self.dataloader_config, self._replicas)
+        _settings.check_loader_options(self.dataloader_config, self.num_processes)
         _settings.check_sampler(data_loader, self._layout.size)
         config = self.dataloader_config
         is_stream = isinstance(data_loader.dataset, torch.utils.data.IterableDataset)
         # A stateful loader saves the position of its own reading.
         dispatches = is_stream and config.dispatch_batches is None and not config.use_stateful_dataloader
-        if dispatches and self._replicas > 1 and not _private.is_prepared(data_loader):
+        if dispatches and self.num_processes > 1 and not _private.is_prepared(data_loader):
             places = self.device_placement if device_placement is None else device_placement
             data_loader = dispatched(data_loader, self.mesh, config, self.device if places else None)
             _private.mark_prepared(data_loader)
         # Accelerate's own dispatcher would split a batch among TP peers.
         self.dataloader_config = replace(config, dispatch_batches=False)
         try:
-            return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
+            # The stock method finds the replicas by itself, from the mesh.
+            with self._counting_ranks():
+                return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
         finally:
             self.dataloader_config = config
 
@@ -74,13 +72,15 @@ class PeerAware(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gather each sample once, leaving out the TP peers' copies and the samples that pad the last batch."""
-        counts = real_samples(self.gradient_state, self._replicas)
+        counts = real_samples(self.gradient_state, self.num_processes)
         return gather_over_replicas(input_data, self.mesh, use_gather_object, counts)
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
         if self._layout.size > 1:
             raise NotImplementedError(
-                "split_between_processes would give TP peers different inputs; split by tpembed.data_rank(mesh)"
+                "split_between_processes would give TP peers different inputs; take "
+                "inputs[accelerator.process_index :: accelerator.num_processes], and collect the results with "
+                "accelerator.gather_for_metrics, since accelerate.utils.gather_object has a copy from each peer"
             )
         return super().split_between_processes(inputs, apply_padding)
 

@@ -51,7 +51,7 @@ class ReplicaScheduler(AcceleratedScheduler):
         raise ValueError(
             f"the schedule was saved with {pace['repeats']} replica(s), and with {self._repeats} it does not go on "
             f"from the saved learning rate {saved['_last_lr']}; multiply its lengths in steps by "
-            "tpembed.data_rank(accelerator.mesh)[1], or resume with as many replicas"
+            "accelerator.num_processes, or resume with as many replicas"
         )
 
     @property

@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO 1 and 2 over the replicas of a tensor-parallel model."""
 
-import copy
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -82,23 +81,22 @@ def initialize(
 def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
     """As `accelerator.prepare(*objects)` under Accelerate's DeepSpeed plugin, for a model that is sharded over `mesh`.
 
-    TP peers get the same batches, and schedulers, automatic batch sizes and `gather_for_metrics` count replicas.
+    From then on, TP peers get the same batches, and the accelerator counts each replica as one process. With no
+    objects, it does only that.
     """
     from tpembed.integrations.deepspeed import _accelerate
 
     _checks.check_mesh(mesh)
     _accelerate.check_accelerator(accelerator)
-    given = copy.deepcopy(accelerator.deepspeed_plugin.deepspeed_config)
     # Check the config before Accelerate acts on any of it.
-    _checks.check_config(given)
+    _checks.check_config(accelerator.deepspeed_plugin.deepspeed_config)
 
     def initialize_for_accelerate(*, config_params: dict[str, Any], **arguments: Any) -> tuple[Any, Any, Any, Any]:
-        _accelerate.count_replicas_in_config(config_params, given, objects, mesh)
         return initialize(mesh=mesh, config=config_params, **arguments)
 
     _accelerate.make_peer_aware(accelerator, mesh)
     with _internals.accelerate_redirected(accelerator, mesh, initialize_for_accelerate):
-        prepared = accelerator.prepare(*objects)
+        prepared = accelerator.prepare(*objects) if objects else ()
     if len(objects) == 1:
         return prepared
     return tuple(_accelerate.count_replicas_in_schedule(each, mesh) for each in prepared)

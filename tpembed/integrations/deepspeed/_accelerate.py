@@ -1,11 +1,9 @@
 """Corrections to Accelerate's DeepSpeed plugin, which assumes that every process is a data-parallel replica."""
 
-import math
 from typing import Any
 
 import torch.distributed as dist
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import DummyScheduler
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._mesh import data_rank
@@ -17,9 +15,9 @@ from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
 def check_accelerator(accelerator: Any) -> None:
     if accelerator.deepspeed_plugin is None:
         raise ValueError("the Accelerator has no DeepSpeed plugin")
-    if accelerator.num_processes != dist.get_world_size():
+    if (known := accelerator.state.num_processes) != dist.get_world_size():
         raise ValueError(
-            f"the Accelerator knows of {accelerator.num_processes} of the {dist.get_world_size()} processes; "
+            f"the Accelerator knows of {known} of the {dist.get_world_size()} processes; "
             "on CPUs, call accelerate.PartialState(cpu=True) before you create it"
         )
     if not isinstance(accelerator, PeerAware) and prepared_loaders(accelerator):
@@ -41,18 +39,7 @@ def make_peer_aware(accelerator: Any, mesh: DeviceMesh) -> None:
     if not isinstance(accelerator, PeerAware):
         kind = type(accelerator)
         accelerator.__class__ = type(kind.__name__, (PeerAware, kind), {})
-    accelerator.mesh = mesh
-
-
-def count_replicas_in_config(
-    config: dict[str, Any], given: dict[str, Any], objects: tuple[Any, ...], mesh: DeviceMesh
-) -> None:
-    """Recompute for replicas the settings that were `"auto"` in `given`, which Accelerate based on all processes."""
-    if given.get("train_batch_size") == "auto":
-        config["train_batch_size"] //= mesh["tp"].size()
-    if given.get("scheduler", {}).get("params", {}).get("total_num_steps") == "auto":
-        (total,) = (each.total_num_steps for each in objects if isinstance(each, DummyScheduler))
-        config["scheduler"]["params"]["total_num_steps"] = math.ceil(total / data_rank(mesh)[1])
+    accelerator.mesh, accelerator._peers = mesh, mesh["tp"].size()
 
 
 def count_replicas_in_schedule(prepared: Any, mesh: DeviceMesh) -> Any:

@@ -41,13 +41,23 @@ class Trainer(PrivateOverrides):
             raise NotImplementedError("tpembed's Trainer does not support model_init; pass a sharded model")
         check_arguments(self.args)
         self.accelerator = Accelerator(mesh=mesh_of(self.model), **accelerator_options(self.args))
-        check_subclass(self, self.get_tp_size())
+        # Some versions of the stock trainer divide by its TP size, in place of `get_tp_size`.
+        self.accelerator._config = None
+        check_subclass(self, Trainer, self.__peers)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False
 
     def get_tp_size(self) -> int:
+        """Always 1. Trainers divide the accelerator's counts by it, and those leave out the TP peers already."""
+        return 1
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // self.__peers
+
+    @property
+    def __peers(self) -> int:
         return self.accelerator.mesh["tp"].size()
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
@@ -64,7 +74,7 @@ class Trainer(PrivateOverrides):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Count this rank's share of the operations, since TP peers split the work on one batch."""
-        return super().floating_point_ops(inputs) / self.get_tp_size()
+        return super().floating_point_ops(inputs) / self.__peers
 
     def evaluation_loop(
         self,

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer import DEFAULT_CALLBACKS, DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from tpembed import checkpoint
@@ -18,10 +20,17 @@ from tpembed.checkpoint._storage._folder import absolute, read_manifest
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate._data import from_first_peer
 from tpembed.integrations.accelerate._state import keep_random_state
-from tpembed.integrations.transformers._evaluation import count_targets
 from tpembed.models._scope import attributes
 
 _CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+# These never stop a step halfway.
+_STOCK_CALLBACKS = (
+    *DEFAULT_CALLBACKS,
+    DEFAULT_PROGRESS_CALLBACK,
+    transformers.PrinterCallback,
+    transformers.EarlyStoppingCallback,
+    *INTEGRATION_TO_CALLBACK.values(),
+)
 
 
 def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
@@ -62,19 +71,6 @@ class PrivateOverrides(transformers.Trainer):
         # The stock clipping for such gradients handles only 1-D meshes. False selects the accelerator's, for any mesh.
         return False
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        count = super()._get_num_items_in_batch(batch_samples, device)
-        if count is None or self.args.average_tokens_across_devices:
-            return count
-        # In evaluation each replica counts its own tokens, which the stock method would divide among TP peers.
-        own = count_targets(batch_samples[0], self._loss_shifts_labels)
-        return count if own is None else own.to(device)
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        before = self.state.num_input_tokens_seen
-        super()._track_num_input_tokens(inputs)
-        self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self.get_tp_size()
-
     def _run_epoch(self, **options: Any) -> None:
         # To skip batches, the stock method builds another loader, which does not share them among TP peers.
         first = options["epoch"] == options["epochs_trained"]
@@ -86,7 +82,7 @@ class PrivateOverrides(transformers.Trainer):
 
     def __end_substep(self, call_callbacks: Callable[..., Any], *args: Any) -> Any:
         self.control = call_callbacks(*args)
-        # transformers' own callbacks never stop a step halfway, and replicas need not meet within one.
+        # Otherwise replicas need not meet within a step.
         if self.__has_own_callbacks:
             self.__agree_on_control()
         return self.control
@@ -122,7 +118,7 @@ class PrivateOverrides(transformers.Trainer):
 
         Ranks that disagreed would hang, since each action either runs collectives or ends them.
         """
-        own = any(not type(each).__module__.startswith("transformers.") for each in self.callback_handler.callbacks)
+        own = any(type(each) not in _STOCK_CALLBACKS for each in self.callback_handler.callbacks)
         flags = [own, *(bool(getattr(self.control, name)) for name in _CONTROLS)]
         wishes = torch.tensor(flags, dtype=torch.int64, device=self.accelerator.device)
         dist.all_reduce(wishes)

@@ -1,7 +1,8 @@
-"""Refusing subclasses of `Trainer` that arrange their data or loss for one batch a process. TP peers share theirs.
+"""Refusing subclasses of `Trainer` that arrange their data or loss for one batch a rank. TP peers share theirs.
 
-Such a sampler looks like any other, and the count may have gone into the arguments long before the trainer exists. So
-this reads the names that the subclass's own code uses.
+The accelerator counts replicas, but `args.world_size` and `torch.distributed` count ranks. A sampler that is sized by
+those looks like any other, and the count may have gone into the arguments long before the trainer exists. So this reads
+the names that the subclass's own code uses.
 """
 
 import dis
@@ -9,6 +10,9 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
+
+import transformers
+from torch.utils.data import DistributedSampler, Sampler
 
 _DATA_METHODS = (
     "get_train_dataloader",
@@ -18,84 +22,94 @@ _DATA_METHODS = (
     "_get_train_sampler",
     "_get_eval_sampler",
 )
-_COUNTS = {"num_processes", "world_size", "get_world_size"}
-_KNOWS_OF_TP = {"data_rank", "get_tp_size", "tp_size", "get_total_train_batch_size"}
-_LIBRARIES = {"accelerate", "builtins", "datasets", "numpy", "torch", "tpembed", "transformers"}
+# Accelerate's global state, whose `num_processes` counts ranks.
+_STATES = ("state", "distributed_state", "PartialState", "AcceleratorState")
+_KNOWS_OF_TP = {"data_rank", "mesh", "tp_size", "get_total_train_batch_size"}
 
 
-def check_subclass(trainer: Any, tp: int) -> None:
+def check_subclass(trainer: Any, base: type, tp: int) -> None:
+    """Read the classes that `trainer` has beyond `base`."""
     if tp > 1:
-        _check_loss(type(trainer), tp)
-        _check_data(trainer, tp)
+        classes = _beyond(type(trainer), base)
+        _check_loss(classes, tp)
+        _check_data(classes, _beyond(type(trainer.args), transformers.TrainingArguments), tp)
 
 
-def _check_loss(kind: type, tp: int) -> None:
-    for function in (*_functions(kind, "compute_loss"), *_functions(kind, "training_step")):
-        # A sum over all processes counts the peers too, and so cancels the factor.
-        if (count := _count_used(function)) and not _names(function) & {
-            *_KNOWS_OF_TP,
-            "gather",
-            "reduce",
-            "all_reduce",
-        }:
+def _check_loss(classes: list[type], tp: int) -> None:
+    for function in _methods(classes, "compute_loss", "training_step"):
+        names, count = _names(function), _rank_count(function)
+        if names & _KNOWS_OF_TP:
+            continue
+        # A sum over all ranks counts the peers too, so it goes with the number of ranks, and only with that.
+        if count and "all_reduce" not in names:
             raise NotImplementedError(
-                f"{function.__qualname__} computes with {count}, but each {tp} processes are TP peers that share a "
-                "batch, so the loss would be scaled wrongly; use tpembed.data_rank(self.accelerator.mesh)[1]"
+                f"{function.__qualname__} computes with {count}, but each {tp} ranks are TP peers that share a batch, "
+                "so the loss would be scaled wrongly; use self.accelerator.num_processes, which counts replicas"
+            )
+        if not count and {"all_reduce", "num_processes"} <= names:
+            raise NotImplementedError(
+                f"{function.__qualname__} computes with all_reduce, which counts ranks, and num_processes, which "
+                f"counts replicas of {tp} TP peers, so the loss would be scaled wrongly; use self.accelerator.reduce"
             )
 
 
-def _check_data(trainer: Any, tp: int) -> None:
-    kind = type(trainer)
-    if not (owners := [each for each in kind.__mro__ if _is_own(each) and vars(each).keys() & _DATA_METHODS]):
+def _check_data(classes: list[type], arguments: list[type], tp: int) -> None:
+    if not (owners := [each for each in classes if vars(each).keys() & _DATA_METHODS]):
         return
-    data_code = _reached_from([method for name in _DATA_METHODS for method in _functions(kind, name)], kind)
+    data_code = _reached_from(_methods(classes, *_DATA_METHODS), classes)
     if any(_names(function) & _KNOWS_OF_TP for function in data_code):
         return
-    constructors = [function for each in owners for function in _as_functions([vars(each).get("__init__")])]
-    for function in (*data_code, *constructors, *_functions(type(trainer.args))):
-        if (count := _count_used(function)) and not _names(function) & _KNOWS_OF_TP:
+    for function in (*data_code, *_methods(owners, "__init__"), *_methods(arguments)):
+        if (count := _rank_count(function)) and not _names(function) & _KNOWS_OF_TP:
             raise NotImplementedError(
                 f"{owners[0].__name__} builds its own sampler or loader, and {function.__qualname__} sizes it by "
-                f"{count}, but each {tp} processes are TP peers that share a batch, so samples would be repeated or "
-                "left out; count replicas with tpembed.data_rank(self.accelerator.mesh), or use a mesh with tp=1"
+                f"{count}, but each {tp} ranks are TP peers that share a batch, so samples would be repeated or left "
+                "out; count replicas with self.accelerator.num_processes and process_index, or use a mesh with tp=1"
             )
 
 
-def _is_own(item: Any) -> bool:
-    return (item.__module__ or "").partition(".")[0] not in _LIBRARIES
+def _beyond(kind: type, base: type) -> list[type]:
+    return [each for each in kind.__mro__ if each not in base.__mro__]
 
 
-def _functions(kind: type, name: str | None = None) -> list[Any]:
-    """The methods and properties of a class and its bases, or those of one name, apart from the libraries' own."""
-    bases = filter(_is_own, kind.__mro__)
-    return _as_functions([item for base in bases for key, item in vars(base).items() if name in (None, key)])
-
-
-def _as_functions(members: list[Any]) -> list[Any]:
+def _methods(classes: list[type], *names: str) -> list[Any]:
+    """The functions of the classes' methods and properties: those with these names, or all."""
+    members = [item for kind in classes for name, item in vars(kind).items() if name in names or not names]
     members = [item.fget if isinstance(item, property) else item for item in members]
     return [function for item in members if callable(item) and inspect.isfunction(function := inspect.unwrap(item))]
 
 
-def _reached_from(functions: list[Any], kind: type) -> list[Any]:
-    """Those functions, and the trainer's methods and the global functions and classes that they name, and so on."""
+def _reached_from(functions: list[Any], classes: list[type]) -> list[Any]:
+    """Those functions, and the methods, global functions and classes that they name, and so on.
+
+    What the subclass's files import is read but not followed, since libraries count ranks for reasons of their own.
+    """
+    files = {id(method.__globals__) for method in _methods(classes)}
     reached = list(functions)
-    for function in reached:
-        for name in sorted(_names(function)):
+    for function in (each for each in reached if id(each.__globals__) in files):
+        for name in sorted(_names(function) - {"__init__"}):
             item = function.__globals__.get(name)
-            named = _functions(item) if inspect.isclass(item) else [item] * (inspect.isfunction(item) and _is_own(item))
-            methods = [] if name == "__init__" else _functions(kind, name)
-            reached += [each for each in (*named, *methods) if each not in reached]
+            named = [item] if inspect.isfunction(item) else []
+            if inspect.isclass(item):
+                # `prepare` checks a `DistributedSampler` by its actual count.
+                is_sampler = Sampler in item.__mro__ and DistributedSampler not in item.__mro__
+                named = [each for each in _methods(list(item.__mro__)) if is_sampler or id(each.__globals__) in files]
+            reached += [each for each in (*named, *_methods(classes, name)) if each not in reached]
     return reached
 
 
-def _count_used(function: Any) -> str | None:
-    """The name by which the function gets the number of processes, unless it only compares or prints that."""
+def _rank_count(function: Any) -> str | None:
+    """The name by which the function gets the number of ranks, unless it only compares or prints that."""
     for code in _codes(function.__code__):
         steps = [step for step in dis.get_instructions(code) if "CALL" not in step.opname and "NULL" not in step.opname]
-        for step, following, next_but_one in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
-            reads = step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and step.argval in _COUNTS
-            if reads and not following.opname.startswith("FORMAT") and next_but_one.opname != "COMPARE_OP":
-                return step.argval
+        steps = [steps[0], *steps, steps[-1]]
+        for before, step, after, next_but_one in zip(steps, steps[1:], steps[2:], steps[3:], strict=False):
+            if step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"):
+                continue
+            of_state = step.argval == "num_processes" and before.argval in _STATES
+            counts = of_state or step.argval in ("world_size", "get_world_size")
+            if counts and not after.opname.startswith("FORMAT") and next_but_one.opname != "COMPARE_OP":
+                return f"{before.argval}.num_processes" if of_state else step.argval
     return None
 
 
