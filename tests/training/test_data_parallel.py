@@ -455,6 +455,50 @@ def test_a_parameter_that_fsdp_cannot_take_up_is_refused_and_kept(layout):
     run(changes_parameters, layout)
 
 
+def assigns_while_gathered(layout):
+    def assign(owner, name, tie=None):
+        # It shares the memory of a gathered copy, which FSDP is about to free.
+        old = getattr(owner, name)
+        expected.append(whole(old if tie is None else tie).detach().clone())
+        setattr(owner, name, nn.Parameter(old.detach()) if tie is None else tie)
+
+    def after_unshard(model):
+        model.unshard(), assign(model.stem, "bias"), model.reshard()
+
+    def during_a_gather(model):
+        handle = model.unshard(async_op=True)
+        model.stem.bias = plain(model.stem.bias)
+        expected.append(model.stem.bias.detach().clone())
+        handle.wait(), model.reshard()
+
+    def tied(model):
+        model.unshard(), assign(model.heads.b, "weight", model.heads.a.weight), model.reshard()
+
+    def inside_forward(model):
+        layer = model.layers[1]
+        layer.up_proj.register_forward_hook(lambda *_: assign(layer.gate_proj, "weight"))
+        with torch.no_grad():
+            model(torch.ones(4, 5, device=pair.device))
+
+    for change, path in [
+        (after_unshard, "stem.bias"),
+        (during_a_gather, "stem.bias"),
+        (tied, "heads.b.weight"),
+        (inside_forward, "layers.1.gate_proj.weight"),
+    ]:
+        pair, expected = Pair(layout), []
+        pair.backward()
+        change(pair.model)
+        with pytest.raises(RuntimeError, match=f"{path} was .*before data_parallel"):
+            pair.backward()
+        close([whole(pair.model.get_parameter(path))], expected)
+
+
+@layouts("replicas", "shards", "replicas of tp")
+def test_a_parameter_that_is_assigned_while_gathered_is_refused_and_kept(layout):
+    run(assigns_while_gathered, layout)
+
+
 def assign_state(model):
     state = {name: whole(value) * 0.5 for name, value in model.state_dict().items()}
     model.load_state_dict(state, assign=True)

@@ -1,7 +1,7 @@
 """Following the changes that a user makes to a model's parameters after FSDP has taken them.
 
-FSDP keeps its own list of the parameters, and writes them over whatever the modules hold at each call. It also fixes
-the gathered copies' dtypes at the first call.
+FSDP keeps its own list of the parameters, and by itself would write them over whatever the modules hold, each time it
+gathers or frees them. It also fixes the gathered copies' dtypes at the first call.
 """
 
 import operator
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, unsafe_setattr_param
 from torch.distributed.tensor import DTensor
 
 from tpembed.distributed.tensor._sharded_tensor import adopt
@@ -21,6 +21,8 @@ from tpembed.training._fsdp._backward_inputs import intercept_autograd
 
 class HeldParameter(FSDPParam):
     """FSDP's record of one parameter."""
+
+    inventory: "Inventory"
 
     @classmethod
     def take_over(cls, held: Any) -> None:
@@ -37,6 +39,20 @@ class HeldParameter(FSDPParam):
         if not isinstance(parameter, DTensor):
             return False
         return all(getattr(parameter, each) == getattr(ours, each) for each in ("device_mesh", "placements", "shape"))
+
+    def is_form(self, parameter: object) -> bool:
+        """Whether that is this parameter, sharded or gathered."""
+        return parameter is self.sharded_param or parameter is vars(self).get("_unsharded_param", self)
+
+    def _setattr_on_modules(self, param: nn.Parameter) -> None:
+        """Leave in place what the user has assigned since the last check. The next one takes it up, or raises."""
+        for module, name in self.places():
+            if self.is_form(module._parameters.get(name)):
+                unsafe_setattr_param(module, name, param)
+
+    def to_sharded(self) -> None:
+        self.inventory.before_freeing(self)
+        super().to_sharded()
 
     def reset_sharded_param(self) -> None:
         """Take up what a cast, a load or an assignment has left in the module. `Inventory` reports a misfit."""
@@ -68,6 +84,26 @@ class Inventory:
         # Frozen parameters that were added later, which need no averaging.
         self._frozen: list[nn.Parameter] = []
         self._seen = self._contents()
+        for held in own:
+            held.inventory = self
+
+    @torch.no_grad()
+    def before_freeing(self, freed: HeldParameter) -> None:
+        """Give assigned parameters memory of their own, since they may be views of the module's gathered copies."""
+        # FSDP frees them in order, so once is enough.
+        if freed is not self._own[0]:
+            return
+        for held in self._own:
+            for module, name in held.places():
+                present: Any = module._parameters.get(name)
+                if present is None or held.is_form(present):
+                    continue
+                if tied := next((other for other in self._everything if other.is_form(present)), None):
+                    module._parameters[name] = tied.sharded_param
+                elif isinstance(present, DTensor):
+                    present._local_tensor = present._local_tensor.clone()
+                else:
+                    present.data = present.data.clone()
 
     def check(self) -> None:
         """Take up the changes since the last call, or raise. Call it while the parameters are not gathered."""
