@@ -245,6 +245,16 @@ def test_refusals_after_parallelize(family, options, changes, message):
     assert condition(model) == before
 
 
+@pytest.mark.parametrize("targets", [["o_proj", "gate_up_proj"], r".*\.(o_proj|gate_up_proj)", "all-linear"])
+def test_peft_alone_does_not_pass_over_a_projection_that_has_been_split(targets):
+    def late(**options):
+        return peft.get_peft_model(tpembed.parallelize(tiny_model("phi3")), lora(**options))
+
+    with pytest.raises(NotImplementedError, match=r"gate_up_proj has been split in two.* before tpembed.parallelize"):
+        late(target_modules=targets)(**batch("cpu"))
+    assert late(target_modules=targets, exclude_modules=r".*\.mlp\..*")(**batch("cpu")).loss > 0
+
+
 def added_by_peft_alone():
     mesh, device = seeded_mesh()
     inputs, base, targets = batch(device), tiny_model(), {"target_modules": ["q_proj", "o_proj"]}

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from tpembed.integrations.peft._library import LoraLayers, check_method, is_adapted
+from tpembed.integrations.peft._library import ADAPT_FIRST, LoraLayers, check_method, is_adapted, split_projection_error
 from tpembed.models._state import ParallelState
 from tpembed.models._vocabulary import input_gradient_hooks_lifted
 from tpembed.nn import SwiGLUMLP, VocabParallelEmbedding
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     import peft
 
 __all__ = ["from_pretrained", "get_peft_model"]
-
-_ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
 
 
 def get_peft_model(model: nn.Module, config: "peft.PeftConfig", adapter_name: str = "default", **options: Any) -> Any:
@@ -64,9 +62,7 @@ def _inject(model: Any, config: Any, adapter_name: str, options: dict[str, Any])
 
     adapters = LoraLayers(model, plan, fp8=any(sharded[path].fp8 for path in plan.mlps))
     if adapters.plan.mlps != plan.mlps:
-        raise NotImplementedError(
-            f"{plan.joined_gate_up} has been split in two, so PEFT cannot adapt it; {_ADAPT_FIRST}"
-        )
+        raise split_projection_error(plan)
     with input_gradient_hooks_lifted(model), adapters.lifted():
         present = dict(model.named_modules())
         if wrapped := [path for path, stand_in in stand_ins.items() if present.get(path) is not stand_in]:
@@ -88,7 +84,7 @@ def _check(model: Any, config: Any, options: dict[str, Any]) -> None:
         raise ValueError("add the adapter before tpembed.data_parallel, or its gradients would not be averaged")
     check_method(config)
     if config.init_lora_weights not in (True, False, "gaussian"):
-        raise NotImplementedError(f"init_lora_weights={config.init_lora_weights!r} needs whole weights; {_ADAPT_FIRST}")
+        raise NotImplementedError(f"init_lora_weights={config.init_lora_weights!r} needs whole weights; {ADAPT_FIRST}")
     settings = {**vars(config), **options}
     for name in ("layer_replication", "target_parameters", "low_cpu_mem_usage", "mixed"):
         if settings.get(name):

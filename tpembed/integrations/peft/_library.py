@@ -20,6 +20,8 @@ from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
 from tpembed.nn._linear import ShardedLinear
 
+ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
+
 
 def is_adapted(module: object) -> bool:
     """Whether this is one of the layers that PEFT puts around a model's own."""
@@ -98,6 +100,8 @@ find_adapters = LoraLayers
 def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
     """PEFT alone knows nothing of shards, and draws each rank's factors from that rank's seed."""
     modules = dict(model.named_modules())
+    if _targets_split_projection(configs(model)[name], modules, plan):
+        raise split_projection_error(plan)
     if layout.size > 1 and (obstacle := _obstacle_to_late_adapter(model, modules, plan, layout)):
         raise NotImplementedError(
             f"the adapter {name!r} was added after tpembed.parallelize, and {obstacle}; add it before, or use "
@@ -106,6 +110,19 @@ def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: La
     if any(is_adapted(modules.get(path)) for path in plan.mlp_projections()):
         fp8 = any(getattr(modules[path], "fp8", False) for path in plan.mlps)
         LoraLayers(model, replace(plan, embedding=None, head=None), fp8).fit_to_shards(layout)
+
+
+def split_projection_error(plan: ModelPlan) -> NotImplementedError:
+    return NotImplementedError(f"{plan.joined_gate_up} has been split in two, so PEFT cannot adapt it; {ADAPT_FIRST}")
+
+
+def _targets_split_projection(config: Any, modules: dict[str, Any], plan: ModelPlan) -> bool:
+    """PEFT passes over a target that it cannot find, and the unsharded model would not load adapters on the halves."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    split = [path for path in plan.mlps if getattr(modules.get(path), "_joined", None)]
+    names = (plan.joined_gate_up, *plan.projections[:2])
+    return any(check_target_module_exists(config, f"{path}.{name}") for path in split for name in names)
 
 
 def _obstacle_to_late_adapter(model: nn.Module, modules: dict[str, Any], plan: ModelPlan, layout: Layout) -> str | None:
