@@ -5,12 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import groups_of
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed.agreement._store import StoreGroup
-from tpembed.distributed.tensor._parts import whole
+from tpembed.distributed.tensor._parts import gather
 
 
 @torch.no_grad()
@@ -29,7 +30,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     for key, value in sharded.items():
         if isinstance(value, torch.Tensor):
             if id(value) not in gathered:
-                full = whole(value)
+                full = gather(value) if isinstance(value, DTensor) else value
                 gathered[id(value)] = full.detach().to("cpu", copy=True) if keep else None
             value = gathered[id(value)]
         state[key] = value
