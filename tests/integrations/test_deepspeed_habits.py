@@ -1,11 +1,14 @@
 """Everyday habits around ZeRO's step, against unmodified single-process transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import tpembed
 from support import seeded_mesh
 from support.deepspeed_runs import StockRun, assert_steps_match, engine_for, qwen3, seeded_batch, zero_config
+from tpembed.integrations.deepspeed._steps import Steps
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -59,6 +62,37 @@ def edits_rows_across_shards():
 
 def test_whole_weights_and_rows_may_be_edited():
     run_ranks(edits_rows_across_shards, 2)
+
+
+def edits_with_an_offloaded_optimizer(folder):
+    mesh, device = seeded_mesh(tp=2)
+    dense = qwen3()
+    config = zero_config(zero={"offload_optimizer": {"device": "cpu"}}, zero_force_ds_cpu_optimizer=False)
+    engine, stock = engine_for(dense, mesh, config), StockRun(dense, device)
+    models = engine.module, stock.model
+    for step in range(2):
+        for model in models:
+            model.model.norm.weight.data.mul_(1.5)
+            model.lm_head.weight.data[-1] = model.lm_head.weight.data[0]
+        assert_steps_match(engine, stock, mesh, [step])
+    for model in models:
+        with tpembed.whole_weights(model.model.layers[0]) as layer:
+            layer.mlp.up_proj.weight.data[-3:] = 0.25
+    assert_steps_match(engine, stock, mesh, [2])
+
+    # Other weights are swapped in to be saved, as a moving average is, and the model ends as the last step left it.
+    engine.module.model.norm.weight.data.mul_(2)
+    tpembed.checkpoint.save(folder, engine)
+    engine.module.model.norm.weight.data.div_(2)
+    assert_steps_match(engine, stock, mesh, [3])
+
+    with mock.patch.object(Steps, "_take_edits") as fetch:
+        assert_steps_match(engine, stock, mesh, [4])
+    assert not fetch.called
+
+
+def test_edits_stay_with_an_offloaded_optimizer_and_only_they_fetch_the_weights(tmp_path):
+    run_ranks(edits_with_an_offloaded_optimizer, 2, args=[tmp_path])
 
 
 def refuses(stage):

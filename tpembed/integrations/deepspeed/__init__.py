@@ -99,7 +99,7 @@ def prepare(accelerator: Any, *objects: Any, mesh: DeviceMesh) -> Any:
         prepared = accelerator.prepare(*objects) if objects else ()
     if len(objects) == 1:
         return prepared
-    return tuple(_accelerate.count_replicas_in_schedule(each, mesh) for each in prepared)
+    return tuple(_accelerate.count_replicas_in_schedule(each, accelerator.num_processes) for each in prepared)
 
 
 def _as_groups(items: list[Any]) -> list[dict[str, Any]]:

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from accelerate.scheduler import AcceleratedScheduler
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpembed.distributed._mesh import data_rank
 from tpembed.integrations.accelerate._peers import PeerAware
 from tpembed.integrations.accelerate._private import prepared_loaders
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
@@ -42,6 +41,6 @@ def make_peer_aware(accelerator: Any, mesh: DeviceMesh) -> None:
     accelerator.mesh, accelerator._peers = mesh, mesh["tp"].size()
 
 
-def count_replicas_in_schedule(prepared: Any, mesh: DeviceMesh) -> Any:
+def count_replicas_in_schedule(prepared: Any, replicas: int) -> Any:
     """Wrap a scheduler in `ReplicaScheduler`, unless the engine steps it. The plugin bypasses `prepare_scheduler`."""
-    return ReplicaScheduler(prepared, data_rank(mesh)[1]) if type(prepared) is AcceleratedScheduler else prepared
+    return ReplicaScheduler(prepared, replicas) if type(prepared) is AcceleratedScheduler else prepared

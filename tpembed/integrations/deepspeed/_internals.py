@@ -16,6 +16,7 @@ from tpembed.distributed._mesh import DATA_DIMS, mesh_device
 from tpembed.integrations.deepspeed._checkpoint import ZeroEngine
 from tpembed.integrations.deepspeed._partitions import Span
 from tpembed.integrations.deepspeed._steps import Steps
+from tpembed.models._scope import attributes
 from tpembed.nn._stock_guard import has_device_map
 
 _logger = logging.getLogger("tpembed")
@@ -51,7 +52,7 @@ def validate(config: dict[str, Any], mesh: DeviceMesh) -> None:
             f"set DS_ACCELERATOR={mesh.device_type}"
         )
     # Hide the ops, or on a CPU DeepSpeed spends a minute compiling a shared-memory all-reduce that only inference uses.
-    with _replaced(deepspeed.ops, "__compatible_ops__", {}):
+    with attributes(deepspeed.ops, __compatible_ops__={}):
         deepspeed.init_distributed(dist_init_required=False)
     try:
         deepspeed.DeepSpeedConfig(config, model_parallel_unit(mesh))
@@ -85,6 +86,8 @@ def find_partitions(
     own_parts = [parts[partitions.replicas.rank()] for parts in zero.parallel_partitioned_bit16_groups]
     partitions.steps = Steps(partitions, own_parts, frozen)
     _report_buckets(zero, partitions.steps)
+    if zero.cpu_offload:
+        _report_steps(zero, partitions.steps)
     return partitions
 
 
@@ -106,6 +109,18 @@ def _report_buckets(zero: Any, steps: Steps) -> None:
         reduce(comm_dtype)
 
     zero.reduce_ipg_grads = report_and_reduce
+
+
+def _report_steps(zero: Any, steps: Steps) -> None:
+    """The hooks of the optimizer inside run before ZeRO has copied the new weights to the model."""
+    step = zero.step
+
+    def step_and_report(closure: Any = None) -> None:
+        step(closure)
+        if not zero.overflow:
+            steps.stepped()
+
+    zero.step = step_and_report
 
 
 def _abandon_accumulation(engine: Any) -> None:
@@ -163,17 +178,5 @@ def accelerate_redirected(accelerator: Any, mesh: DeviceMesh, initialize: Callab
     """Redirect `Accelerator.prepare`'s call of `deepspeed.initialize` to ours, since it cannot pass an `mpu`."""
     # Accelerate reads this mesh to give TP peers the same batches, also in loaders that are prepared later.
     accelerator.state.ds_device_mesh = mesh
-    with _replaced(deepspeed, "initialize", initialize), _replaced(accelerator, "verify_device_map", has_device_map):
+    with attributes(deepspeed, initialize=initialize), attributes(accelerator, verify_device_map=has_device_map):
         yield
-
-
-@contextmanager
-def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
-    # Through `vars`, since reading `__compatible_ops__` would start a compiler for each of DeepSpeed's ops.
-    before = {name: vars(module)[name]} if name in vars(module) else {}
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        delattr(module, name)
-        vars(module).update(before)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from tpembed.distributed._mesh import mesh_device
+from tpembed.distributed.agreement._checksum import checksum
 from tpembed.integrations.deepspeed._partitions import Partitions
 from tpembed.training._fsdp._lockstep import Lockstep
 
@@ -38,6 +39,8 @@ class Steps:
         self._used: set[torch.Tensor] = set()
         # For each unused parameter, its weights and state from before the step. The weights' key is `None`.
         self._kept: dict[torch.Tensor, dict[str | None, torch.Tensor]] = {}
+        # Each group's `_fingerprint` after the last step.
+        self._settled: dict[torch.Tensor, tuple[int, int]] = {}
         partitions.optimizer.register_step_pre_hook(self._before)
         partitions.optimizer.register_step_post_hook(self._after)
 
@@ -58,6 +61,17 @@ class Steps:
         for flat in self._groups:
             self._take_edits(flat)
 
+    def stepped(self) -> None:
+        """With an offloaded optimizer, call it after each of ZeRO's steps that changed the weights.
+
+        The next step then fetches the model's weights from the GPU only if they have been edited.
+        """
+        self._settled = {flat: self._fingerprint(flat) for flat in self._groups}
+
+    def _fingerprint(self, flat: torch.Tensor) -> tuple[int, int]:
+        # The model's weights need a checksum, since an edit through `data` leaves their version as it is.
+        return flat._version, int(checksum(self._model_parts[self._groups[flat]]))
+
     @torch.no_grad()
     def _take_edits(self, flat: torch.Tensor) -> None:
         ours = self._model_parts[self._groups[flat]].to(flat.device)
@@ -66,8 +80,7 @@ class Steps:
 
     def _before(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         (flat,) = optimizer.param_groups[0]["params"]
-        # With an offloaded optimizer, comparing would fetch all the weights from the GPU at each step.
-        if flat.device == self._model_parts[0].device:
+        if flat not in self._settled or self._settled[flat] != self._fingerprint(flat):
             self._take_edits(flat)
         members = {each for each, span in self._partitions.spans.items() if span.group == self._groups[flat]}
         self._kept = {
