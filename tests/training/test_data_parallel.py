@@ -499,6 +499,27 @@ def test_a_parameter_that_is_assigned_while_gathered_is_refused_and_kept(layout)
     run(assigns_while_gathered, layout)
 
 
+def edits_while_gathered(layout):
+    def halve(module, _):
+        with torch.no_grad():
+            module.weight.mul_(0.5)
+
+    pair = Pair(layout)
+    for path in ("stem", "layers.1.up_proj"):
+        refusal = pytest.raises(RuntimeError, match=rf"{path}\.weight was edited in place.*reshard")
+        with pair.model.get_submodule(path).register_forward_pre_hook(halve), refusal:
+            pair.backward()
+        pair.zero_grad()
+        pair.backward()
+        pair.check()
+        pair.step()
+
+
+@layouts("shards", "replicas of tp")
+def test_an_edit_of_a_gathered_copy_is_refused(layout):
+    run(edits_while_gathered, layout)
+
+
 def assign_state(model):
     state = {name: whole(value) * 0.5 for name, value in model.state_dict().items()}
     model.load_state_dict(state, assign=True)

@@ -23,6 +23,8 @@ class HeldParameter(FSDPParam):
     """FSDP's record of one parameter."""
 
     inventory: "Inventory"
+    # The gathered copy's version when the module got it.
+    gathered_version: int | None = None
 
     @classmethod
     def take_over(cls, held: Any) -> None:
@@ -49,6 +51,10 @@ class HeldParameter(FSDPParam):
         for module, name in self.places():
             if self.is_form(module._parameters.get(name)):
                 unsafe_setattr_param(module, name, param)
+
+    def to_unsharded(self) -> None:
+        super().to_unsharded()
+        self.gathered_version = self.unsharded_param._version
 
     def to_sharded(self) -> None:
         self.inventory.before_freeing(self)
@@ -89,10 +95,23 @@ class Inventory:
 
     @torch.no_grad()
     def before_freeing(self, freed: HeldParameter) -> None:
-        """Give assigned parameters memory of their own, since they may be views of the module's gathered copies."""
-        # FSDP frees them in order, so once is enough.
-        if freed is not self._own[0]:
-            return
+        """Lose nothing with the module's gathered copies. FSDP frees them in order, so once is enough."""
+        if freed is self._own[0]:
+            self._copy_assigned()
+            self._refuse_edits()
+
+    def _refuse_edits(self) -> None:
+        edited = [held for held in self._own if held.gathered_version not in (None, held.unsharded_param._version)]
+        for held in self._own:
+            held.gathered_version = None
+        if edited:
+            raise RuntimeError(
+                f"{self._name(*edited[0].places()[0])} was edited in place while data_parallel had gathered it, which "
+                "changes only a copy; edit it between a backward pass and the next call, or after model.reshard()"
+            )
+
+    def _copy_assigned(self) -> None:
+        """Give assigned parameters memory of their own, since they may be views of the gathered copies."""
         for held in self._own:
             for module, name in held.places():
                 present: Any = module._parameters.get(name)
@@ -155,12 +174,15 @@ class Inventory:
                     frozen.append(parameter)
         self._frozen = frozen
 
+    def _name(self, module: nn.Module, name: str) -> str:
+        return next((f"{path}.{name}" for path, each in self._model.named_modules() if each is module and path), name)
+
     def _error(self, module: nn.Module, name: str, change: str) -> RuntimeError:
-        path = next((f"{path}." for path, each in self._model.named_modules() if each is module and path), "")
         return RuntimeError(
-            f"{path}{name} was {change} after data_parallel, which gathers and averages only the parameters that the "
-            "model had then; make that change before data_parallel. To give a parameter new values, copy them into "
-            "it, or edit it within tpembed.whole_weights(module), and call the model after that block"
+            f"{self._name(module, name)} was {change} after data_parallel, which gathers and averages only the "
+            "parameters that the model had then; make that change before data_parallel. To give a parameter new "
+            "values, copy them into it, or edit it within tpembed.whole_weights(module), and call the model after "
+            "that block"
         )
 
 
