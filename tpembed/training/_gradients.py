@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from tpembed.distributed._mesh import tp_dim
 from tpembed.distributed.tensor._reductions import by_layout, reduce_each
 
+_NO_CLIPPING = "_tpembed_no_clipping"
+
 
 def param_groups(
     model: nn.Module, *, no_decay: Callable[[str, nn.Parameter], bool] | None = None, **options: Any
@@ -37,6 +39,12 @@ def param_groups(
     return groups
 
 
+def refuse_clipping(parameters: Iterable[torch.Tensor], reason: str) -> None:
+    """For an engine that takes the gradients out of `grad`, where `clip_grad_norm_` would find nothing to clip."""
+    for parameter in parameters:
+        setattr(parameter, _NO_CLIPPING, reason)
+
+
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
@@ -53,9 +61,8 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive and max_norm not negative, but they are {norm_type}, {max_norm}")
     gradients = []
     for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
-        # ZeRO's mark.
-        if hasattr(parameter, "param_idx_in_group"):
-            raise NotImplementedError("DeepSpeed holds these gradients; clip with gradient_clipping in its config")
+        if reason := getattr(parameter, _NO_CLIPPING, None):
+            raise NotImplementedError(reason)
         if (grad := parameter.grad) is None:
             continue
         if isinstance(grad, DTensor) and isinstance(parameter, DTensor) and grad.placements != parameter.placements:

@@ -14,6 +14,7 @@ from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout, local
 from tpembed.integrations.deepspeed import _checks, _internals, _saving, _shards
 from tpembed.models._state import ParallelState
+from tpembed.training._gradients import refuse_clipping
 
 __all__ = ["initialize", "prepare"]
 
@@ -72,6 +73,7 @@ def initialize(
     for each in (engine, model, inner):
         attach(each, partitions)
     _shards.load_into_optimizer_too(model, partitions)
+    refuse_clipping(partitions.spans, "DeepSpeed holds these gradients; clip with gradient_clipping in its config")
     _saving.adapt(engine)
     _shards.broadcast_gradients_before_steps(model, partitions, Layout.of(mesh))
     ParallelState.for_trainer(inner, Layout.of(mesh))
