@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import tpembed
 from benchmarks import data
 from benchmarks.case import Case, Step, Workload
 from benchmarks.llama import LlamaShape
@@ -56,6 +57,13 @@ def fp32_reference(
     if max_norm is not None:
         torch.nn.utils.clip_grad_norm_(wide.parameters(), max_norm)
     return {"loss": total} | {f"{name} gradient": data.gradient(weight) for name, weight in checked.items()}
+
+
+def fused(model: Any) -> Any:
+    """The model, unless a peer's patch to transformers has leaked and taken it off its default path."""
+    if "Decoder layers: fused" not in (summary := tpembed.summary(model)).splitlines():
+        raise RuntimeError(f"the model is not on the fused path:\n{summary}")
+    return model
 
 
 def on_portable_kernels(step: Step) -> Step:

@@ -59,7 +59,7 @@ def build(shape: LlamaShape, device: torch.device, *, rows: int, length: int) ->
         megatron_group.close()
         mesh = tpembed.init_mesh(device_type=device.type)
         model = tpembed.parallelize(sharing_weights(stock), mesh)
-        model = tpembed.data_parallel(model, mesh, param_dtype=data.DTYPE)
+        model = scenes.fused(tpembed.data_parallel(model, mesh, param_dtype=data.DTYPE))
         optimizer, loss = torch.optim.AdamW(tpembed.param_groups(model), **ADAMW), model_rivals.stock(model, batch)
         return step(model, optimizer, tpembed.clip_grad_norm_, lambda: _backward(loss()))
 

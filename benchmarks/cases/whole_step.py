@@ -49,7 +49,7 @@ def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch
 
     @cache
     def ours(**options: Any) -> Step:
-        return step(tpembed.parallelize(sharing_weights(stock), **options), model_rivals.stock)
+        return step(scenes.fused(tpembed.parallelize(sharing_weights(stock), **options)), model_rivals.stock)
 
     def peer(prepare: model_rivals.Peer) -> Callable[[], Step]:
         return lambda: step(sharing_weights(stock), prepare)

@@ -227,7 +227,6 @@ def step(name, tokens):
         ("mlp", 6001, {"Up", "DownBackward"}),
         ("mlp", 257, set()),
     ],
-    ids=str,
 )
 def test_nearly_all_the_work_is_aligned(real_sizes, name, tokens, hopper, monkeypatch):
     monkeypatch.setattr(_gemm, "has_epilogue_kernels", lambda x: bool(hopper))
