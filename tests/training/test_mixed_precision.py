@@ -176,6 +176,65 @@ def test_copies_are_freed_and_the_model_can_be_copied():
     run_ranks(keeps_nothing, 1)
 
 
+def returns_a_parameter():
+    class Prompt(nn.Embedding):
+        def forward(self):
+            return self.weight.expand(2, -1, -1)
+
+    mesh, device = seeded_mesh()
+    model = mixed(Prompt(3, 4, device=device), mesh)
+    copied = weakref.ref(model()._base)
+    gc.collect()
+    assert copied() is None
+    model().sum().backward()
+    assert model.weight.grad.eq(2).all()
+
+
+def test_an_output_that_views_a_parameter_does_not_leak_the_copies():
+    run_ranks(returns_a_parameter, 1)
+
+
+def edits_in_a_call():
+    mesh, device = seeded_mesh()
+    model, ids = mixed(shard_net(Net().to(device), mesh), mesh), torch.arange(8, device=device)
+    norm, table, expected = model.layers[1][0], model.embedding, model(ids)
+    for name, edit in (
+        ("scale", lambda: model.scale.clamp_(max=0.1)),
+        ("layers.1.0.bias", lambda: setattr(norm.bias, "data", 0.9 * norm.bias.data + 0.1)),
+        ("embedding.weight", lambda: table.weight.mul_(2)),
+    ):
+
+        @torch.no_grad()
+        def before(*_, edit=edit):
+            edit()
+
+        hook = norm.register_forward_pre_hook(before)
+        with hook, pytest.raises(RuntimeError, match=f"^{name} was edited .* torch.autocast"):
+            model(ids)
+        assert model(ids) == expected
+    model.bag.max_norm = 0.1
+    with pytest.raises(RuntimeError, match=r"^bag\.weight was edited"):
+        model(ids)
+
+
+def test_an_edit_during_a_call_is_not_lost_unnoticed():
+    run_ranks(edits_in_a_call, 2)
+
+
+def stock_layers():
+    mesh, device = seeded_mesh()
+    dense = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.GRU(4, 4)).to(device)
+    model, x = mixed(copy.deepcopy(dense), mesh), torch.randn(16, 4, device=device)
+    for each in (model, dense):
+        each(x)[0].sum().backward()
+    assert relative_error(model[1].running_var, dense[1].running_var) < 0.01
+    assert relative_error(model[1].bias.grad, dense[1].bias.grad) < 0.05
+
+
+def test_batch_norm_and_recurrent_layers():
+    run_ranks(stock_layers, 1)
+
+
 def sums_once():
     mesh, device = seeded_mesh()
     norm, x = nn.LayerNorm(4, device=device), torch.ones(3, 4, device=device)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed._dtypes import MIXED_PRECISION
@@ -94,7 +95,10 @@ class _Calls:
             if not self.is_model:
                 self.start()
             output = function(*args, **kwargs)
-            return output if self.copies is None else self.copies.watch(output)
+            if self.copies is None:
+                return output
+            self.copies.check_unedited(self.module)
+            return self.copies.watch(output)
 
     @torch.compiler.disable
     def start(self, *_: object) -> None:
@@ -122,16 +126,21 @@ class _Copies:
         self._places: list[tuple[dict[str, Any], str, Tensor]] = [
             (each._parameters, name, parameter)
             for each in modules
+            # Batch norm takes narrow inputs, but needs weights in the dtype of its running statistics.
+            if not (isinstance(each, _NormBase) and each.track_running_stats)
             for name, parameter in each._parameters.items()
             if parameter is not None and parameter.dtype != dtype and parameter.dtype.is_floating_point
         ]
         # By the parameter's id, so that a tie stays one.
         self._values: dict[int, Tensor] | None = None
+        # By the copy's id.
+        self._stamps: dict[int, tuple[int, int]] = {}
 
     def put_in(self, until: ExitStack) -> None:
         """Give the modules the copies, where they hold none yet, until the stack closes."""
         if self._values is None:
             self._values = _cast({id(each): each for *_, each in self._places}.values(), self._dtype)
+            self._stamps = {id(each): _stamp(each) for each in self._values.values()}
         values, calls = self._values, [each for each in self._calls if each.copies is None]
 
         @until.callback
@@ -152,25 +161,43 @@ class _Copies:
                 table[name] = values[id(parameter)]
 
     @torch.compiler.disable
+    def check_unedited(self, root: nn.Module) -> None:
+        """An edit cannot be passed on to the parameter, since a small one, as of a moving average, is rounded away."""
+        edited = {id(each) for each in (self._values or {}).values() if _stamp(each) != self._stamps[id(each)]}
+        for prefix, module in root.named_modules() if edited else ():
+            for name, value in module.named_parameters(prefix, recurse=False):
+                # cuDNN's recurrent layers move their weights into one buffer.
+                if id(value) in edited and not isinstance(module, nn.RNNBase):
+                    raise RuntimeError(
+                        f"{name} was edited during a call, which changes only its {self._dtype} copy; edit it between "
+                        "calls, or use torch.autocast in place of data_parallel's param_dtype"
+                    )
+
+    @torch.compiler.disable
     def watch(self, output: Any) -> Any:
         """Returns `output`, such that the modules hold the copies again during a backward pass through it."""
         if torch.is_grad_enabled():
             for each in (output,) if isinstance(output, Tensor) else tree_leaves(output):
                 # An in-place edit of a view drops the view's own node.
-                if isinstance(each, Tensor) and (node := (each if each._base is None else each._base).grad_fn):
-                    node.register_prehook(self._begin_backward)
+                base = each._base if isinstance(each, Tensor) and each._base is not None else each
+                # A hook on a copy's own node would be a cycle that the garbage collector cannot see.
+                if isinstance(base, Tensor) and base.grad_fn and id(base) not in self._stamps:
+                    base.grad_fn.register_prehook(self._begin_backward)
         return output
+
+    def _drop_values(self) -> None:
+        self._values, self._stamps = None, {}
 
     @torch.compiler.disable
     def _begin_backward(self, _: object) -> None:
         if (present := self._calls[0].copies) is not None:
             if present is not self:
                 # Another call's copies serve as well.
-                self._values = None
+                self._drop_values()
             return
         backward = ExitStack()
         # A loss that the user keeps must not keep the copies. Another pass through its graph casts again.
-        backward.callback(setattr, self, "_values", None)
+        backward.callback(self._drop_values)
 
         def finish() -> None:
             close()
@@ -181,6 +208,12 @@ class _Copies:
         Variable._execution_engine.queue_callback(finish)
         with torch.enable_grad():
             self.put_in(backward)
+
+
+def _stamp(value: Tensor) -> tuple[int, int]:
+    """Changes with an edit in place, and with an assignment to `data`."""
+    has_address = type(value) is Tensor and torch._C._has_storage(value)
+    return 0 if value.is_inference() else value._version, value.data_ptr() if has_address else 0
 
 
 def _modules_with_copies(root: nn.Module) -> Iterator[nn.Module]:
