@@ -261,6 +261,8 @@ def test_without_logits_no_other_field_takes_their_place(family, compiled):
     assert output.logits is None and "logits" not in output and isinstance(output, type(expected))
     with pytest.raises(RuntimeError, match='logits="always"'):
         output[1]
+    with pytest.raises(KeyError, match='logits="always"'):
+        output["logits"]
     for each in (output, output.to_tuple(), model(**inputs, return_dict=False)):
         each = accelerate.utils.convert_to_fp32(each)
         loss, logits = each[:2]

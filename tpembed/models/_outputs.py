@@ -57,6 +57,8 @@ class _WithoutLogits(_Variant):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int) and key == 1 and self.logits is None:
             raise RuntimeError(_NO_LOGITS)
+        if isinstance(key, str) and key == "logits" and self.logits is None:
+            raise KeyError(_NO_LOGITS)
         return super().__getitem__(key)
 
 
