@@ -1,7 +1,9 @@
 """One training loop, under the stock Accelerator in one process and under tpembed's on several ranks."""
 
 import contextlib
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -204,6 +206,16 @@ def count_replicas(folder):
     # Peers that pass different values still get the same result.
     own = torch.tensor(rank + 1, device=accelerator.device)
     assert accelerator.gather(own).tolist() == [1, 3] and accelerator.reduce(own) == 4
+    ran = []
+    accelerator.on_process(lambda: ran.append(0), 0)()
+    accelerator.on_process(process_index=1)(lambda: ran.append(1))()
+    assert ran == ([] if rank % 2 else [accelerator.process_index])
+    weight = tpembed.ColumnParallelLinear(2, 4, mesh=accelerator.mesh).weight.detach().fill_(rank // 2)
+    assert accelerator.gather(weight.sum()).tolist() == [0, 8]
+    with accelerator.join_uneven_inputs([torch.nn.Identity()]):
+        pass
+    with pytest.raises(NotImplementedError, match="even_batches=False"), accelerator.join_uneven_inputs([], False):
+        pass
     if rank == 1:
         accelerator.set_trigger()
     assert accelerator.check_trigger()
@@ -218,6 +230,24 @@ def test_counts_gathers_and_sums_are_those_of_one_process_for_each_replica(tmp_p
     ours = run_ranks(count_replicas, 4, args=[str(tmp_path)])
     torch.testing.assert_close(ours, [first, first, second, second], rtol=0, atol=0)
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def draw_in_the_loop():
+    accelerator = sharded_accelerator(2)
+
+    def draw():
+        return torch.rand(1, device=accelerator.device).item(), random.random(), np.random.rand()
+
+    for dataset in (range(4), Stream()):
+        loader = accelerator.prepare(DataLoader(dataset, 2))
+        accelerate.utils.set_seed(0, device_specific=True)
+        dist.all_gather_object(draws := [None] * 4, [draw() for _ in loader])
+        assert draws[0] == draws[1] != draws[2] == draws[3]
+
+
+@pytest.mark.ranks
+def test_a_seed_for_each_device_is_one_for_each_replica():
+    run_ranks(draw_in_the_loop, 4)
 
 
 class ShuffledStream(torch.utils.data.IterableDataset):

@@ -29,13 +29,13 @@ def samples(count=24):
 
 
 class NoisySamples(torch.utils.data.Dataset):
-    """Each read draws new ids, as augmentation would."""
+    """Each read draws new ids, as augmentation would. They differ between ranks even with one seed."""
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        ids = torch.randint(VOCAB, (6,))
+        ids = (torch.randint(VOCAB, (6,)) + torch.distributed.get_rank()) % VOCAB
         return {"input_ids": ids, "labels": ids}
 
 

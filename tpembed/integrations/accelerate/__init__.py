@@ -108,6 +108,14 @@ class Accelerator(PeerAware):
         with no_sync(model):
             yield
 
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        """There is nothing to join, since replicas always get as many batches."""
+        if even_batches is not None:
+            config = accelerate.DataLoaderConfiguration(even_batches=even_batches)
+            _settings.check_loader_options(config, self.num_processes)
+        yield
+
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         self.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)

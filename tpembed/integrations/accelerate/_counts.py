@@ -1,13 +1,15 @@
 """An accelerator that counts each replica as one process, since TP peers share a batch and its results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import accelerate
 import torch
 from accelerate.utils import recursively_apply
 
+from tpembed.distributed.tensor._parts import whole
 from tpembed.models._scope import attributes
 
 
@@ -33,11 +35,17 @@ class CountsReplicas(accelerate.Accelerator):
         """True on one rank alone, as `is_main_process` is."""
         return self.state.is_last_process
 
+    def on_process(self, function: Callable[..., Any] | None = None, process_index: int | None = None) -> Any:
+        """Run a function on the first TP peer of the replica with this index."""
+        if function is None:
+            return partial(self.on_process, process_index=process_index)
+        return super().on_process(function, process_index and process_index * self._peers)
+
     def gather(self, tensor: Any) -> Any:
         def of_first_peers(rows: torch.Tensor) -> torch.Tensor:
             return torch.cat(rows.tensor_split(self.state.num_processes)[:: self._peers])
 
-        gathered = super().gather(tensor)
+        gathered = super().gather(recursively_apply(whole, tensor))
         return gathered if self._peers == 1 else recursively_apply(of_first_peers, gathered)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
