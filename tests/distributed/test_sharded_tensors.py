@@ -116,6 +116,8 @@ READS = [
     "torch.linalg.svdvals(w).tolist()",
     "x.to(w).tolist()",
     "torch.tensor([w.norm(), w.grad.norm()]).tolist()",
+    "(w.full_tensor() if hasattr(w, 'full_tensor') else w).tolist()",
+    "torch.distributed.all_gather(list(x.view(-1)[: torch.distributed.get_world_size()]), w.norm())",
     "w.grad.norm().full_tensor().item() if hasattr(w, 'full_tensor') else w.grad.norm().item()",
 ]
 

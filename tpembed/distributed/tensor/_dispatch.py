@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._parameters import initialize, own_part
@@ -237,7 +237,8 @@ def _view(func: Any, arguments: Arguments) -> Any:
 
 def _gathered(func: Any, arguments: Arguments) -> Any:
     """Results are whole on every rank. They are DTensors if all operands are, on one mesh."""
-    operands = [each for value in arguments.values() for each in _tensors(value)]
+    # A collective's outputs are a list of lists.
+    operands: list[Any] = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
     copies = {id(each): whole(each) for each in {id(each): each for each in operands}.values()}
     result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
     for target in (each for name in _describe(func)[1] for each in _tensors(arguments.get(name))):

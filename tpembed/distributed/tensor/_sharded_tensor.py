@@ -109,6 +109,12 @@ class ShardedTensor(DTensor):
             return super().to_local(grad_placements=grad_placements)
         return ToLocal.apply(self)
 
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        if (torch.is_grad_enabled() and self.requires_grad) or _is_tracing() or not sharded_over(self):
+            return super().full_tensor(grad_placements=grad_placements)
+        # As PEFT calls it when it saves. See `gather` for why DTensor's own is avoided.
+        return _whole(self)
+
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:  # type: ignore[override]
         return adopt(DTensor.__tensor_unflatten__(*args))
