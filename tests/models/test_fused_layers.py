@@ -63,24 +63,29 @@ def batches(device):
         "plain": (plain, 120),
         "packed": (plain | {"position_ids": positions, "use_cache": False}, 120),
         "positions beside a cache": (plain | {"position_ids": positions}, 120),
-        "right": (padded(places < lengths), 64),
+        "right": (padded(places < lengths) | {"token_type_ids": ids % 2}, 64),
         "a little on the right": (padded(places < LENGTH - lengths // 9), 120),
         "left": (padded(left, places < LENGTH - 7) | {"position_ids": (left.cumsum(1) - 1).clamp(min=0)}, 64),
         "labels on the padding": (padded(places < lengths + 1) | {"labels": ids}, 120),
     }
 
 
+class SeenMasks(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.masks = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is nn.functional.scaled_dot_product_attention:
+            self.masks.append((kwargs or {}).get("attn_mask", (*args, None)[3]))
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def watching():
-    """Yields the numbers of tokens that each fused attention got, and the masks that SDPA got."""
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    with (
-        mock.patch.object(_attention, "_heads", wraps=_attention._heads) as heads,
-        mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=sdpa) as attention,
-    ):
-        yield (tokens := []), (masks := [])
+    """Yields the numbers of tokens that each fused attention got."""
+    with mock.patch.object(_attention, "_heads", wraps=_attention._heads) as heads:
+        yield (tokens := [])
     tokens += [call.args[1].shape[:2].numel() for call in heads.call_args_list]
-    masks += [call.kwargs.get("attn_mask", (*call.args, None)[3]) for call in attention.call_args_list]
 
 
 def results(model, inputs):
@@ -97,7 +102,7 @@ def assert_equals_dense(variant, device, mesh=None, names=None):
     for name, (inputs, expected) in batches(device).items():
         if names is None or name in names:
             exact = results(dense, inputs)
-            with watching() as (tokens, _):
+            with watching() as tokens:
                 for each in (model, unfused):
                     close(results(each, inputs), exact, msg=lambda text, name=name: f"{variant}, {name}: {text}")
             assert tokens == [120 if variant == "gemma2" else expected] * 2, name
@@ -130,10 +135,10 @@ def test_every_family_equals_dense_on_ranks(ranks, variants):
 
 def test_packed_and_padded_rows_get_no_mask():
     model, _ = pair("llama")
-    with watching() as (_, masks):
+    with SeenMasks() as seen:
         for name in ("plain", "packed", "right", "a little on the right", "left"):
             model(**batches("cpu")[name][0])
-    assert len(masks) > 10 and all(mask is None for mask in masks)
+    assert len(seen.masks) > 10 and all(mask is None for mask in seen.masks)
 
 
 def test_a_gap_counts_towards_the_window():
@@ -192,7 +197,7 @@ def patched(name, owner=lambda model: transformers.models.qwen3.modeling_qwen3):
         @wraps(stock)
         def patch(*args, **kwargs):
             out = stock(*args, **kwargs)
-            seen.append((out[0] if isinstance(out, tuple) else out)[:, 0].float().square().mean())
+            seen.append((out[0] if isinstance(out, tuple | dict) else out)[:, 0].float().square().mean())
             return out
 
         undo(mock.patch.object(owner(model), name, patch))
@@ -204,6 +209,43 @@ def registered(model, seen, undo):
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
     stock = functions["sdpa"]
     undo(mock.patch.dict(functions._local_mapping, sdpa=lambda m, q, *a, **k: stock(m, q.flip(1), *a, **k)))
+
+
+def subclassed(path):
+    def change(model, seen, undo):
+        module = model.get_submodule(path)
+
+        class Rolled(type(module)):
+            def forward(self, hidden_states, *args, **kwargs):
+                return super().forward(hidden_states.roll(1, 1), *args, **kwargs)
+
+        module.__class__ = Rolled
+
+    return change
+
+
+def other_mlp_formula(owner):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)).softmax(-1) * self.up_proj(x))
+
+    return lambda model, seen, undo: undo(mock.patch.object(owner(model), "forward", forward))
+
+
+def other_sdpa(model, seen, undo):
+    stock = nn.functional.scaled_dot_product_attention
+
+    def sharper(query, key, value, **kwargs):
+        return stock(2 * query, key, value, **kwargs)
+
+    undo(mock.patch.object(nn.functional, "scaled_dot_product_attention", sharper))
+
+
+def other_function_in_one_layer(model, seen, undo):
+    functions, attention = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, model.model.layers[1].self_attn
+    stock = functions["sdpa"]
+    undo(mock.patch.dict(functions._local_mapping, sdpa_sharper=lambda m, q, *a, **k: stock(m, 2 * q, *a, **k)))
+    attention.config = copy.copy(attention.config)
+    attention.config._attn_implementation_internal = "sdpa_sharper"
 
 
 def other_norm(model, seen, undo):
@@ -237,7 +279,10 @@ CHANGES = [
     *map(patched, ("apply_rotary_pos_emb", "rotate_half", "create_causal_mask")),
     *(patched("forward", stock_class(name)) for name in ("Qwen3RMSNorm", "Qwen3DecoderLayer", "Qwen3Attention")),
     *(patched("forward", lambda model: model.model.layers[0]), registered, other_norm, other_epsilon, frozen),
-    *(fewer_layers, checkpointed(False), checkpointed(True)),
+    *(fewer_layers, checkpointed(False), checkpointed(True), other_sdpa, other_function_in_one_layer),
+    *(subclassed(f"model.layers.0{name}") for name in ("", ".self_attn", ".mlp")),
+    *(patched("forward", owner) for owner in (lambda model: type(model.model.layers[0]), lambda model: model.model)),
+    *map(other_mlp_formula, (stock_class("Qwen3MLP"), lambda model: type(model.model.layers[0].mlp))),
 ]
 
 
@@ -281,6 +326,12 @@ def hooked_on_one_rank():
                 stack.enter_context(model.get_submodule(path).register_forward_hook(lambda *a: seen.append(a[2][0])))
             close(results(model, inputs), exact)
     assert [each.shape[-2] for each in seen] == [LENGTH] * 4 * (dist.get_rank() == 0)
+    close(results(model, inputs | {"output_hidden_states": dist.get_rank() == 0}), exact)
+    model, dense = pair("qwen3", device, mesh)
+    if dist.get_rank() == 0:
+        model.lm_head.register_forward_hook(lambda *a: seen.append(a[2]))
+    close(results(model, inputs), results(dense, inputs))
+    assert dist.get_rank() or seen[-1].shape == (3, LENGTH, VOCAB)
 
 
 @pytest.mark.ranks
@@ -300,6 +351,45 @@ def test_a_hook_that_turns_up_during_the_call_gets_the_mask():
     model.model.embed_tokens.register_forward_hook(lambda *_: late() and None)
     with pytest.raises(NotImplementedError, match="its cache would be wrong"):
         model(**batches("cpu")["right"][0])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("hooked", [(True, False), (False, True, False)], ids=str)
+def test_a_checkpoint_repeats_its_own_pass_though_hooks_come_and_go(hooked, reentrant):
+    inputs, found = batches("cpu")["plain"][0], []
+    for model in pair("llama"):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        losses = []
+        for is_hooked in hooked:
+            with ExitStack() as stack:
+                for name in ("mlp.up_proj", "self_attn.o_proj") * is_hooked:
+                    stack.enter_context(
+                        model.model.layers[1].get_submodule(name).register_forward_hook(lambda *_: None)
+                    )
+                losses.append(model(**inputs, use_cache=False).loss)
+        sum(losses).backward()
+        found.append(gradients(model))
+    close(*found)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_lora_and_a_copied_layer_stay_fused(is_late):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    inputs, found = batches("cpu")["right"][0] | {"use_cache": False}, []
+    base = tiny_model("llama")
+    for convert in (tpembed.parallelize, lambda model: model):
+        model = copy.deepcopy(base)
+        if is_late:
+            model = convert(model)
+            model.model.layers[1] = copy.deepcopy(model.model.layers[1])
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, copy.deepcopy(config))
+        model = model if is_late else convert(model)
+        with watching() as tokens:
+            found.append(results(model, inputs))
+        assert tokens == [64, 64] * (convert is tpembed.parallelize)
+    close(*found)
 
 
 def test_dropout_draws_as_in_the_model():
@@ -332,7 +422,7 @@ def test_a_copy_is_fused():
     stored = pickle.dumps(model)
     assert b"tpembed.models" not in stored
     for other in (copy.deepcopy(model), pickle.loads(stored)):
-        with watching() as (tokens, _):
+        with watching() as tokens:
             close(results(other, inputs), results(dense, inputs))
         assert tokens == [64, 64]
 
@@ -352,6 +442,11 @@ def test_compiled_layers_stay_fused(device, backend):
     close(results(model, inputs), results(dense, inputs))
     fused = ["stack_weights", *["rms_norm_forward", "rotary_forward"] * (backend == "triton")]
     assert graphs and all(name in graph for graph in graphs for name in fused)
+    padded = batches(device)["right"][0] | {"use_cache": False}
+    results(model, padded)
+    padded["attention_mask"][1] = 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        close(results(model, padded), results(dense, padded))
     torch.compiler.reset()
 
 

@@ -34,6 +34,9 @@ class AdapterLibrary(Protocol):
     def accept_late_adapter(self, name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
         """Fit or refuse an adapter that was added after `parallelize`, without tpembed's help."""
 
+    def plain_parts(self, module: nn.Module) -> list[nn.Module]:
+        """If `module` is an adapted `nn.Linear` that treats each token alone, the modules that it is made of."""
+
     def guard(self) -> object:
         """While the result lives, the library refuses to wrap a sharded model in ways that the model cannot see."""
 

@@ -66,7 +66,8 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
         else:
             decoder = self.get_submodule(plan.decoder)
             # Deferred logits may be read at any position, the padding's too.
-            with nullcontext() if defers else reading_only(decoder, targets != ignore_index, layout):
+            drops_padding = not defers and plan.layer is not None and plan.fuse_layers
+            with reading_only(decoder, kwargs, targets != ignore_index, layout) if drops_padding else nullcontext():
                 fields = dict(decoder(return_dict=True, **kwargs))
             hidden = fields.pop("last_hidden_state")
             targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
@@ -90,8 +91,9 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
 
 def head_is_unwatched(head: nn.Module) -> bool:
     """Whether no code of the user's, on this rank, could tell that the head computes a loss and no logits."""
-    is_own = type(unwrapped(head)).forward is VocabParallelLMHead.forward
-    return is_own and not _expects_logits(head) and global_hook() is None
+    plain: Any = unwrapped(head)
+    is_own = type(plain).forward is VocabParallelLMHead.forward
+    return is_own and not (plain._change() or has_hooks(head) or global_hook())
 
 
 def on_every_peer(holds: bool, layout: Layout) -> bool:
@@ -123,6 +125,4 @@ def _logit_transform(plan: ModelPlan, config: Any) -> dict[str, Any]:
 def _expects_logits(head: nn.Module) -> bool:
     """Whether a wrapper or a hook might rely on the head giving logits, and not a loss."""
     plain = unwrapped(head)
-    if not isinstance(plain, VocabParallelLMHead) or "forward" in plain.__dict__:
-        return True
-    return has_hooks(head) or has_hooks(plain)
+    return not isinstance(plain, VocabParallelLMHead) or plain._is_changed() or has_hooks(head)

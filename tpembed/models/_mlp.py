@@ -10,7 +10,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.models._initialization import copy_initialized_marks, replace_module
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import SwiGLUMLP
-from tpembed.nn._mlp_source import mlp_activation
+from tpembed.nn._mlp_source import Origin, mlp_activation
 from tpembed.nn._source import check_plain, check_unmodified
 
 
@@ -25,6 +25,7 @@ def shard(model: nn.Module, plan: ModelPlan, layout: Layout, activations: dict[s
         mlp = SwiGLUMLP.from_module(
             source, activation=activation, projections=plan.projections, mesh=layout.mesh, **options
         )
+        mlp._origin = Origin(type(model.get_submodule(path)))
         if isinstance(source, _Halves):
             mlp._joined = plan.joined_gate_up
         replace_module(model, path, mlp, source)

@@ -143,6 +143,8 @@ class ParallelState:
                 decoder = model.get_submodule(self.plan.decoder)
                 if _decoder.family_of_layers(decoder) is None:
                     self.unfused = _decoder.fuse(decoder, self.plan)
+                elif self.unfused is None:
+                    _decoder.fuse_new_parts(decoder)
         for module in model.modules() if self.exchange is not None else ():
             if isinstance(module, ShardedModule) and module._layout.mesh is not None:
                 module._exchange = self.exchange

@@ -16,7 +16,7 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._base import ShardedModule
-from tpembed.nn._hooks import has_hooks
+from tpembed.nn._hooks import has_hooks, has_patched_forward
 from tpembed.nn._region import Part
 
 
@@ -29,6 +29,8 @@ class TwoWays(nn.Module):
     _changed_on_a_peer = False
     # Whether the module had been changed at the last forward pass.
     _was_changed = False
+    # When that last switched, by the numbers that autograd gives its nodes.
+    _switches: tuple[int, ...] = ()
 
     def _change(self) -> str | None:
         """What has been done to this rank's module that could tell the ways apart, if anything."""
@@ -36,11 +38,12 @@ class TwoWays(nn.Module):
 
     def _is_changed(self) -> bool:
         changed = self._changed_on_a_peer or self._change() is not None
-        if changed == self._was_changed or torch.compiler.is_compiling():
+        if not (changed or self._was_changed or self._switches) or torch.compiler.is_compiling():
             return changed
-        if torch._C._current_graph_task_id() != -1:
-            # Activation checkpointing must repeat the forward pass, though its hooks may have been removed by now.
-            return True
+        if (node := torch._C._current_autograd_node()) is not None:
+            return self._repeated_way(node, changed)
+        if changed == self._was_changed:
+            return changed
         if self._layout.size > 1:
             # A rank that changed its way alone would pair its collectives with other ones.
             await_group(
@@ -48,15 +51,26 @@ class TwoWays(nn.Module):
                 f"adding or removing a hook or a module in a {type(self).__name__}",
                 "do that on every rank, and log on one",
             )
-        self._was_changed = changed
+        self._was_changed, self._switches = changed, (*self._switches[-15:], torch.autograd._get_sequence_nr())
         return changed
+
+    def _repeated_way(self, node: Any, changed: bool) -> bool:
+        """Activation checkpointing must repeat the pass that made `node`, though hooks have come or gone since."""
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+            # Reentrant checkpointing builds a new graph, so it can take either way.
+            return changed or self._was_changed
+        return self._was_changed != sum(each > node._sequence_nr() for each in self._switches) % 2
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process numbers its nodes afresh.
+        return {name: value for name, value in super().__getstate__().items() if name != "_switches"}
 
 
 class Block(Part, TwoWays, ShardedModule):
     """Attention or an MLP, which takes the gathered way once it has been changed."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__:
+        if has_patched_forward(self):
             # It may call the parts without ever reaching the class's `forward`.
             self._set_way(gathered=True)
         return super().__call__(*args, **kwargs)
@@ -108,9 +122,9 @@ def change_within(children: dict[str, Any], known: tuple[type, ...] = ()) -> str
 
 @torch.compiler.disable
 def agree_on_ways(model: nn.Module, layout: Layout) -> bool:
-    """Make all TP peers gather in the blocks that any of them has changed. Returns whether their changes differ."""
+    """Make all TP peers take the slow way where any of them has a change. Returns whether their changes differ."""
     peers = Ranks.tp_peers(layout)
-    blocks = [each for each in model.modules() if isinstance(each, Block)]
+    blocks = [each for each in model.modules() if isinstance(each, TwoWays) and isinstance(each, ShardedModule)]
     if not blocks or peers.capturing() or torch._C._len_torch_dispatch_stack():
         return any(block._changed_on_a_peer for block in blocks)
 

@@ -8,6 +8,8 @@ from tpembed.distributed._collectives import GatherColumns
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
+from tpembed.nn._block import TwoWays
+from tpembed.nn._hooks import has_hooks
 from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._source import check_plain
 from tpembed.ops.loss._chunks import Head, transform_logits
@@ -17,7 +19,7 @@ from tpembed.ops.matmul._linear import sharded_linear
 from tpembed.ops.matmul._sharded import Edges
 
 
-class VocabParallelLMHead(ShardedLinear):
+class VocabParallelLMHead(TwoWays, ShardedLinear):
     """`nn.Linear` onto a vocabulary that is split over the TP ranks, with a fused cross-entropy loss.
 
     Tie it with `head.weight = embedding.weight`.
@@ -137,6 +139,10 @@ class VocabParallelLMHead(ShardedLinear):
             wide = logits.to(math_dtype(logits.dtype))
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
         return GatherColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
+
+    def _change(self) -> str | None:
+        """What might rely on a model's head giving logits, and not a loss."""
+        return "it has a hook or a patched forward" if "forward" in self.__dict__ or has_hooks(self) else None
 
     def _takes_adapters(self) -> bool:
         # An adapter would be added to the loss, or after the cap.

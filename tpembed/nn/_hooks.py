@@ -1,16 +1,21 @@
-"""Telling the hooks that could notice a fused or sharded path from those that cannot."""
+"""Telling the hooks and patches that could notice a fused or sharded path from those that cannot."""
 
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed._tools.mod_tracker import ModTracker
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
+from tpembed._provenance import is_from
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._random import Seeding
+
+# The `forward` methods that have been found to be tpembed's or transformers' own.
+_stock_forwards: set[object] = set()
 
 
 class BlindHook:
@@ -23,6 +28,18 @@ def has_hooks(module: nn.Module) -> bool:
             module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
         )
     return False
+
+
+def has_patched_forward(module: nn.Module) -> bool:
+    """Whether one of tpembed's modules got another `forward`: on itself, on its class or through a subclass."""
+    return "forward" in module.__dict__ or not _has_stock_forward(type(module))
+
+
+@torch.compiler.assume_constant_result
+def _has_stock_forward(kind: type[nn.Module]) -> bool:
+    if (forward := kind.forward) not in _stock_forwards and is_from(forward, ("tpembed", "transformers")):
+        _stock_forwards.add(forward)
+    return forward in _stock_forwards
 
 
 def global_hook() -> str | None:

@@ -12,9 +12,9 @@ from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import Block, change_within, mark_fitted
-from tpembed.nn._hooks import global_hook
+from tpembed.nn._hooks import global_hook, has_patched_forward
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
-from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
 from tpembed.nn._region import run_region
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
 from tpembed.ops.matmul._sharded import Edges
@@ -44,6 +44,8 @@ class SwiGLUMLP(Block):
     _joined: str | None = None
     # The attribute in which the unsharded model has its activation. What the user puts there is applied.
     _activation_name = "act_fn"
+    # The class of the model's MLP that this stands for.
+    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -137,9 +139,11 @@ class SwiGLUMLP(Block):
         projections: list[Any] = [self._modules[name] for name in self._names]
         if self._is_changed():
             self._set_way(gathered=True)
+            if self._origin is not None and self._origin.patch():
+                return self._origin.kind.forward(self, x)
             gate, up, down = projections
             return down(getattr(self, self._activation_name, ACTIVATIONS[self.activation])(gate(x)) * up(x))
-        if "forward" not in self.__dict__:
+        if not has_patched_forward(self):
             self._set_way(gathered=False)
         if not all(type(projection) in _KINDS for projection in projections):
             return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
@@ -153,7 +157,8 @@ class SwiGLUMLP(Block):
         if activation in self.__dict__:
             return f"{activation} has been replaced"
         parts = {name: modules.get(name) for name in (*self._names, activation)}
-        return change_within(parts, _KINDS) or global_hook()
+        patch = None if self._origin is None else self._origin.patch()
+        return change_within(parts, _KINDS) or global_hook() or patch
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
         """Call the projections one at a time, so that their adapters run."""

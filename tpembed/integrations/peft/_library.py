@@ -19,6 +19,7 @@ from tpembed.integrations.peft import _lora
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
 from tpembed.nn._linear import ShardedLinear
+from tpembed.nn._region import unmixed
 
 ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
 
@@ -110,6 +111,13 @@ def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: La
     if any(is_adapted(modules.get(path)) for path in plan.mlp_projections()):
         fp8 = any(getattr(modules[path], "fp8", False) for path in plan.mlps)
         LoraLayers(model, replace(plan, embedding=None, head=None), fp8).fit_to_shards(layout)
+
+
+def plain_parts(module: Any) -> list[nn.Module]:
+    if not is_adapted(module) or not _lora.is_plain_lora(module):
+        return []
+    kinds = (type(module), nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict, nn.ParameterDict)
+    return [each for each in module.modules() if unmixed(type(each)) in kinds]
 
 
 def split_projection_error(plan: ModelPlan) -> NotImplementedError:

@@ -25,10 +25,14 @@ from tpembed.nn._region import HasPartialGradients, Part, mix_in
 from tpembed.nn._replicated import linear
 
 
-def check_plain_lora(layer: Any, path: str) -> None:
+def is_plain_lora(layer: Any) -> bool:
     import peft
 
-    if not (type(layer) is peft.tuners.lora.Linear or isinstance(layer, _ShardedLora)) or layer.lora_variant:
+    return (type(layer) is peft.tuners.lora.Linear or isinstance(layer, _ShardedLora)) and not layer.lora_variant
+
+
+def check_plain_lora(layer: Any, path: str) -> None:
+    if not is_plain_lora(layer):
         kinds = [type(variant) for variant in getattr(layer, "lora_variant", {}).values()] or [type(layer)]
         raise NotImplementedError(f"{path} has PEFT's {kinds[0].__name__}, but only plain LoRA can be sharded")
 

@@ -4,7 +4,6 @@ The stock trainer averages batches' losses. With replicas, those include the sam
 is divided by the tokens of all replicas, so a replica's own loss is not the mean of anything.
 """
 
-import inspect
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from tpembed._provenance import is_from
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._ranks import Ranks
@@ -102,15 +102,9 @@ def _reads_only_loss(trainer: Any, model: Any) -> bool:
     sees_output = [each for module in around for each in (module.forward, *module._forward_hooks.values())]
     state = model._tpembed_state
     unwatched = head_is_unwatched(model.get_submodule(state.plan.head))
-    return on_every_peer(is_stock and unwatched and all(map(_is_library_code, sees_output)), state.layout)
-
-
-def _is_library_code(function: Any) -> bool:
-    """Whether it, and all that it wraps, is from a library that reads no logits. `__module__` may be a copied one."""
-    function = getattr(function, "__func__", function)
-    module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-    wrapped = getattr(function, "__wrapped__", None)
-    return module.partition(".")[0] in _LIBRARIES and (wrapped is None or _is_library_code(wrapped))
+    return on_every_peer(
+        is_stock and unwatched and all(is_from(each, _LIBRARIES) for each in sees_output), state.layout
+    )
 
 
 def count_targets(inputs: Any, shifted: bool = True) -> torch.Tensor | None:

@@ -21,7 +21,7 @@ from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
 from tpembed.models.families import family_of
 from tpembed.nn import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._block import Block, change_within, mark_fitted
-from tpembed.nn._hooks import global_hook, has_hooks
+from tpembed.nn._hooks import global_hook, has_hooks, has_patched_forward
 from tpembed.nn._region import mix_in, run_region
 from tpembed.nn._source import check_plain
 from tpembed.ops.attention._heads import Heads, split_heads
@@ -58,7 +58,7 @@ class ShardedAttention(Block):
             return self._attend(hidden_states, cache, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "forward" in self.__dict__ and self._is_changed():
+        if has_patched_forward(self) and self._is_changed():
             self._gather_cache(_cache_in(args, kwargs))
         return super().__call__(*args, **kwargs)
 
@@ -81,7 +81,7 @@ class ShardedAttention(Block):
         _cache.gather_heads(cache, self.layer_idx, self._heads, self._all_key_value_heads, self._layout)
 
     def _change(self) -> str | None:
-        if "forward" in self.__dict__:
+        if has_patched_forward(self):
             return "it has a patched forward"
         if self._parameters or isinstance(self.__dict__.get("scaling"), torch.Tensor):
             return "it has been given a tensor of its own"

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpembed.models import _adapters
 from tpembed.models._decoder._attention import FusedAttention
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._forward import (
@@ -28,7 +29,7 @@ from tpembed.models._plan import ModelPlan
 from tpembed.nn._block import Block, TwoWays, mark_fitted
 from tpembed.nn._region import mix_in, unmixed
 
-__all__ = ["decoder_forward", "describe", "family_of_layers", "fuse", "reading_only"]
+__all__ = ["decoder_forward", "describe", "family_of_layers", "fuse", "fuse_new_parts", "reading_only"]
 
 # For each decoder class and tiny config: the family, and why it cannot be fused if it cannot.
 _families: dict[tuple[type, str], tuple[Family | None, str | None]] = {}
@@ -53,6 +54,12 @@ def fuse(decoder: Any, plan: ModelPlan) -> str | None:
     return obstacle if plan.fuse_layers else "fuse_layers=False"
 
 
+def fuse_new_parts(decoder: Any) -> None:
+    """Include the layers and adapters that a fused decoder has been given since `fuse`."""
+    if (family := family_of_layers(decoder)) is not None:
+        _mix_in(decoder, family, fuses=True)
+
+
 def _mix_in(decoder: Any, family: Family, fuses: bool) -> None:
     for layer in [each for each in decoder.modules() if isinstance(each, family.layer_class)]:
         attention: Any = getattr(layer, family.plan.attention)
@@ -60,9 +67,12 @@ def _mix_in(decoder: Any, family: Family, fuses: bool) -> None:
             vars(attention).update(_family=family, _fuses=fuses)
         elif fuses and type(attention) is family.attention_class:
             vars(mix_in(attention, FusedAttention))["_family"] = family
-            mark_fitted(each for each in attention.children() if unmixed(type(each)) in (nn.Linear, family.norm_class))
+        if isinstance(attention, FusedAttention):
+            for child in attention.children():
+                is_stock = unmixed(type(child)) in (nn.Linear, family.norm_class)
+                mark_fitted([child] if is_stock else _adapters.library.plain_parts(child))
         if fuses:
-            vars(attention)["_fp8"] = getattr(getattr(layer, family.plan.mlp), "fp8", False)
+            vars(attention).setdefault("_fp8", getattr(getattr(layer, family.plan.mlp), "fp8", False))
             if type(layer) is family.layer_class:
                 vars(mix_in(layer, FusedLayer))["_family"] = family
 

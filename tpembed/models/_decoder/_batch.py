@@ -36,35 +36,28 @@ class CausalMask:
 
     def square(self, x: torch.Tensor) -> torch.Tensor:
         """For a layer that has been changed since the decoder looked at it."""
-        batch, length = x.shape[:2]
-        if self.sequences is None:
-            return causal_mask(length, None, self.window, x.device)[None, None]
-        whole = causal_mask(batch * length, self.sequences, self.window, x.device)
-        return whole.view(batch, length, batch, length).diagonal(dim1=0, dim2=2).movedim(-1, 0).unsqueeze(1)
+        return causal_mask(x.shape[0], x.shape[1], self.sequences, self.window, x.device)
 
 
 class PaddedBatch:
     """A batch with an attention mask. Making one waits for the device.
 
     Args:
-        read: Where the caller reads the decoder's output. By default, everywhere.
+        read: Where the caller reads the decoder's output.
     """
 
-    def __init__(self, mask: torch.Tensor, read: torch.Tensor | None) -> None:
-        mask = mask.bool()
-        if read is None:
-            self._mask = mask.cpu()
-            self.reads_padding = not self._mask.all()
-        else:
-            self._mask, read = torch.stack((mask, read.to(mask.device).view(mask.shape))).cpu()
-            self.reads_padding = bool((read & ~self._mask).any())
+    def __init__(self, mask: torch.Tensor, read: torch.Tensor) -> None:
+        self._mask, read = torch.stack((mask.bool(), read.to(mask.device).reshape(mask.shape))).cpu()
+        self.reads_padding = bool((read & ~self._mask).any())
         self.has_padding = not self._mask.all()
 
+    def pads_only_right(self) -> bool:
+        """Such padding needs no mask, since no real token comes after it."""
+        return not (self._mask[:, 1:] & ~self._mask[:, :-1]).any()
+
     def runs_as_whole_rows(self) -> bool:
-        """Padding on the right needs no mask, since no real token comes after it."""
-        mask = self._mask
-        is_little = int(mask.sum()) > (1 - _LEAST_PADDING) * mask.numel()
-        return (is_little or not mask.any()) and not (mask[:, 1:] & ~mask[:, :-1]).any()
+        real = int(self._mask.sum())
+        return (real == 0 or real > (1 - _LEAST_PADDING) * self._mask.numel()) and self.pads_only_right()
 
     def has_gaps(self) -> bool:
         """Whether padding lies between a row's tokens, where it counts towards a window."""

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
 
 from tpembed.models._decoder._stock_code import StockCode
 from tpembed.models._plan import ModelPlan
@@ -70,4 +69,4 @@ class OfFamily(PickledPlain):
     _family: Family
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in nn.Module.__getstate__(self).items() if name != "_family"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_family"}

@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 from tpembed.distributed._layout import Layout
@@ -26,6 +27,8 @@ _TAKEN = {"input_ids", "attention_mask", "position_ids", "inputs_embeds", "use_c
 # These are for the loss, or for other attention functions than SDPA.
 _TAKEN |= {"num_items_in_batch", "shift_labels", "ignore_index", "seq_idx"}
 _TAKEN |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+# Tokenizers, collators and trainers add these, and the decoders ignore them.
+_TAKEN |= {"token_type_ids", "length", "output_router_logits"}
 _OUTPUTS = ("output_hidden_states", "output_attentions")
 
 
@@ -34,21 +37,60 @@ def decoder_forward(decoder_class: type[nn.Module]) -> Callable[..., Any]:
 
     @functools.wraps(decoder_class.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output = None if is_traced() else _fused(self, dict(**dict(zip(positional, args, strict=False)), **kwargs))
+        output = None if _is_recorded() else _fused(self, dict(**dict(zip(positional, args, strict=False)), **kwargs))
         return type(self).forward(self, *args, **kwargs) if output is None else output
 
-    forward._is_fused = True  # type: ignore[attr-defined]
     return forward
 
 
 @contextmanager
-def reading_only(decoder: nn.Module, read: Tensor, layout: Layout) -> Iterator[None]:
-    """A context in which the caller uses the decoder's output only where `read` is true. Enter it on every TP rank."""
-    if torch.compiler.is_compiling():
+def reading_only(decoder: nn.Module, kwargs: dict[str, Any], read: Tensor, layout: Layout) -> Iterator[None]:
+    """A context for a call whose output is used only where `read` is true. Enter it on every TP rank."""
+    batch = None if _is_recorded() else _agreed_batch(decoder, kwargs, read, layout)
+    with nullcontext() if batch is None else attributes(decoder, _tpembed_batch=batch):
         yield
-        return
-    with attributes(_within_wrappers(decoder), _tpembed_read=(read, layout)):
-        yield
+
+
+def _agreed_batch(decoder: Any, kwargs: dict[str, Any], read: Tensor, layout: Layout) -> PaddedBatch | None:
+    """The batch, if it has a mask and the fused way takes it."""
+    mask = kwargs.get("attention_mask")
+    if type(mask) is not Tensor or mask.ndim != 2 or mask.numel() != read.numel() or not _host_can_read(mask):
+        return None
+    family = None if _is_watched(decoder) else _fusing_family(decoder, kwargs)
+    if family is None and layout.size == 1:
+        return None
+    batch = PaddedBatch(mask, read)
+    if batch.has_padding:
+        fits = family is not None and not batch.reads_padding and _can_ignore_padding(decoder, family, batch)
+        # Fewer tokens make shorter collectives, so every rank votes, and one rank's hook decides for all.
+        return None if _on_any_rank(not fits, layout) else batch
+    return None if family is None else batch
+
+
+def _can_ignore_padding(decoder: Any, family: Family, batch: PaddedBatch) -> bool:
+    if _has_compiled_layers(decoder):
+        # Another number of tokens would compile them again.
+        return batch.pads_only_right()
+    return family.plan.windows == "none" or not batch.has_gaps()
+
+
+def _has_compiled_layers(decoder: Any) -> bool:
+    return any(_is_compiled(layer) for layer in decoder.layers)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    if module._compiled_call_impl is not None or "_orig_mod" in module._modules:
+        return True
+    return (inner := wrapped_by(module)) is not None and _is_compiled(inner)
+
+
+def _is_recorded() -> bool:
+    """A graph would keep what the host has read from this call's mask and positions."""
+    return is_traced() or torch.jit.is_tracing()
+
+
+def _host_can_read(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _within_wrappers(module: nn.Module) -> Any:
@@ -81,44 +123,53 @@ def own_attention(decoder: Any, family: Family) -> str | None:
     """Why attention must be the function that transformers chooses, with its mask."""
     if (name := decoder.config._attn_implementation) != "sdpa":
         return f"attn_implementation is {name!r}"
+    if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return "scaled_dot_product_attention has been patched"
+    config, is_causal = decoder.config, getattr(decoder.config, "is_causal", True)
     for layer in decoder.layers:
         attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
-        if not (attention.is_causal and getattr(decoder.config, "is_causal", True)):
+        if attention.config is not config and (name := attention.config._attn_implementation) != "sdpa":
+            return f"a layer's attn_implementation is {name!r}"
+        if not (attention.is_causal and is_causal):
             return "attention is not causal"
         if family.plan.softcap is not None and getattr(attention, family.plan.softcap) is not None:
             return "attention's scores are capped"
     return None
 
 
+def _fusing_family(decoder: Any, kwargs: dict[str, Any]) -> Family | None:
+    """The decoder's family, unless something on this rank needs the decoder's own code for this call."""
+    family = family_of_layers(decoder)
+    if family is None or not _is_plain_call(decoder.config, kwargs):
+        return None
+    if (
+        decoder.gradient_checkpointing
+        and decoder.training
+        and not torch.is_grad_enabled()
+        and _wants_cache(decoder, kwargs)
+    ):
+        # Versions of transformers differ on whether there is a cache then.
+        return None
+    return None if change_in_decoder(decoder, family) or own_attention(decoder, family) else family
+
+
+def _wants_cache(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    return decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+
+
 def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     """The decoder's output, or `None` for a call that its own code must take."""
-    family, config = family_of_layers(decoder), decoder.config
-    if family is None or not _is_plain_call(config, kwargs):
+    batch, config = vars(decoder).get("_tpembed_batch"), decoder.config
+    if (family := _fusing_family(decoder, kwargs) if batch is None else family_of_layers(decoder)) is None:
         return None
-    is_changed = bool(change_in_decoder(decoder, family) or own_attention(decoder, family))
-    use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    if use_cache and decoder.gradient_checkpointing and decoder.training:
-        if not torch.is_grad_enabled():
-            # Versions of transformers differ on whether there is a cache then.
-            return None
-        use_cache = False
     inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
     mask, positions, sequences, unpadding = kwargs.get("attention_mask"), kwargs.get("position_ids"), None, None
-    if mask is not None:
-        read, layout = vars(decoder).get("_tpembed_read", (None, Layout()))
-        if is_changed and layout.size == 1:
+    if batch is None:
+        if mask is not None and not mask.all():
             return None
-        batch = PaddedBatch(mask, read)
-        if batch.reads_padding or (batch.has_padding and family.plan.windows != "none" and batch.has_gaps()):
-            return None
-        if batch.has_padding:
-            # Fewer tokens make shorter collectives, so one rank's hook decides for all.
-            if _on_any_rank(is_changed or _is_watched(decoder), layout):
-                return None
-            if not batch.runs_as_whole_rows():
-                sequences, unpadding = batch.without_padding(inputs.device)
-    if is_changed:
-        return None
+    elif batch.has_padding and not (batch.runs_as_whole_rows() or _has_compiled_layers(decoder)):
+        sequences, unpadding = batch.without_padding(inputs.device)
+    use_cache = _wants_cache(decoder, kwargs) and not (decoder.gradient_checkpointing and decoder.training)
     if mask is None and positions is not None and not use_cache:
         # transformers, too, sees packed rows only with no mask and no cache.
         packed = PackedSequences.from_positions(positions.expand(inputs.shape[:2]))
@@ -139,7 +190,7 @@ def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
     inputs = embeds if ids is None else ids
     if (ids is None) == (embeds is None) or type(inputs) is not Tensor or inputs.ndim != (3 if ids is None else 2):
         return False
-    if not inputs.numel() or inputs.is_meta or (inputs.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not inputs.numel() or not _host_can_read(inputs):
         return False
     tokens = inputs.shape[:2]
     if mask is not None and (type(mask) is not Tensor or mask.shape != tokens):
@@ -150,7 +201,9 @@ def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
 
 def _is_watched(decoder: nn.Module) -> bool:
     """Whether a hook or a patch sees the decoder's output."""
-    return has_hooks(decoder) or not hasattr(getattr(decoder.forward, "__func__", None), "_is_fused")
+    code = getattr(vars(decoder).get("forward"), "__code__", None)
+    is_own = code is not None and code in decoder_forward.__code__.co_consts
+    return has_hooks(decoder) or not is_own or decoder._compiled_call_impl is not None
 
 
 def _on_any_rank(flag: bool, layout: Layout) -> bool:

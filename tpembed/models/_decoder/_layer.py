@@ -9,7 +9,7 @@ from tpembed._dtypes import matmul_dtype
 from tpembed.checkpoint._model import WRAPPER_NAMES
 from tpembed.models._decoder._family import OfFamily
 from tpembed.nn._block import TwoWays
-from tpembed.nn._hooks import global_hook, has_hooks
+from tpembed.nn._hooks import global_hook, has_hooks, has_patched_forward
 from tpembed.ops.norm._rms_norm import add_and_normalize
 
 Tensor = torch.Tensor
@@ -70,7 +70,7 @@ def change_in(name: str, module: Any, kind: type[TwoWays]) -> str | None:
         return f"{name} has a hook"
     if not isinstance(module, kind):
         return f"{name} is a {type(module).__name__}"
-    if "forward" in module.__dict__:
+    if has_patched_forward(module):
         return f"{name} has a patched forward"
     return (change := module._change()) and f"in {name}, {change}"
 

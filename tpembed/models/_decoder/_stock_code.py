@@ -1,13 +1,13 @@
 """Noticing that transformers' code has been patched, since a fused or sharded path would run past the patch."""
 
 import inspect
-import os
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+
+from tpembed._provenance import is_from
 
 
 class StockCode:
@@ -63,13 +63,5 @@ def _calls(method: Callable[..., Any], name: str) -> bool:
 
 
 def _is_transformers(value: Any) -> bool:
-    """Whether a function and its decorators are all in transformers' files. `functools.wraps` hides all else.
-
-    If Hugging Face's `kernels` is installed, it adds decorators, and makes modules of some functions.
-    """
-    value = type(value).forward if isinstance(value, nn.Module) else value
-    files = [getattr(sys.modules.get(package), "__file__", None) for package in ("transformers", "kernels")]
-    folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
-    if not inspect.isfunction(value) or not value.__code__.co_filename.startswith(folders):
-        return False
-    return not hasattr(value, "__wrapped__") or _is_transformers(value.__wrapped__)
+    """If Hugging Face's `kernels` is installed, it adds decorators, and makes modules of some functions."""
+    return is_from(type(value).forward if isinstance(value, nn.Module) else value, ("transformers", "kernels"))
