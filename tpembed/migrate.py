@@ -121,6 +121,7 @@ def _convert_model(model: nn.Module, logits: str) -> None:
         mlps=tuple(parts["mlps"]),
         projections=parts["projections"],
         attentions=(),
+        loss=None if parts["decoder"] is None or parts["head"] is None else "by_parts",
         replicated=parts["left_alone"],
     )
     converted = ParallelState(Layout(), families.with_known_parts(plan, model), logits)

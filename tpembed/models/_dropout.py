@@ -8,13 +8,14 @@ from torch import nn
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.models._plan import ModelPlan
+from tpembed.models.families import family_of
 
 
 def seed_replicated_dropout(model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
     """Seed once for the whole decoder, since seeding makes the host wait. Code that we do not know may always draw."""
     if layout.mesh is None or dist.get_world_size() == 1:
         return
-    if plan.decoder is None:
+    if plan.decoder is None or family_of(model.get_submodule(plan.decoder)) is None or plan.loss == "within_forward":
         _seed_calls(model, layout)
         return
     decoder = model.get_submodule(plan.decoder)

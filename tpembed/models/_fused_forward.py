@@ -14,18 +14,19 @@ from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
 from tpembed.models._decoder import reading_only
+from tpembed.models._pending_logits import PendingLogits, pending_logits
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
 from tpembed.nn._hooks import global_hook, has_hooks
 from tpembed.ops._dispatch import is_traced
-from tpembed.ops.loss._deferred import pays_to_defer
+from tpembed.ops.loss._deferred import DeferredTensor, pays_to_defer
 
 
 def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
     from transformers import modeling_outputs
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    from tpembed.models._outputs import WITH_DEFERRED_LOGITS, WITHOUT_LOGITS
+    from tpembed.models._outputs import with_deferred_logits, without_logits
 
     stock_forward = model_class.forward
     positional = list(inspect.signature(stock_forward).parameters)[1:]
@@ -38,17 +39,14 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
         if labels is None:
             return stock_forward(self, **kwargs)
         plan, logits, layout = self._tpembed_state.plan, self._tpembed_state.logits, self._tpembed_state.layout
-        head = getattr(self, plan.head)
+        head = self.get_submodule(plan.head)
         if (return_dict := kwargs.pop("return_dict", None)) is None:
             return_dict = self.config.return_dict
         wants_logits = logits == "always" or (logits == "auto" and not self.training)
-        logits_to_keep = kwargs.pop("logits_to_keep", 0)
-        keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
+        keeps_all = isinstance(logits_to_keep := kwargs.get("logits_to_keep", 0), int) and logits_to_keep == 0
         stock_loss = self.loss_function is ForCausalLMLoss
         ignore_index = kwargs.get("ignore_index", -100)
-        targets = kwargs.get("shift_labels")
-        if targets is None:
-            targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+        targets = _targets(labels, kwargs.get("shift_labels"), ignore_index)
         if (divisor := kwargs.get("num_items_in_batch")) is not None:
             # `Trainer` passes 0 for a step with nothing to count, whose loss is then 0 / 1.
             divisor = kwargs["num_items_in_batch"] = divisor + (divisor == 0)
@@ -57,36 +55,87 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
         may_defer = wants_logits and logits == "auto" and return_dict and keeps_all and stock_loss
         defers = may_defer and _defers_logits(head, targets, layout)
         if (wants_logits and not defers) or not keeps_all or not stock_loss or _expects_logits(head):
-            if divisor is None and stock_loss:
+            if divisor is None and stock_loss and plan.loss == "by_parts":
                 # The mean over no labels is 0 here too.
                 kwargs["num_items_in_batch"] = (targets != ignore_index).sum().clamp(min=1)
-            fields = dict(stock_forward(self, labels=labels, logits_to_keep=logits_to_keep, return_dict=True, **kwargs))
-            if not wants_logits:
-                del fields["logits"]
+            output = stock_forward(self, labels=labels, return_dict=True, **kwargs)
+            kind, fields = type(output), dict(output)
+        elif plan.loss == "within_forward":
+            call = functools.partial(stock_forward, self, labels=labels, return_dict=True, **kwargs)
+            kind, fields = _within_forward(self, plan.head, call, defers, wants_logits)
+            defers = isinstance(fields.get("logits"), DeferredTensor)
         else:
-            decoder = self.get_submodule(plan.decoder)
+            kwargs.pop("logits_to_keep", None)
+            decoder, kind = self.get_submodule(plan.decoder), getattr(modeling_outputs, plan.output_class)
             # Deferred logits may be read at any position, the padding's too.
             drops_padding = not defers and plan.layer is not None and plan.fuse_layers
             with reading_only(decoder, kwargs, targets != ignore_index, layout) if drops_padding else nullcontext():
                 fields = dict(decoder(return_dict=True, **kwargs))
-            hidden = fields.pop("last_hidden_state")
-            targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
-            options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": "mean" if divisor is None else "sum"}
-            options.update(_logit_transform(plan, self.config))
-            if defers:
-                loss, fields["logits"] = head(hidden, targets, **options, _with_logits=True)
-            else:
-                loss = head(hidden, targets, **options)
-            if isinstance(divisor, torch.Tensor):
-                divisor = divisor.to(loss.device)
-            fields["loss"] = loss if divisor is None else loss / divisor
-        if wants_logits and not defers:
-            output = getattr(modeling_outputs, plan.output_class)(**fields)
-        else:
-            output = (WITH_DEFERRED_LOGITS if defers else WITHOUT_LOGITS)[plan.output_class](**fields)
+            hidden, transform = fields.pop("last_hidden_state"), _logit_transform(plan, self.config)
+            fields.update(
+                _loss_from_head(head, hidden, targets, divisor, defers, ignore_index=ignore_index, **transform)
+            )
+        if not wants_logits:
+            fields.pop("logits", None)
+        output = (with_deferred_logits(kind) if defers else kind if wants_logits else without_logits(kind))(**fields)
         return output if return_dict else output.to_tuple()
 
     return forward
+
+
+def _targets(labels: torch.Tensor, shift_labels: torch.Tensor | None, ignore_index: int) -> torch.Tensor:
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+
+
+def _loss_from_head(
+    head: Any, hidden: torch.Tensor, targets: torch.Tensor, divisor: Any, defers: bool, **options: Any
+) -> dict[str, Any]:
+    """The loss and, if they are deferred, the logits, by their names in a model's output."""
+    targets, fields = targets.to(hidden.device).reshape(hidden.shape[:-1]), {}
+    options["reduction"] = "mean" if divisor is None else "sum"
+    if defers:
+        loss, fields["logits"] = head(hidden, targets, **options, _with_logits=True)
+    else:
+        loss = head(hidden, targets, **options)
+    if isinstance(divisor, torch.Tensor):
+        divisor = divisor.to(loss.device)
+    return {"loss": loss if divisor is None else loss / divisor, **fields}
+
+
+@torch.compiler.disable(recursive=False)
+def _within_forward(
+    model: Any, path: str, call: Callable[[], Any], defers: bool, wants_logits: bool
+) -> tuple[type, dict[str, Any]]:
+    """The class and the fields of what `call` returns, with the loss taken from the head where the model allows."""
+    head, stock_loss, deferred = model.get_submodule(path), model.loss_function, {}
+
+    def loss_function(
+        logits: Any,
+        labels: torch.Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        if not (isinstance(logits, PendingLogits) and logits.is_pending and vocab_size == logits.shape[-1]):
+            return stock_loss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        targets, options = _targets(labels, shift_labels, ignore_index), logits.transform()
+        fields = _loss_from_head(
+            head, logits.hidden, targets, num_items_in_batch, defers, ignore_index=ignore_index, **options
+        )
+        if defers:
+            deferred[id(logits)] = fields["logits"].float() if logits.dtype == torch.float32 else fields["logits"]
+        # The model may add to it in place.
+        return fields["loss"].clone()
+
+    with pending_logits(model, path, loss_function):
+        output = call()
+    fields = {name: value for name, value in output.items() if wants_logits or name != "logits"}
+    for name, value in fields.items():
+        if isinstance(value, PendingLogits):
+            fields[name] = deferred[id(value)] if value.is_pending and id(value) in deferred else value.value()
+    return type(output), fields
 
 
 def head_is_unwatched(head: nn.Module) -> bool:

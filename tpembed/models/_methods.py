@@ -22,7 +22,7 @@ from tpembed.nn._base import ShardedModule
 
 
 def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
-    if plan.decoder is not None and plan.head is not None:
+    if plan.loss is not None:
         _override(model, "forward")
     if plan.decoder is not None and plan.layer is not None and plan.fuse_layers:
         decoder = model.get_submodule(plan.decoder)

@@ -51,11 +51,16 @@ class _WithoutLogits(_Variant):
     """Its fields keep their positions. The stock class skips a field that is `None`."""
 
     def to_tuple(self) -> tuple[Any, ...]:
-        others = [value for name, value in self.items() if name not in ("loss", "logits")]
-        return self.loss, _ABSENT if self.logits is None else self.logits, *others
+        before = self._places_before_logits()
+        others = [value for name, value in self.items() if name != "logits"]
+        return *others[:before], _ABSENT if self.logits is None else self.logits, *others[before:]
+
+    def _places_before_logits(self) -> int:
+        """The loss, and in a mixture of experts the routers' loss too."""
+        return 1 + (getattr(self, "aux_loss", None) is not None and list(self.__dataclass_fields__)[1] == "aux_loss")
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int) and key == 1 and self.logits is None:
+        if isinstance(key, int) and key == self._places_before_logits() and self.logits is None:
             raise RuntimeError(_NO_LOGITS)
         if isinstance(key, str) and key == "logits" and self.logits is None:
             raise KeyError(_NO_LOGITS)
@@ -87,13 +92,23 @@ class _WithDeferredLogits(_Variant):
         return super().__reduce__()
 
 
-def _variants(variant: type) -> dict[str, type]:
-    """By the name of the stock class. They are made at import, since `torch.compile` cannot trace that."""
-    stocks = (modeling_outputs.CausalLMOutputWithPast, modeling_outputs.CausalLMOutputWithCrossAttentions)
-    return {
-        stock.__name__: type(stock.__name__ + variant.__name__[1:], (variant, stock), {"__module__": __name__})
-        for stock in stocks
-    }
+def without_logits(stock: type) -> type:
+    return _variant(_WithoutLogits, stock)
 
 
-WITHOUT_LOGITS, WITH_DEFERRED_LOGITS = _variants(_WithoutLogits), _variants(_WithDeferredLogits)
+def with_deferred_logits(stock: type) -> type:
+    return _variant(_WithDeferredLogits, stock)
+
+
+def _variant(variant: type, stock: type) -> type:
+    if (variant, stock) not in _classes:
+        _classes[variant, stock] = type(
+            stock.__name__ + variant.__name__[1:], (variant, stock), {"__module__": __name__}
+        )
+    return _classes[variant, stock]
+
+
+_classes: dict[tuple[type, type], type] = {}
+# The families' are made at import, since `torch.compile` cannot trace that.
+for _stock in (modeling_outputs.CausalLMOutputWithPast, modeling_outputs.CausalLMOutputWithCrossAttentions):
+    without_logits(_stock), with_deferred_logits(_stock)

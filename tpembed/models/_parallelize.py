@@ -13,11 +13,13 @@ from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.tensor._replaced import replacing_parameters
-from tpembed.models import _adapters, _attention, _mlp, _vocabulary, families
+from tpembed.models import _adapters, _attention, _blocks, _discovery, _mlp, _vocabulary, families
 from tpembed.models._configs import config_settings
+from tpembed.models._initialization import replace_module
 from tpembed.models._plan import ModelPlan, plan_from_names
 from tpembed.models._state import ParallelState
 from tpembed.nn._base import ShardedModule
+from tpembed.nn._conv1d import sharded_copy
 from tpembed.nn._mlp_source import PROJECTIONS
 from tpembed.training._check_ranks import check_ranks, debug_requested
 from tpembed.training._model_settings import model_settings
@@ -30,7 +32,7 @@ def parallelize(
     model: _Model,
     mesh: MeshLike = None,
     *,
-    attention: bool = True,
+    attention: bool | str | Sequence[str] = True,
     fuse_layers: bool = True,
     logits: str = "auto",
     recompute: bool = False,
@@ -42,6 +44,8 @@ def parallelize(
     mlps: str | Sequence[str] = (),
     head: str | None = None,
     projections: Sequence[str] = PROJECTIONS,
+    columns: str | Sequence[str] = (),
+    rows: str | Sequence[str] = (),
 ) -> _Model:
     """Replace a model's embedding, MLPs and head, shard its attention, and fuse its layers. In place, on every rank.
 
@@ -50,7 +54,7 @@ def parallelize(
     between the mesh's ranks. It may have PEFT's LoRA adapters.
 
     Args:
-        attention: Whether to shard attention by heads.
+        attention: Whether to shard attention by heads. For any other model, the modules to shard so, as for `mlps`.
         fuse_layers: Whether a decoder layer's norms, projections and RoPE may run as a few fused operations.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
         recompute: As for `SwiGLUMLP`.
@@ -60,16 +64,27 @@ def parallelize(
         embedding, mlps, head: For any other model, its parts as `named_modules` names them; `*` is a wildcard. Only
             these are replaced, and the model's `forward` stays its own.
         projections: What those MLPs call their gate, up and down projections.
+        columns, rows: Further linear layers, to be split by their outputs or by their inputs. They still take and
+            return all features.
     """
     layout = Layout.of(mesh)
     with ExitStack() as lifted:
         with ranks_agree("parallelize", Ranks.peers_and_replicas(mesh)) as settings:
             _check_arguments(model, logits, sequence_parallel)
             base = _adapters.library.base_model(model)
-            if embedding is None and head is None and not mlps:
-                plan = families.plan_for(base)
+            named = {
+                "mlps": mlps,
+                "attention": () if isinstance(attention, bool) else attention,
+                "columns": columns,
+                "rows": rows,
+            }
+            if embedding is None and head is None and not any(named.values()):
+                plan = _found_plan(base, layout, bool(attention))
             else:
-                plan = families.with_known_parts(plan_from_names(base, embedding, mlps, head, projections), base)
+                plan = _named_plan(base, plan_from_names(base, embedding, head, projections, **named), layout)
+            _check_options(
+                plan, logits, recompute=recompute, fp8=fp8, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation
+            )
             adapters = _adapters.library.find_adapters(base, plan, fp8)
             settings.update(attention=attention, fuse_layers=fuse_layers)
             settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
@@ -82,14 +97,13 @@ def parallelize(
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
             plan.check_ties(base)
-            plan = _with_shardable_attention(base, plan, layout, attention)
+            plan = _with_shardable_attention(base, plan, layout, bool(attention))
             settings.update(_plan_settings(plan, activations))
 
         # Nothing below may refuse.
         _vocabulary.shard(base, plan, layout, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation)
         _mlp.shard(base, plan, layout, activations, recompute=recompute, fp8=fp8)
-        for path in plan.attentions:
-            _attention.shard(base.get_submodule(path), plan.attention_roles, layout)
+        _shard_blocks(base, plan, layout)
     adapters.fit_to_shards(layout)
     ParallelState(layout, plan, logits).install(base, Ranks.replicas(mesh))
     if debug_requested():
@@ -109,6 +123,63 @@ def _check_arguments(model: object, logits: str, sequence_parallel: bool) -> Non
         )
     if any(isinstance(module, ShardedModule) for module in model.modules()):
         raise ValueError("the model is already parallelized")
+
+
+def _found_plan(model: nn.Module, layout: Layout, attention: bool) -> ModelPlan:
+    plan, bare = families.plan_for(model), _discovery.without_adapters(model)
+    if plan.embedding is None:
+        plan = _discovery.with_vocabulary(plan, bare)
+    else:
+        plan = replace(plan, embedding_scale=_vocabulary.scale_of(bare.get_submodule(plan.embedding)))
+    if not (plan.mlps and plan.attentions):
+        plan = _discovery.with_layers(plan, bare, layout.size, attention)
+    if plan.embedding is None and plan.head is None and not plan.mlps:
+        reason = next(iter(plan.replicated.values()), "it has none of those")
+        raise NotImplementedError(
+            f"neither the embedding nor the head of {type(model).__name__} can be sharded: {reason}"
+        )
+    return plan if plan.head is not None else replace(plan, loss=None)
+
+
+def _named_plan(model: nn.Module, plan: ModelPlan, layout: Layout) -> ModelPlan:
+    """An MLP with the projections of a gated one is replaced. Any other block keeps its code."""
+    plan, bare = families.with_known_parts(plan, model), _discovery.without_adapters(model)
+    if plan.embedding is not None:
+        plan = replace(plan, embedding_scale=_vocabulary.scale_of(bare.get_submodule(plan.embedding)))
+    ungated = [path for path in plan.mlps if _discovery.has_two_projections(bare.get_submodule(path), plan)]
+    blocks = _discovery.named_blocks(
+        bare, dict.fromkeys(plan.attentions, True) | dict.fromkeys(ungated, False), layout.size
+    )
+    for path in (*plan.columns, *plan.rows):
+        _discovery.check_linear(bare.get_submodule(path), path)
+    plan = replace(plan, mlps=tuple(path for path in plan.mlps if path not in ungated), attentions=())
+    return replace(plan, blocks=blocks) if layout.size > 1 else replace(plan, columns=(), rows=())
+
+
+def _check_options(plan: ModelPlan, logits: str, **options: bool) -> None:
+    if logits == "never" and plan.loss is None and (plan.decoder is None or plan.head is not None):
+        raise ValueError(
+            'logits="never" has no effect on a model that keeps its own forward; there, call the head with labels'
+        )
+    for option in filter(options.get, options):
+        part, exists = ("gated MLP", plan.mlps) if option in ("recompute", "fp8") else ("embedding", plan.embedding)
+        if not exists:
+            raise ValueError(f"{option}=True has no effect, since no {part} of this model is replaced")
+
+
+def _shard_blocks(model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
+    for attention in map(model.get_submodule, plan.attentions):
+        _attention.shard(attention, _attention.plan_from_roles(attention, plan.attention_roles), layout, is_tried=False)
+    # Attention first, since a layer may be a block that holds it.
+    for path, block in sorted(plan.blocks.items(), key=lambda item: not item[1].is_attention):
+        if block.is_attention:
+            _attention.shard(model.get_submodule(path), block, layout, is_tried=True)
+        else:
+            _blocks.shard(model.get_submodule(path), block, layout, _blocks.ShardedFeedForward, is_tried=True)
+    for path in (*plan.columns, *plan.rows):
+        linear = sharded_copy(model.get_submodule(path), layout, by_inputs=path in plan.rows)
+        linear._switch(gathered=True)
+        replace_module(model, path, linear)
 
 
 def _with_shardable_attention(model: nn.Module, plan: ModelPlan, layout: Layout, wanted: bool) -> ModelPlan:
@@ -131,4 +202,5 @@ def _plan_settings(plan: ModelPlan, activations: dict[str, str]) -> dict[str, ob
         **{f"the fused activation of {path}": name for path, name in activations.items()},
         "the order of the MLPs": plan.mlps,
         "the number of attention modules to shard": len(plan.attentions),
+        "the other blocks and linear layers to shard": [*plan.blocks, *plan.columns, *plan.rows],
     }

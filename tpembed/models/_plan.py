@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import permutations
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import nn
 
@@ -19,6 +19,39 @@ from tpembed.nn._mlp_source import PROJECTIONS
 #   query_norm, key_norm  An RMSNorm over all these heads together.
 Role = Literal["query", "key_value", "query_key_value", "output", "head_norm", "query_norm", "key_norm"]
 LINEAR_ROLES = ("query", "key_value", "query_key_value", "output")
+
+
+class Run(NamedTuple):
+    """Outputs of a projection, from `start` on: `width` for each of `count` units."""
+
+    start: int
+    width: int
+    count: int  # type: ignore[assignment]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockPlan:
+    """How attention or an MLP is split into units, which are heads or intermediate features. Strings name children."""
+
+    is_attention: bool
+    units: int
+    # The number of key-value heads. Each serves equally many units.
+    groups: int
+    # The projections that are split by their outputs, in the order of their calls, and the one that takes all units.
+    columns: dict[str, tuple[Run, ...]]
+    output: str
+    # Replicated modules that treat each unit alone, and RMSNorms over all outputs of a projection.
+    partial: tuple[str, ...] = ()
+    joint_norms: dict[str, str] = field(default_factory=dict)
+    # Replicated projections whose outputs, from this one on, every head uses.
+    shared_from: dict[str, int] = field(default_factory=dict)
+    # The block's own parameters with a row for each head. They stay replicated.
+    per_head: tuple[str, ...] = ()
+    # What the code must be told about a rank's units. Each level includes those before it.
+    settings: Literal["counts", "widths", "config"] = "counts"
+    # Whether a cache gets a rank's own heads, and whether the units draw random numbers in training.
+    caches_heads: bool = True
+    draws: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +90,12 @@ class LayerPlan:
 class ModelPlan:
     """Modules are named by their paths, as `named_modules` gives them. Whatever has no role stays replicated."""
 
-    # The module that runs the embedding and the layers. Known only for a family, whose loss can then be fused.
+    # The module that runs the embedding and the layers. Known only in transformers' models.
     decoder: str | None = None
     embedding: str | None = None
     # For an embedding that multiplies its output: the names of its buffer with that scale, and of the same as a number.
-    embedding_scale: tuple[str, str] | None = None
+    # There may be no buffer.
+    embedding_scale: tuple[str | None, str] | None = None
     head: str | None = None
 
     mlps: tuple[str, ...] = ()
@@ -75,6 +109,14 @@ class ModelPlan:
     layer: LayerPlan | None = None
     fuse_layers: bool = True
 
+    # Attention and MLPs that were found by trying their code, and single linear layers that the user has named.
+    blocks: dict[str, BlockPlan] = field(default_factory=dict)
+    columns: tuple[str, ...] = ()
+    rows: tuple[str, ...] = ()
+
+    # How a call with labels gets the fused loss: from the decoder and the head, as the next three fields say, or within
+    # the model's own `forward`.
+    loss: Literal["by_parts", "within_forward"] | None = None
     # The config's fields by which the model divides its logits, and at which it then caps them.
     logit_divisor: str | None = None
     logit_softcap: str | None = None
@@ -84,11 +126,14 @@ class ModelPlan:
     replicated: dict[str, str] = field(default_factory=dict)
 
     def paths(self) -> list[str]:
-        return [path for path in (self.embedding, self.head, *self.mlps, *self.attentions) if path is not None]
+        parts = (self.embedding, self.head, *self.mlps, *self.attentions, *self.blocks, *self.columns, *self.rows)
+        return [path for path in parts if path is not None]
 
     def attention_projections(self) -> list[str]:
+        """Also those of the MLPs that keep their own code."""
         names = [name for name, role in self.attention_roles.items() if role in LINEAR_ROLES]
-        return [f"{path}.{name}" for path in self.attentions for name in names]
+        found = [f"{path}.{name}" for path, block in self.blocks.items() for name in (*block.columns, block.output)]
+        return [*(f"{path}.{name}" for path in self.attentions for name in names), *found, *self.columns, *self.rows]
 
     def mlp_projections(self) -> list[str]:
         return [f"{path}.{name}" for path in self.mlps for name in self.projections]
@@ -112,9 +157,13 @@ class ModelPlan:
 
 
 def plan_from_names(
-    model: nn.Module, embedding: str | None, mlps: str | Sequence[str], head: str | None, projections: Sequence[str]
+    model: nn.Module,
+    embedding: str | None,
+    head: str | None,
+    projections: Sequence[str],
+    **lists: str | Sequence[str],
 ) -> ModelPlan:
-    """The plan for the parts that a user has named."""
+    """The plan for the parts that a user has named. `lists` are `mlps`, `attention`, `columns` and `rows`."""
 
     def find(argument: str, pattern: object) -> list[str]:
         if not isinstance(pattern, str):
@@ -132,9 +181,15 @@ def plan_from_names(
             raise ValueError(f"{argument}={pattern!r} must name one module, but it names {first} and {others[0]}")
         return first
 
-    patterns = mlps if isinstance(mlps, list | tuple) else [mlps]
+    def find_all(argument: str) -> tuple[str, ...]:
+        patterns = given if isinstance(given := lists[argument], list | tuple) else [given]
+        return tuple(dict.fromkeys(path for pattern in patterns for path in find(argument, pattern)))
+
     plan = ModelPlan(
-        mlps=tuple(dict.fromkeys(path for pattern in patterns for path in find("mlps", pattern))),
+        mlps=find_all("mlps"),
+        attentions=find_all("attention"),
+        columns=find_all("columns"),
+        rows=find_all("rows"),
         embedding=find_one("embedding", embedding),
         head=find_one("head", head),
         projections=tuple(projections),

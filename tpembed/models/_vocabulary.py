@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed._provenance import is_from
 from tpembed.distributed._layout import Layout, local, sharded_over
 from tpembed.distributed._parameters import shard_like
 from tpembed.models._initialization import replace_module
 from tpembed.models._plan import ModelPlan
-from tpembed.models.families import family_of
 from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
 from tpembed.nn._lookup._embedding import check_embedding
 from tpembed.nn._source import check_plain, check_unmodified
@@ -33,9 +33,13 @@ def shard(model: nn.Module, plan: ModelPlan, layout: Layout, **embedding_options
         source, plain = model.get_submodule(plan.embedding), _without_scale(model, plan.embedding, plan)
         embedding = VocabParallelEmbedding.from_module(plain, mesh=layout.mesh, **embedding_options)
         if plain is not source and plan.embedding_scale is not None:
-            buffer, initial = (getattr(source, name) for name in plan.embedding_scale)
-            embedding._set_rounded_scale(initial if buffer.is_meta else buffer.item())
-            embedding._initial_scale = initial
+            name, initial = plan.embedding_scale[0], getattr(source, plan.embedding_scale[1])
+            if name is None:
+                embedding.scale = float(initial)
+            else:
+                buffer = getattr(source, name)
+                embedding._set_rounded_scale(initial if buffer.is_meta else buffer.item())
+                embedding._initial_scale = initial
         replace_module(model, plan.embedding, embedding)
     if plan.head is not None:
         head = VocabParallelLMHead.from_module(model.get_submodule(plan.head), mesh=layout.mesh)  # type: ignore[arg-type]
@@ -44,10 +48,29 @@ def shard(model: nn.Module, plan: ModelPlan, layout: Layout, **embedding_options
         replace_module(model, plan.head, head)
 
 
+@torch.no_grad()
+def scale_of(embedding: Any) -> tuple[str | None, str] | None:
+    """Where one of transformers' scaled embeddings has its scale, as in `ModelPlan.embedding_scale`."""
+    if not isinstance(embedding, nn.Embedding) or not hasattr(embedding, "embed_scale") or embedding._modules:
+        return None
+    has_buffer = "embed_scale" in embedding._buffers
+    names = ("embed_scale", "scalar_embed_scale") if has_buffer else (None, "embed_scale")
+    if not isinstance(getattr(embedding, names[1], None), int | float) or not is_from(
+        type(embedding).forward, ("transformers",)
+    ):
+        return None
+    probed, table = object.__new__(type(embedding)), torch.linspace(-40, 90, 6, device="cpu").view(2, 3)
+    scale = torch.tensor(3.0, device="cpu") if has_buffer else 3.0
+    vars(probed).update(
+        vars(embedding), _parameters={"weight": table}, embed_scale=scale, padding_idx=None, max_norm=None
+    )
+    return names if torch.allclose(type(embedding).forward(probed, torch.arange(2, device="cpu")), 3 * table) else None
+
+
 def _without_scale(model: nn.Module, path: str, plan: ModelPlan) -> Any:
-    """The embedding itself or, if it is a family's scaled one, a plain one with the same table and settings."""
+    """The embedding itself or, if it is a scaled one, a plain one with the same table and settings."""
     embedding: Any = model.get_submodule(path)
-    if plan.embedding_scale is None or family_of(embedding) is None or not hasattr(embedding, plan.embedding_scale[0]):
+    if plan.embedding_scale is None or scale_of(embedding) is None:
         return embedding
     check_unmodified(embedding, path)
     options = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")

@@ -18,7 +18,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans, take_spans
-from tpembed.models._attention import has_dropout
+from tpembed.models._blocks import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
 from tpembed.nn._region import HasPartialGradients, Part, mix_in

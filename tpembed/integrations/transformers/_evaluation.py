@@ -87,7 +87,7 @@ def _fused_model(trainer: Any) -> Any:
     model: Any = unwrapped(trainer.model)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     state = ParallelState.of(model)
-    if state is None or state.plan is None or state.plan.decoder is None or state.plan.head is None:
+    if state is None or state.plan is None or state.plan.loss is None:
         return None
     return model if state.logits == "auto" else None
 

@@ -1,60 +1,53 @@
-"""Sharding a model's attention by heads. The fused code, or else the model's own, then runs it on this rank's heads.
+"""Sharding a model's attention by heads. The fused code, or else the model's own, then runs it on this rank's heads."""
 
-The model's code must take the number of heads from its projections' outputs, and read `head_dim` and
-`num_key_value_groups` from the module, as transformers' does.
-"""
-
+import inspect
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.stateless import _reparametrize_module
 
+from tpembed.distributed._collectives import CopyToShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
-from tpembed.distributed._redistribution import Spans
-from tpembed.models._attention import _cache, _norms
+from tpembed.models import _blocks
+from tpembed.models._attention import _cache
+from tpembed.models._blocks import SplitBlock, _norms, has_dropout
+from tpembed.models._blocks._units import RankConfig
 from tpembed.models._decoder._attention import attend, can_fuse, with_square_mask
 from tpembed.models._decoder._family import Family
-from tpembed.models._initialization import replace_module
-from tpembed.models._plan import LINEAR_ROLES, ModelPlan, Role
+from tpembed.models._plan import LINEAR_ROLES, BlockPlan, ModelPlan, Role, Run
 from tpembed.models.families import family_of
-from tpembed.nn import ColumnParallelLinear, RowParallelLinear
-from tpembed.nn._block import Block, change_within, mark_fitted
-from tpembed.nn._hooks import global_hook, has_hooks, has_patched_forward
-from tpembed.nn._region import mix_in, run_region
+from tpembed.nn._hooks import has_hooks, has_patched_forward
+from tpembed.nn._region import run_region
 from tpembed.nn._source import check_plain
-from tpembed.ops.attention._heads import Heads, split_heads
 
 # Parts of the names of transformers' attention functions, which treat each head alone. A name with a slash is a kernel.
 _WITHOUT_MAPS, _WITH_MAPS = ("sdpa", "flash_attention", "paged|", "/"), (None, "eager", "flex_attention")
 
 
-class ShardedAttention(Block):
-    """A further base class of a model's attention. It makes that one sharded region, with one all-reduce each way."""
-
-    _heads: Heads
-    # The numbers over all ranks.
-    _all_heads: int
-    _all_key_value_heads: int
-    # Whether the code cuts one projection's output in three, for which it must be told the numbers.
-    _is_joined: bool
+class ShardedAttention(SplitBlock):
     # What the fused code knows of the model's family, and whether it runs in place of the model's own.
     _family: Family | None = None
     _fuses = _fp8 = False
-    config: Any
-    layer_idx: int
+    # The names of the arguments after the hidden states, for code that is not a family's, and may get them by position.
+    _argument_names: tuple[str, ...] = ()
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        cache = _cache_in(args, kwargs)
+        named = dict(zip(self._argument_names, args, strict=False), **kwargs) if args else kwargs
+        cache = _cache_in(args, named)
         if getattr(cache, "offloading", False):
             # transformers 5.17 may prefetch a layer that is still being offloaded, if collectives hold the GPU back.
             cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())
-        gathered = self._is_changed() or self._needs_all_heads(cache, args, kwargs)
+        gathered = self._is_changed() or self._needs_all_heads(cache, args, named)
         self._set_way(gathered)
         if not has_dropout(self):
             return self._attend(hidden_states, cache, args, kwargs)
-        with Seeding(self._layout, sharded=not gathered).during(self):
+        # A family has no dropout around its heads, and its fused code does not call the projections.
+        by_rank = self._code is not None and not gathered
+        with self._drawing_by_rank() if by_rank else Seeding(self._layout, sharded=not gathered).during(self):
             return self._attend(hidden_states, cache, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,64 +64,66 @@ class ShardedAttention(Block):
             if self._gathered:
                 self._gather_cache(cache)
                 return stock_forward(hidden_states, *args, **kwargs)
-            output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
-        has_sole_head = self._all_key_value_heads == 1 and torch.is_grad_enabled()
-        if has_sole_head and (layer := _cache.filled_layer(cache, self.layer_idx)) is not None:
+            with _reparametrize_module(self, self._own_rows()) if self._plan.per_head else nullcontext():
+                output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
+        has_sole_head = self._plan.groups == 1 and torch.is_grad_enabled()
+        if has_sole_head and (layer := self._cached(cache)) is not None:
             _cache.share_gradient(layer, self._layout)
         return output
 
+    def _own_rows(self) -> dict[str, torch.Tensor]:
+        names, heads = self._plan.per_head, self._heads.queries
+        copies = CopyToShards.apply(self._layout, *(getattr(self, name) for name in names))
+        return {name: each[heads.start : heads.stop] for name, each in zip(names, copies, strict=True)}
+
+    def _cached(self, cache: Any) -> Any:
+        """This module's layer of the cache, if that has heads."""
+        return _cache.filled_layer(cache, self.__dict__.get("layer_idx")) if self._plan.caches_heads else None
+
     def _gather_cache(self, cache: Any) -> None:
-        _cache.gather_heads(cache, self.layer_idx, self._heads, self._all_key_value_heads, self._layout)
+        if self._plan.caches_heads:
+            _cache.gather_heads(cache, self.__dict__.get("layer_idx"), self._heads, self._plan.groups, self._layout)
 
     def _change(self) -> str | None:
-        if has_patched_forward(self):
-            return "it has a patched forward"
-        if self._parameters or isinstance(self.__dict__.get("scaling"), torch.Tensor):
+        if isinstance(self.__dict__.get("scaling"), torch.Tensor):
             return "it has been given a tensor of its own"
-        function = _setting(self.config, "_attn_implementation_internal")
+        function = _setting(self, "_attn_implementation_internal")
         if function in _WITH_MAPS:
             # Without attention maps, a hook on the block itself sees only what is replicated.
             if has_hooks(self):
                 return "it has a hook, which sees the attention maps"
         elif function != "sdpa" and not any(part in function for part in _WITHOUT_MAPS):
             return f"its attention function is {function!r}"
-        # A patch may treat the heads differently, or keep what it sees.
-        patch = None if self._family is None else self._family.attention_code.patch()
-        return change_within(self._modules) or global_hook() or patch
+        return super()._change() or (None if self._family is None else self._family.attention_code.patch())
 
     def _needs_all_heads(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call's arguments, besides the hidden states, need the gathered way."""
-        if kwargs.get("output_attentions", _setting(self.config, "_output_attentions")):
+        if kwargs.get("output_attentions", _setting(self, "_output_attentions")):
             return True
-        mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._all_heads > 1:
+        mask = kwargs.get("attention_mask", args[1] if len(args) > 1 else None)
+        if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[1] == self._plan.units > 1:
             return True
-        layer = _cache.filled_layer(cache, self.layer_idx)
-        if layer is not None and _cache.needs_all_heads(layer, self._all_key_value_heads):
+        layer = self._cached(cache)
+        if layer is not None and _cache.needs_all_heads(layer, self._plan.groups):
             return True
         return torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
 
-    def _switch(self, gathered: bool) -> None:
-        """Set the numbers of heads that the model's code reads."""
-        super()._switch(gathered)
-        own = len(self._heads.queries), len(self._heads.key_values)
-        heads, key_value_heads = (self._all_heads, self._all_key_value_heads) if gathered else own
-        self.num_key_value_groups = heads // key_value_heads
-        if self._is_joined:
-            config = self.config._config if isinstance(self.config, _RankConfig) else self.config
-            self.config = config if gathered else _RankConfig(config, self._heads)
-            self.num_key_value_heads = key_value_heads
 
-
-def _setting(config: Any, name: str) -> Any:
+def _setting(attention: nn.Module, name: str) -> Any:
     """The private attribute behind a property of the config, whose own `__getattribute__` takes microseconds."""
-    config = config._config if type(config) is _RankConfig else config
-    return getattr(config, name) if torch.compiler.is_compiling() else object.__getattribute__(config, name)
+    config = attention.__dict__.get("config")
+    config = config._config if type(config) is RankConfig else config
+    if torch.compiler.is_compiling():
+        return getattr(config, name, None)
+    try:
+        return object.__getattribute__(config, name)
+    except AttributeError:
+        return None
 
 
 def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Its keyword depends on the version of transformers. Passed by position, it follows the mask."""
-    for cache in (kwargs.get("cache"), kwargs.get("past_key_values"), *args[2:]):
+    """Its keyword depends on the model and the version of transformers. Passed by position, it follows the mask."""
+    for cache in (kwargs.get("cache"), kwargs.get("past_key_values"), kwargs.get("layer_past"), *args[2:]):
         if cache is not None and not isinstance(cache, torch.Tensor):
             return cache
     return None
@@ -142,10 +137,6 @@ def _any_requires_grad(values: Iterable[Any]) -> bool:
         elif isinstance(value, (tuple, list)) and _any_requires_grad(value):
             return True
     return False
-
-
-def has_dropout(attention: nn.Module) -> bool:
-    return getattr(attention, "attention_dropout", 0) > 0
 
 
 def obstacle_to_sharding(model: nn.Module, plan: ModelPlan) -> str | None:
@@ -169,58 +160,35 @@ def obstacle_to_sharding(model: nn.Module, plan: ModelPlan) -> str | None:
     return None
 
 
-def shard(attention: Any, roles: dict[str, Role], layout: Layout) -> None:
-    (output,) = (getattr(attention, name) for name, role in roles.items() if role == "output")
-    head_dim, heads = attention.head_dim, output.in_features // attention.head_dim
-    key_value_heads = heads // attention.num_key_value_groups
-    split = split_heads(heads, key_value_heads, layout.size)
-    own = split[layout.rank]
-    for name, role in roles.items():
-        child, spans = (
-            getattr(attention, name),
-            [_spans(role, each, heads, key_value_heads, head_dim) for each in split],
-        )
-        if role in LINEAR_ROLES:
-            linear = (RowParallelLinear if role == "output" else ColumnParallelLinear).from_module(
-                child, mesh=layout.mesh
-            )
-            linear._compute_with(spans)
-            replace_module(attention, name, linear)
-        elif role == "head_norm":
-            _norms.shard_per_head(child, layout)
-        else:
-            counted = not own.spare if role == "query_norm" else own.first_sharer
-            _norms.shard_over_heads(child, spans[layout.rank], counted, layout)
-    mix_in(attention, ShardedAttention)
-    attention._layout, attention._heads = layout, own
-    attention._all_heads, attention._all_key_value_heads = heads, key_value_heads
-    attention._is_joined = "query_key_value" in roles.values()
-    attention._switch(gathered=False)
-    mark_fitted(attention.modules())
+def shard(attention: Any, plan: BlockPlan, layout: Layout, is_tried: bool) -> None:
+    names = tuple(inspect.signature(attention.forward).parameters)[1:]
+    _blocks.shard(attention, plan, layout, ShardedAttention, is_tried)
+    attention._argument_names = names if is_tried else ()
 
 
-def _spans(role: Role, own: Heads, heads: int, key_value_heads: int, head_dim: int) -> Spans:
-    """The features of a child with this role that belong to a rank's heads."""
-
-    def features(chosen: range, heads_before: int = 0) -> tuple[int, int]:
-        return (heads_before + chosen.start) * head_dim, len(chosen) * head_dim
-
-    if role == "query_key_value":
-        return features(own.queries), features(own.key_values, heads), features(own.key_values, heads + key_value_heads)
-    if role == "output" and own.spare:
-        return ()
-    return (features(own.key_values if role in ("key_value", "key_norm") else own.queries),)
-
-
-class _RankConfig:
-    """The model's config, whose later changes show through, with this rank's numbers of heads."""
-
-    def __init__(self, config: Any, heads: Heads) -> None:
-        self._config = config
-        self.num_attention_heads, self.num_key_value_heads = len(heads.queries), len(heads.key_values)
-
-    def __getattr__(self, name: str) -> Any:
-        # Copying asks for special methods before there is a config.
-        if name == "_config" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._config, name)
+def plan_from_roles(attention: Any, roles: dict[str, Role]) -> BlockPlan:
+    """For a family, whose code reads `head_dim` and `num_key_value_groups` from the module."""
+    named = {role: name for name, role in reversed(roles.items())}
+    width = attention.head_dim
+    heads = getattr(attention, named["output"]).in_features // width
+    groups = heads // attention.num_key_value_groups
+    runs: dict[Role, tuple[Run, ...]] = {
+        "query": (Run(0, width, heads),),
+        "key_value": (Run(0, width, groups),),
+        "query_key_value": (
+            Run(0, width, heads),
+            *(Run(width * (heads + each), width, groups) for each in (0, groups)),
+        ),
+    }
+    sources: dict[Role, Role] = {"query_norm": "query", "key_norm": "key_value"}
+    return BlockPlan(
+        is_attention=True,
+        units=heads,
+        groups=groups,
+        columns={name: runs[role] for name, role in roles.items() if role in runs},
+        output=named["output"],
+        partial=tuple(name for name, role in roles.items() if role == "head_norm"),
+        joint_norms={name: named[sources[role]] for name, role in roles.items() if role in sources},
+        # That code cuts one projection's output in three, by the config's numbers.
+        settings="config" if "query_key_value" in named else "counts",
+    )

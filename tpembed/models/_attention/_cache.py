@@ -14,10 +14,12 @@ from tpembed.distributed._layout import Layout
 from tpembed.ops.attention._heads import Heads
 
 
-def filled_layer(cache: Any, index: int) -> Any:
+def filled_layer(cache: Any, index: int | None) -> Any:
     """The cache's layer with this index, if it has keys."""
-    layers = getattr(cache, "layers", ())
-    keys = getattr(layers[index], "keys", None) if index < len(layers) else None
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+    if index is None or index >= len(layers):
+        return None
+    keys = getattr(layers[index], "keys", None)
     return layers[index] if isinstance(keys, torch.Tensor) and keys.ndim == 4 else None
 
 
@@ -28,7 +30,7 @@ def needs_all_heads(layer: Any, key_value_heads: int) -> bool:
     return torch.is_grad_enabled() and (layer.keys.requires_grad or layer.values.requires_grad)
 
 
-def gather_heads(cache: Any, index: int, own: Heads, key_value_heads: int, layout: Layout) -> None:
+def gather_heads(cache: Any, index: int | None, own: Heads, key_value_heads: int, layout: Layout) -> None:
     """Give a layer that holds this rank's heads all of them, in place."""
     layer = filled_layer(cache, index)
     is_partial = layer is not None and layer.keys.shape[1] != key_value_heads

@@ -15,9 +15,12 @@ class StockCode:
 
     Args:
         entries: Each is a registry, such as that of the attention functions, and a key.
+        as_it_is: Count the code as unpatched now, whoever wrote it.
     """
 
-    def __init__(self, modeling: Any, classes: Iterable[type], entries: Iterable[tuple[Any, str]] = ()) -> None:
+    def __init__(
+        self, modeling: Any, classes: Iterable[type], entries: Iterable[tuple[Any, str]] = (), as_it_is: bool = False
+    ) -> None:
         self._places: list[tuple[Any, str]] = []
         for kind in classes:
             for name, value in vars(kind).items():
@@ -26,7 +29,12 @@ class StockCode:
         self._entries = list(entries)
         # What was last found to be transformers' own, for each place and then each entry.
         self._stock: list[object] = [None] * (len(self._places) + len(self._entries))
+        if as_it_is:
+            self._stock = [*(getattr(*place) for place in self._places), *(table[key] for table, key in self._entries)]
         self.patch()
+
+    def __deepcopy__(self, memo: object) -> "StockCode":
+        return self
 
     def _add(self, modeling: Any, owner: Any, name: str) -> None:
         if (owner, name) in self._places:

@@ -9,7 +9,8 @@ from tpembed.models._attention import ShardedAttention
 
 def own_key_value_heads(model: nn.Module) -> set[int]:
     """This rank's counts over the layers, which is nothing if attention is replicated."""
-    return {len(each._heads.key_values) for each in model.modules() if isinstance(each, ShardedAttention)}
+    sharded = [each for each in model.modules() if isinstance(each, ShardedAttention)]
+    return {len(each._heads.key_values) for each in sharded if each._plan.caches_heads}
 
 
 def own_cache_shape(model: Any) -> Any:
@@ -17,4 +18,8 @@ def own_cache_shape(model: Any) -> Any:
     shape, counts = type(model)._get_static_cache_init_shape(model), own_key_value_heads(model)
     if shape is None or not counts:
         return shape
-    return (*counts, shape[1]) if len(counts) == 1 else None
+    # Outside the families, some layers' attention may be replicated.
+    is_uniform = len(counts) == 1 and all(
+        each._code is None for each in model.modules() if isinstance(each, ShardedAttention)
+    )
+    return (*counts, shape[1]) if is_uniform else None

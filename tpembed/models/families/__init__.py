@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from tpembed._provenance import is_from
 from tpembed.checkpoint._joined import Joins
+from tpembed.checkpoint._model import is_transformers_model
 from tpembed.models._plan import ModelPlan, matches
 from tpembed.models.families._entries import FAMILIES
 from tpembed.nn._mlp import joined_gate_up
@@ -28,42 +30,64 @@ def family_of(module: object) -> str | None:
 
 
 def plan_for(model: Any) -> ModelPlan:
-    """The plan of the model's family, with this model's paths."""
-    kind, family = type(model).__name__, family_of(getattr(model, "base_model", None))
-    if family is None:
-        known = ", ".join(sorted(FAMILIES))
-        raise NotImplementedError(f"parallelize knows transformers' {known} models, not {kind}; {_REMEDY}")
-    entry = FAMILIES[family]
-    decoder = model.base_model.get_submodule(entry.decoder)
+    """What is known of a transformers language model without trying it: its decoder, and its family's entry."""
+    kind = type(model).__name__
+    if not _is_language_model(model):
+        raise NotImplementedError(
+            f"parallelize finds the parts of transformers' causal language models, not of {kind}; {_REMEDY}"
+        )
+    own_family = family_of(model.base_model)
+    decoder = _decoder_of(model)
+    entry = FAMILIES.get(family := family_of(decoder) or "")
     prefix = next(path for path, module in model.named_modules() if module is decoder)
+    # With any other `forward`, the user's own code may rely on getting logits.
+    is_stock = "forward" not in vars(model) and is_from(type(model).forward, ("transformers", "transformers_modules"))
+    loss: Any = "within_forward" if is_stock and model.can_generate() else None
 
     def found(*patterns: str) -> tuple[str, ...]:
         return tuple(f"{prefix}.{path}".lstrip(".") for each in patterns for path in matches(decoder, each))
 
-    assert entry.embedding is not None and entry.head is not None
-    if not (embeddings := found(entry.embedding)):
-        raise NotImplementedError(f"parallelize knows only text models, not {kind}; {_REMEDY}")
+    if (
+        entry is None
+        or not (embeddings := found(entry.embedding or ""))
+        or (entry.joined_gate_up and own_family != family)
+    ):
+        return ModelPlan(decoder=prefix, loss=loss)
     if getattr(decoder, "layerdrop", 0) > 0:
         raise NotImplementedError("layerdrop is not supported, since ranks that skip different layers cannot meet")
-    has_head = getattr(model, entry.head, None) is not None
-    if has_head and not _is_stock_language_model(model):
-        raise NotImplementedError(f"{kind} has its own forward, which the fused loss would skip; {_REMEDY}")
-    only_vocabulary = {"each decoder layer": f"tpembed shards only the embedding and the head of {family} models"}
+    head = next((path for path, module in model.named_modules() if module is model.get_output_embeddings()), None)
+    is_plain = head == entry.head and decoder is model.base_model.get_submodule(entry.decoder or "")
     return replace(
         entry,
         decoder=prefix,
         embedding=embeddings[0],
-        head=entry.head if has_head else None,
+        head=head,
         mlps=found(*entry.mlps),
         attentions=found(*entry.attentions),
-        replicated={} if entry.mlps or entry.attentions else only_vocabulary,
+        loss="by_parts" if loss and is_plain and _is_stock_language_model(model) else loss,
     )
 
 
+def _is_language_model(model: Any) -> bool:
+    if not is_transformers_model(model) or model.config.is_encoder_decoder:
+        return False
+    from transformers.models.auto import modeling_auto as auto
+
+    types = (model.config.model_type, model.config.get_text_config().model_type)
+    known = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return model.can_generate() or any(each in known for each in types)
+
+
+def _decoder_of(model: Any) -> nn.Module:
+    """The innermost model that holds the embedding of the tokens."""
+    embedding = model.get_input_embeddings()
+    holders = [each for each in model.modules() if is_transformers_model(each) and embedding in set(each.modules())]
+    with_layers = [each for each in holders if any(isinstance(part, nn.ModuleList) for part in each.modules())]
+    return (with_layers or [model])[-1]
+
+
 def with_known_parts(plan: ModelPlan, model: nn.Module) -> ModelPlan:
-    """Add to a user's plan what the families know of its parts, such as the text embedding of a vision model."""
-    if plan.embedding is not None and (family := family_of(model.get_submodule(plan.embedding))):
-        plan = replace(plan, embedding_scale=FAMILIES[family].embedding_scale)
+    """Add to a user's plan what the families know of its parts."""
     # By the config, as an export from a checkpoint goes by that to join the matrix again.
     entry = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
     return plan if entry is None else replace(plan, joined_gate_up=entry.joined_gate_up)
@@ -79,5 +103,5 @@ def _is_stock_language_model(model: Any) -> bool:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     stock_base: Any = next(kind for kind in type(model.base_model).__mro__ if "forward" in vars(kind))
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING[stock_base.config_class]
-    return type(model).forward is stock.forward and family_of(model) is not None and "forward" not in vars(model)
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING.get(stock_base.config_class, None)
+    return stock is not None and type(model).forward is stock.forward and family_of(model) is not None

@@ -1,7 +1,7 @@
 """One plan for each family of transformers models, by the name of its package in `transformers.models`.
 
 Here `decoder` is a path from the model's `base_model`, `head` a path from the model, and the others are patterns from
-the decoder.
+the decoder. What an entry leaves out of a layer is found by trying the model's code, as all of it is in other models.
 """
 
 from dataclasses import replace
@@ -28,11 +28,14 @@ _GEMMA_LAYER = LayerPlan(
     norm_widens=False,
     windows="by_type",
 )
-_GEMMA = replace(_LLAMA, embedding_scale=("embed_scale", "scalar_embed_scale"), logit_softcap="final_logit_softcapping")
+_GEMMA = replace(_LLAMA, logit_softcap="final_logit_softcapping")
+_GLM = replace(_LLAMA, joined_gate_up="gate_up_proj", attentions=(), attention_roles={}, layer=None)
 
 FAMILIES = {
     "gemma2": replace(_GEMMA, layer=replace(_GEMMA_LAYER, softcap="attn_logit_softcapping")),
     "gemma3": replace(_GEMMA, attention_roles=_QWEN3.attention_roles, layer=replace(_GEMMA_LAYER, rope_by_type=True)),
+    "glm": _GLM,
+    "glm4": _GLM,
     "gpt2": ModelPlan(decoder="", embedding="wte", head="lm_head", output_class="CausalLMOutputWithCrossAttentions"),
     "granite": replace(
         _LLAMA,
