@@ -1,6 +1,7 @@
 """The layers."""
 
 from tpembed.nn._attention import SelfAttention
+from tpembed.nn._experts import SwiGLUExperts
 from tpembed.nn._head import VocabParallelLMHead
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._lookup._embedding import VocabParallelEmbedding
@@ -22,6 +23,7 @@ __all__ = [
     "RaggedEmbedding",
     "RowParallelLinear",
     "SelfAttention",
+    "SwiGLUExperts",
     "SwiGLUMLP",
     "VocabParallelEmbedding",
     "VocabParallelLMHead",
