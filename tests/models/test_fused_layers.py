@@ -25,6 +25,8 @@ close = partial(torch.testing.assert_close, rtol=2e-4, atol=3e-5)
 LENGTH = 40
 _WINDOWS = {"sliding_window": 5, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0], "rope_theta": 50.0}
+_EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_EXPERTS["intermediate_size"] = 48
 VARIANTS = {
     "llama": ("llama", {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
     "mistral": ("mistral", {"sliding_window": 7}),
@@ -35,6 +37,14 @@ VARIANTS = {
     "olmo2": ("olmo2", {}),
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
     "gemma3": ("gemma3_text", {"sliding_window": 6}),
+    "olmo3": ("olmo3", _WINDOWS),
+    "gemma": ("gemma", {}),
+    "ministral": ("ministral", _WINDOWS),
+    "mixtral": ("mixtral", {"sliding_window": 7, **_EXPERTS}),
+    "qwen2_moe": ("qwen2_moe", {**_WINDOWS, **_EXPERTS, "shared_expert_intermediate_size": 8}),
+    "qwen3_moe": ("qwen3_moe", {**_EXPERTS, "mlp_only_layers": [0]}),
+    "glm4_moe": ("glm4_moe", {**_EXPERTS, "n_routed_experts": 4}),
+    "granitemoe": ("granitemoe", {**_EXPERTS, "residual_multiplier": 0.4, "logits_scaling": 0.3}),
     # Only the padding lies past the length at which RoPE changes.
     "phi3": (
         "phi3",
@@ -105,7 +115,9 @@ def assert_equals_dense(variant, device, mesh=None, names=None):
             with watching() as tokens:
                 for each in (model, unfused):
                     close(results(each, inputs), exact, msg=lambda text, name=name: f"{variant}, {name}: {text}")
-            assert tokens == [120 if variant == "gemma2" else expected] * 2, name
+            assert tokens == [120 if variant == "gemma2" or "num_experts" in VARIANTS[variant][1] else expected] * 2, (
+                name
+            )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -128,7 +140,11 @@ def on_ranks(variants):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("ranks", "variants"), [(2, list(VARIANTS)), (4, ["qwen3", "olmo2"])], ids=["2", "4"])
+@pytest.mark.parametrize(
+    ("ranks", "variants"),
+    [(2, [each for each in VARIANTS if each not in ("gemma", "ministral", "granitemoe")]), (4, ["qwen3", "olmo2"])],
+    ids=["2", "4"],
+)
 def test_every_family_equals_dense_on_ranks(ranks, variants):
     run_ranks(on_ranks, ranks, args=[variants])
 

@@ -47,7 +47,11 @@ def test_loads_trains_and_exports(dp_shard, family, tmp_path):
     tied = (dp_shard + FAMILIES.index(family)) % 2 == 0
     tiny_model(family, tie_word_embeddings=tied).save_pretrained(tmp_path / "in")
     expected = ["wte" if family == "gpt2" else "embed_tokens"] + ["lm_head"] * (not tied)
-    if family not in ("gpt2", "opt"):
+    if family == "gpt2":
+        expected += ["c_attn", "c_fc", "c_proj"]
+    elif family == "opt":
+        expected += ["fc1", "fc2", "q_proj", "k_proj", "v_proj", "out_proj"]
+    else:
         expected += ["gate_proj", "up_proj", "down_proj"] + [
             f"{x}_proj" for x in (["qkv", "o"] if family == "phi3" else "qkvo")
         ]
@@ -158,15 +162,6 @@ def test_gpt2s_original_files(tmp_path):
     close(tpembed.full_state_dict(tpembed.from_pretrained(tmp_path)), dense.state_dict(), rtol=0, atol=0)
 
 
-def test_gemma3_with_a_vision_tower_is_refused():
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    with torch.device("meta"):
-        config = transformers.Gemma3Config(text_config=tiny_config("gemma3_text"), vision_config=vision)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    with pytest.raises(NotImplementedError, match="only text models, not Gemma3ForConditionalGeneration"):
-        tpembed.parallelize(model)
-
-
 def test_the_layers_embedding_and_head_compile_whole():
     dense, inputs = tiny_model("gemma3_text", num_hidden_layers=1, layer_types=["full_attention"]), batch("cpu")
     model = tpembed.parallelize(copy.deepcopy(dense))
@@ -190,5 +185,6 @@ def test_summary():
         "Not sharded over TP (24.6 KiB): self_attn.o_proj, self_attn.qkv_proj, input_layernorm, "
         "post_attention_layernorm, norm",
         "  attention stays replicated, because attention=False",
+        "Decoder layers: fused",
         "Weights on this rank: 49.8 KiB of 74.8 KiB, 43.4 KiB of them trainable",
     ]

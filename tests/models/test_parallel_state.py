@@ -93,7 +93,7 @@ EVEN = {"allreduce": 3 * 4 + 2, "allgather": 1, "broadcast": 1}
         ("qwen2", {"num_key_value_heads": 1}, {**EVEN, "alltoall": 3 * 2 * 2}),
         ("phi3", {}, {**EVEN, "alltoall": 3 * 2}),
         ("olmo2", {}, {**EVEN, "allreduce": EVEN["allreduce"] + 3 * 2 * 2}),
-        ("gpt2", {}, {**EVEN, "allreduce": 2}),
+        ("gpt2", {}, {**EVEN, "alltoall": 3 * 2}),
     ],
     ids=str,
 )

@@ -245,8 +245,8 @@ def shared_mlp():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: tiny_model("cohere"), "not CohereForCausalLM; name its parts"),
-        (lambda: transformers.GPT2DoubleHeadsModel(tiny_config("gpt2")), "GPT2DoubleHeadsModel has its own forward"),
+        (lambda: transformers.BartModel(tiny_config("bart", d_model=16)), "not BartModel; name its parts"),
+        (lambda: tiny_model("bert", is_decoder=True), "neither the embedding nor the head of BertLMHeadModel"),
         (lambda: tiny_model("phi3", hidden_act="relu"), r"layers\.0\.mlp"),
         (lambda: nn.Linear(2, 2), "not Linear"),
         (lambda: tiny_model(hidden_act="relu"), r"layers\.0\.mlp"),

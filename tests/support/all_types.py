@@ -1,11 +1,13 @@
 """A tiny model of any of transformers' types, made by shrinking its default config."""
 
 import re
+from pathlib import Path
 
 import torch
 
 from support.tiny_models import VOCAB, randomised, transformers
 
+TABLE = Path(__file__).parents[2] / "docs" / "model-types.md"
 _SIZES = {
     r"(unpadded_|padded_)?vocab_size(_per_layer_input)?": VOCAB,
     r"hidden_size|n_embd|d_model|embedding_size|embedding_dim|word_embed_proj_dim|lru_width|out_hidden_size": 32,
@@ -23,6 +25,10 @@ _SIZES = {
     r"(mamba_)?chunk_size|sliding_window|rotary_dim": 4,
     r"n_positions|max_position_embeddings|max_seq_len": 64,
     r"pad_token_id": 3,
+    r"image_token_(id|index)": VOCAB - 1,
+    r"patch_size": 2,
+    r"image_size|mm_tokens_per_image": 4,
+    r"vision_output_dim|projector_(in|out)put_dim": 32,
     r"(bos|eos|decoder_start)_token_id": 2,
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
 }
@@ -42,21 +48,27 @@ _CHANGES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4": {"vision_config": {"intermediate_size": 128}},
     "mamba2": {"num_heads": 8},
     "marian": {"decoder_vocab_size": VOCAB},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_vl": {"text_config": _MROPE, "vision_config": {"embed_dim": 32}},
     "qwen2_5_vl": {"text_config": _MROPE, "vision_config": {"fullatt_block_indexes": [1]}},
+    "qwen3_vl": {"vision_config": {"deepstack_visual_indexes": [0]}},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "zaya": {"num_experts_per_tok": 1},
 }
 
 
-def tiny_config_of(model_type):
+# Types for images whose text model is tested too, besides those that are causal language models themselves.
+WITH_IMAGES = ["llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
+
+
+def tiny_config_of(model_type, **changes):
     default = transformers.AutoConfig.for_model(model_type)
     settings = _shrunk(default.to_dict())
-    for key, value in _CHANGES.get(model_type, {}).items():
+    for key, value in (_CHANGES.get(model_type, {}) | changes).items():
         settings[key] = settings[key] | value if isinstance(value, dict) and settings.get(key) else value
     del settings["model_type"]
     return type(default)(**settings)
@@ -90,10 +102,16 @@ def _shrunk(settings):
     return {name: value for name, value in result.items() if name not in ("qk_head_dim", "per_layer_config")}
 
 
-def tiny_model_of(model_type):
-    config = tiny_config_of(model_type)
+def tiny_model_of(model_type, **changes):
+    config = tiny_config_of(model_type, **changes)
     has_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config")
     auto = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         assert sum(each.numel() for each in auto.from_config(config).parameters()) < 20_000_000, "too large"
     return randomised(auto.from_config(config, dtype=torch.float32))
+
+
+def listed_types():
+    """The rows of the docs' table, by type, for the types that this version of transformers has."""
+    rows = [line.strip("| \n").split(" | ") for line in TABLE.read_text().splitlines() if line.startswith("| `")]
+    return {name.strip("`"): cells for name, *cells in rows if name.strip("`") in transformers.CONFIG_MAPPING}

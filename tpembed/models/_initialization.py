@@ -14,7 +14,7 @@ from tpembed.checkpoint._model import groups_of
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import initialize, zero_row
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
-from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.nn import SwiGLUExperts, VocabParallelEmbedding, VocabParallelLMHead
 
 INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
 
@@ -22,9 +22,14 @@ INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
 @torch.no_grad()
 def init_weights(self: Any, module: Any) -> None:
     """In place of a transformers model's `_init_weights`."""
-    if isinstance(module, VocabParallelEmbedding):
+    deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
+    if isinstance(module, SwiGLUExperts):
+        # The stock method knows experts by their class.
+        for name, parameter in module.named_parameters():
+            std = 0.0 if name.endswith("_bias") else deviation
+            initialize(parameter, lambda block, generator, std=std: block.normal_(std=std, generator=generator))  # type: ignore[misc]
+    elif isinstance(module, VocabParallelEmbedding):
         # The stock method would gather the whole table to zero its padding row.
-        deviation = getattr(self.config, "initializer_range", None) or getattr(self.config, "init_std", 0.02)
         initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
         if module.padding_idx is not None:
             zero_row(module.weight, module.padding_idx)

@@ -56,8 +56,9 @@ class _WithoutLogits(_Variant):
         return *others[:before], _ABSENT if self.logits is None else self.logits, *others[before:]
 
     def _places_before_logits(self) -> int:
-        """The loss, and in a mixture of experts the routers' loss too."""
-        return 1 + (getattr(self, "aux_loss", None) is not None and list(self.__dataclass_fields__)[1] == "aux_loss")
+        """The loss, and in some models others, such as the routers'."""
+        names = list(self.__dataclass_fields__)
+        return sum(name in self for name in names[: names.index("logits")])
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int) and key == self._places_before_logits() and self.logits is None:

@@ -18,6 +18,7 @@ from tpembed.models._configs import config_settings
 from tpembed.models._initialization import replace_module
 from tpembed.models._plan import ModelPlan, plan_from_names
 from tpembed.models._state import ParallelState
+from tpembed.nn import SwiGLUExperts
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._conv1d import sharded_copy
 from tpembed.nn._mlp_source import PROJECTIONS
@@ -103,6 +104,10 @@ def parallelize(
         # Nothing below may refuse.
         _vocabulary.shard(base, plan, layout, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation)
         _mlp.shard(base, plan, layout, activations, recompute=recompute, fp8=fp8)
+        for path in plan.experts:
+            replace_module(
+                base, path, SwiGLUExperts.from_module(base.get_submodule(path), recompute=recompute, mesh=layout.mesh)
+            )
         _shard_blocks(base, plan, layout)
     adapters.fit_to_shards(layout)
     ParallelState(layout, plan, logits).install(base, Ranks.replicas(mesh))
@@ -133,7 +138,7 @@ def _found_plan(model: nn.Module, layout: Layout, attention: bool) -> ModelPlan:
         plan = replace(plan, embedding_scale=_vocabulary.scale_of(bare.get_submodule(plan.embedding)))
     if not (plan.mlps and plan.attentions):
         plan = _discovery.with_layers(plan, bare, layout.size, attention)
-    if plan.embedding is None and plan.head is None and not plan.mlps:
+    if plan.embedding is None and plan.head is None and not (plan.mlps or plan.experts):
         reason = next(iter(plan.replicated.values()), "it has none of those")
         raise NotImplementedError(
             f"neither the embedding nor the head of {type(model).__name__} can be sharded: {reason}"
@@ -161,9 +166,10 @@ def _check_options(plan: ModelPlan, logits: str, **options: bool) -> None:
         raise ValueError(
             'logits="never" has no effect on a model that keeps its own forward; there, call the head with labels'
         )
+    needs = {"recompute": ("gated MLP", plan.mlps or plan.experts), "fp8": ("gated MLP", plan.mlps)}
     for option in filter(options.get, options):
-        part, exists = ("gated MLP", plan.mlps) if option in ("recompute", "fp8") else ("embedding", plan.embedding)
-        if not exists:
+        part, found = needs.get(option, ("embedding", plan.embedding))
+        if not found:
             raise ValueError(f"{option}=True has no effect, since no {part} of this model is replaced")
 
 
@@ -202,5 +208,5 @@ def _plan_settings(plan: ModelPlan, activations: dict[str, str]) -> dict[str, ob
         **{f"the fused activation of {path}": name for path, name in activations.items()},
         "the order of the MLPs": plan.mlps,
         "the number of attention modules to shard": len(plan.attentions),
-        "the other blocks and linear layers to shard": [*plan.blocks, *plan.columns, *plan.rows],
+        "the other blocks and linear layers to shard": [*plan.experts, *plan.blocks, *plan.columns, *plan.rows],
     }

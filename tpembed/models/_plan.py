@@ -63,6 +63,8 @@ class LayerPlan:
 
     attention: str = "self_attn"
     mlp: str = "mlp"
+    # Whether that is a mixture of experts, which runs the model's own code around its router.
+    has_experts: bool = False
     # For attention's branch, and then the MLP's. `before` and `after` are RMSNorms, and dropout follows `after`.
     before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm")
     after: tuple[str | None, str | None] = (None, None)
@@ -104,6 +106,9 @@ class ModelPlan:
     # The name of one projection that holds gate above up. It is split in two, and joined again for export.
     joined_gate_up: str | None = None
 
+    # Modules that hold the stacked weights of a layer's experts.
+    experts: tuple[str, ...] = ()
+
     attentions: tuple[str, ...] = ()
     attention_roles: dict[str, Role] = field(default_factory=dict)
     layer: LayerPlan | None = None
@@ -126,7 +131,16 @@ class ModelPlan:
     replicated: dict[str, str] = field(default_factory=dict)
 
     def paths(self) -> list[str]:
-        parts = (self.embedding, self.head, *self.mlps, *self.attentions, *self.blocks, *self.columns, *self.rows)
+        parts = (
+            self.embedding,
+            self.head,
+            *self.mlps,
+            *self.experts,
+            *self.attentions,
+            *self.blocks,
+            *self.columns,
+            *self.rows,
+        )
         return [path for path in parts if path is not None]
 
     def attention_projections(self) -> list[str]:

@@ -38,6 +38,8 @@ def summary(model: nn.Module) -> str:
     for module in model.modules():
         if (state := ParallelState.of(module)) and state.plan:
             lines += [f"  {what} stays replicated, because {why}" for what, why in state.plan.replicated.items()]
+            if state.plan.decoder is not None and state.plan.head is not None and state.plan.loss is None:
+                ways.append("The loss is not fused, because the model has a forward of its own")
             if state.plan.layer is not None and state.plan.decoder is not None:
                 ways.append(describe(module.get_submodule(state.plan.decoder), state.unfused))
     blocks = [(name, each) for name, each in model.named_modules() if isinstance(each, Block)]

@@ -88,7 +88,7 @@ def _compared(kind: Any, config: Any, plan: ModelPlan) -> tuple[Family | None, s
             for parameter in theirs.parameters():
                 parameter.normal_(std=1 if parameter.ndim == 1 else parameter.shape[1] ** -0.5)
             ours = copy.deepcopy(theirs)
-            for layer in ours.layers:
+            for layer in () if family.plan.has_experts else ours.layers:
                 mix_in(getattr(layer, family.plan.mlp), _Unchanged)
             _mix_in(ours, family, fuses=True)
             ours.forward = MethodType(decoder_forward(kind), ours)
@@ -109,6 +109,8 @@ def _tiny(config: Any) -> Any:
     layers = min(config.num_hidden_layers, 4)
     sizes = {"vocab_size": 2, "hidden_size": 2 * head_dim, "intermediate_size": 4, "num_hidden_layers": layers}
     vars(tiny).update(sizes, num_attention_heads=2, num_key_value_heads=1, pad_token_id=None)
+    vars(tiny).update(moe_intermediate_size=4, shared_expert_intermediate_size=4)
+    vars(tiny).update(_experts_implementation_internal="eager", output_router_logits=False)
     if getattr(config, "sliding_window", None) is not None:
         tiny.sliding_window = 3
     if kinds := list(dict.fromkeys(getattr(config, "layer_types", None) or ())):

@@ -24,6 +24,9 @@ class Family:
         self.plan, roles = plan.layer, plan.attention_roles
         self.modeling: Any = sys.modules[type(decoder).__module__]
         self.layer_class, self.norm_class = type(decoder.layers[0]), type(decoder.norm)
+        self.output_class = getattr(
+            self.modeling, "MoeModelOutputWithPast" if self.plan.has_experts else "BaseModelOutputWithPast"
+        )
         self.rotary_class = type(decoder.rotary_emb)
         self.attention_class = type(getattr(decoder.layers[0], self.plan.attention))
         # It depends on the version of transformers.

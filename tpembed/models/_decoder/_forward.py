@@ -27,9 +27,9 @@ _TAKEN = {"input_ids", "attention_mask", "position_ids", "inputs_embeds", "use_c
 # These are for the loss, or for other attention functions than SDPA.
 _TAKEN |= {"num_items_in_batch", "shift_labels", "ignore_index", "seq_idx"}
 _TAKEN |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
-# Tokenizers, collators and trainers add these, and the decoders ignore them.
-_TAKEN |= {"token_type_ids", "length", "output_router_logits"}
-_OUTPUTS = ("output_hidden_states", "output_attentions")
+# Tokenizers and collators add these, and the decoders ignore them.
+_TAKEN |= {"token_type_ids", "length"}
+_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def decoder_forward(decoder_class: type[nn.Module]) -> Callable[..., Any]:
@@ -176,13 +176,13 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
         sequences = packed if len(packed.lengths) > len(inputs) else None
     cache = family.modeling.DynamicCache(config=config) if use_cache else None
     hidden = _run(decoder, family, kwargs, cache, sequences, unpadding)
-    output = family.modeling.BaseModelOutputWithPast(last_hidden_state=hidden, **{family.cache_name: cache})
+    output = family.output_class(last_hidden_state=hidden, **{family.cache_name: cache})
     return output.to_tuple() if kwargs.get("return_dict", config.return_dict) is False else output
 
 
 def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the arguments are well formed, and ask only for the last hidden states of a batch with no past."""
-    if any(kwargs.get(name, getattr(config, name)) for name in _OUTPUTS):
+    if any(kwargs.get(name) or (kwargs.get(name) is None and getattr(config, name, False)) for name in _OUTPUTS):
         return False
     if any(value is not None and name not in _TAKEN and name not in _OUTPUTS for name, value in kwargs.items()):
         return False

@@ -35,7 +35,9 @@ class FusedLayer(OfFamily, TwoWays):
             return total, total
         norm: Any = self._modules[name]
         form = self._family.form(norm, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
-        if form.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        # A router may compute in fp32.
+        is_routed = branch == 1 and self._family.plan.has_experts
+        if not is_routed and form.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             # Only matmuls read it.
             form = form._replace(dtype=matmul_dtype(x))
         return add_and_normalize(x, residual, norm.weight, form, scale)
@@ -51,7 +53,8 @@ class FusedLayer(OfFamily, TwoWays):
         for name in family.layer_norms:
             if change := family.change_in_norm(name, modules.get(name)):
                 return change
-        for name in (family.plan.attention, family.plan.mlp):
+        # Experts get the same input on both ways, since their models keep the padding.
+        for name in (family.plan.attention, *[family.plan.mlp] * (not family.plan.has_experts)):
             if change := change_in(name, modules.get(name), TwoWays):
                 return change
         for name in filter(None, family.plan.dropout):

@@ -29,6 +29,7 @@ from tpembed.models._discovery._skeleton import (
     structural_copy,
 )
 from tpembed.models._plan import BlockPlan, ModelPlan
+from tpembed.nn._experts_source import check_experts
 from tpembed.nn._mlp_source import mlp_activation
 from tpembed.nn._source import check_plain, check_unmodified
 
@@ -71,16 +72,24 @@ def with_layers(plan: ModelPlan, model: nn.Module, ranks: int, attention: bool) 
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     taken, kinds, replicated = set(plan.paths()), dict[object, list[str]](), dict(plan.replicated)
     for path, module in decoder.named_modules():
-        if prefix + path not in taken and re.search(r"\.\d+($|\.)", path) and _is_candidate(module):
+        is_new = prefix + path not in taken and re.search(r"\.\d+($|\.)", path)
+        if is_new and (_is_candidate(module) or has_stacked_weights(module)):
             if any(uses[id(each)] > 1 for each in module.parameters()):
                 replicated[_short(path)] = "several layers share its weights"
             else:
                 kinds.setdefault(kind_of(path, module), []).append(path)
-    mlps, tried = list(plan.mlps), {}
+    mlps, experts, tried = list(plan.mlps), [], {}
     for paths in kinds.values():
         module = decoder.get_submodule(paths[0])
         names = _gated_projections(module)
-        if (
+        if has_stacked_weights(module):
+            try:
+                for path in paths:
+                    check_experts(decoder.get_submodule(path), "it")
+                experts += [prefix + each for each in paths]
+            except NotImplementedError as refusal:
+                replicated[_short(paths[0])] = str(refusal)
+        elif (
             names is not None
             and (names == plan.projections or not mlps)
             and all(_is_swiglu(decoder.get_submodule(each), names) for each in paths)
@@ -101,7 +110,13 @@ def with_layers(plan: ModelPlan, model: nn.Module, ranks: int, attention: bool) 
             else:
                 replicated[_short(path)] = found
     order = {path: place for place, (path, _) in enumerate(model.named_modules())}
-    return replace(plan, mlps=tuple(sorted(mlps, key=order.__getitem__)), blocks=blocks, replicated=replicated)
+    return replace(
+        plan,
+        mlps=tuple(sorted(mlps, key=order.__getitem__)),
+        experts=tuple(experts),
+        blocks=blocks,
+        replicated=replicated,
+    )
 
 
 def named_blocks(model: nn.Module, paths: dict[str, bool], ranks: int) -> dict[str, BlockPlan]:

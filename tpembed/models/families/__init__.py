@@ -33,9 +33,7 @@ def plan_for(model: Any) -> ModelPlan:
     """What is known of a transformers language model without trying it: its decoder, and its family's entry."""
     kind = type(model).__name__
     if not _is_language_model(model):
-        raise NotImplementedError(
-            f"parallelize finds the parts of transformers' causal language models, not of {kind}; {_REMEDY}"
-        )
+        raise NotImplementedError(f"parallelize knows transformers' causal language models, not {kind}; {_REMEDY}")
     own_family = family_of(model.base_model)
     decoder = _decoder_of(model)
     entry = FAMILIES.get(family := family_of(decoder) or "")
@@ -57,6 +55,12 @@ def plan_for(model: Any) -> ModelPlan:
         raise NotImplementedError("layerdrop is not supported, since ranks that skip different layers cannot meet")
     head = next((path for path, module in model.named_modules() if module is model.get_output_embeddings()), None)
     is_plain = head == entry.head and decoder is model.base_model.get_submodule(entry.decoder or "")
+    # GLM-4's config says whether queries and keys have norms.
+    roles = {
+        name: role
+        for name, role in entry.attention_roles.items()
+        if found(*(f"{each}.{name}" for each in entry.attentions))
+    }
     return replace(
         entry,
         decoder=prefix,
@@ -64,7 +68,8 @@ def plan_for(model: Any) -> ModelPlan:
         head=head,
         mlps=found(*entry.mlps),
         attentions=found(*entry.attentions),
-        loss="by_parts" if loss and is_plain and _is_stock_language_model(model) else loss,
+        attention_roles=roles,
+        loss=entry.loss if loss and is_plain and _is_stock_language_model(model) else loss,
     )
 
 

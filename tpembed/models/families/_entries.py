@@ -16,6 +16,7 @@ _LLAMA = ModelPlan(
     attentions=("layers.*.self_attn",),
     attention_roles={"q_proj": "query", "k_proj": "key_value", "v_proj": "key_value", "o_proj": "output"},
     layer=LayerPlan(),
+    loss="by_parts",
 )
 _QWEN2 = replace(_LLAMA, layer=LayerPlan(windows="by_type"))
 _QWEN3 = replace(_QWEN2, attention_roles={**_LLAMA.attention_roles, "q_norm": "head_norm", "k_norm": "head_norm"})
@@ -30,26 +31,34 @@ _GEMMA_LAYER = LayerPlan(
 )
 _GEMMA = replace(_LLAMA, logit_softcap="final_logit_softcapping")
 _GLM = replace(_LLAMA, joined_gate_up="gate_up_proj", attentions=(), attention_roles={}, layer=None)
+_GRANITE_LAYER = LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier")
+_OLMO = replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"})
+_OLMO_LAYER = LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False)
+_VOCABULARY = ModelPlan(decoder="", embedding="embed_tokens", head="lm_head", loss="by_parts")
+
+
+def _with_experts(dense: ModelPlan, layer: LayerPlan) -> ModelPlan:
+    """Its own `forward` adds the routers' loss."""
+    return replace(dense, mlps=(), layer=replace(layer, has_experts=True), loss="within_forward")
+
 
 FAMILIES = {
+    "gemma": replace(_LLAMA, layer=LayerPlan(epsilon="eps", norm_offset=1.0, norm_widens=False)),
     "gemma2": replace(_GEMMA, layer=replace(_GEMMA_LAYER, softcap="attn_logit_softcapping")),
     "gemma3": replace(_GEMMA, attention_roles=_QWEN3.attention_roles, layer=replace(_GEMMA_LAYER, rope_by_type=True)),
     "glm": _GLM,
     "glm4": _GLM,
-    "gpt2": ModelPlan(decoder="", embedding="wte", head="lm_head", output_class="CausalLMOutputWithCrossAttentions"),
-    "granite": replace(
-        _LLAMA,
-        logit_divisor="logits_scaling",
-        layer=LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier"),
-    ),
+    "glm4_moe": _with_experts(_QWEN3, LayerPlan()),
+    "gpt2": replace(_VOCABULARY, embedding="wte", output_class="CausalLMOutputWithCrossAttentions"),
+    "granite": replace(_LLAMA, logit_divisor="logits_scaling", layer=_GRANITE_LAYER),
+    "granitemoe": _with_experts(_LLAMA, replace(_GRANITE_LAYER, mlp="block_sparse_moe")),
     "llama": _LLAMA,
+    "ministral": _QWEN2,
     "mistral": replace(_LLAMA, layer=LayerPlan(windows="all")),
-    "olmo2": replace(
-        _LLAMA,
-        attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"},
-        layer=LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False),
-    ),
-    "opt": ModelPlan(decoder="decoder", embedding="embed_tokens", head="lm_head"),
+    "mixtral": _with_experts(_LLAMA, LayerPlan(windows="all")),
+    "olmo2": replace(_OLMO, layer=_OLMO_LAYER),
+    "olmo3": replace(_OLMO, layer=replace(_OLMO_LAYER, windows="by_type", rope_by_type=True)),
+    "opt": replace(_VOCABULARY, decoder="decoder"),
     "phi3": replace(
         _LLAMA,
         joined_gate_up="gate_up_proj",
@@ -57,6 +66,8 @@ FAMILIES = {
         layer=LayerPlan(dropout=("resid_attn_dropout", "resid_mlp_dropout"), windows="all"),
     ),
     "qwen2": _QWEN2,
+    "qwen2_moe": _with_experts(_QWEN2, LayerPlan(windows="by_type")),
     "qwen3": _QWEN3,
+    "qwen3_moe": _with_experts(_QWEN3, LayerPlan(windows="all")),
     "smollm3": replace(_LLAMA, layer=LayerPlan(windows="by_type", uses_rope="use_rope")),
 }
