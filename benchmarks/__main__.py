@@ -21,7 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rivals", nargs="+", default=[], metavar="NAME", help="run the rivals whose names start with one of these")
     add("--out", type=Path, metavar="FILE", help="JSON file to merge into (default: benchmarks/results/<gpu>.json)")
     add("--rounds", type=int, default=Harness.rounds, help="samples of each rival (default: %(default)s)")
-    add("--slow", action="store_true", help="add the rivals that autotune for minutes: LigerMLP, max-autotune")
+    add("--slow", action="store_true", help="add the rivals that autotune for minutes, such as LigerMLP")
     add("--no-warm-up", action="store_true", help="do not compile in parallel first, as when the caches are full")
     add("--smoke", action="store_true", help="tiny shapes on the CPU, to test the code; saved only with --out")
     add("--list", action="store_true", help="print the cases' names and exit")

@@ -13,6 +13,7 @@ FAMILIES = (
     "swiglu",
     "mlp",
     "mlp_inference",
+    "experts",
     "loss",
     "odd_sizes",
     "whole_step",

@@ -9,6 +9,7 @@ from torch import nn
 
 from support import assert_rounds_to, relative_error
 from support.dense_experts import FORMS, DenseExperts, results, routing
+from support.operator_calls import Calls
 from tpembed import SwiGLUExperts
 from tpembed.nn._experts_source import check_experts
 
@@ -91,6 +92,18 @@ def test_compiles_once_for_any_number_of_tokens(device):
         inputs = x, *routing((tokens,), 3, 2, device=device), upstream
         with torch.compiler.set_stance(stance):
             close(results(module, *inputs), results(dense, *inputs))
+
+
+def test_every_operator_passes_opcheck(device, monkeypatch):
+    module = SwiGLUExperts(2, 4, 3, **FORMS["gpt_oss"], device=device)
+    x, upstream = torch.randn(2, 3, 4, device=device)
+    with monkeypatch.context() as patch, Calls() as calls:
+        patch.setattr("tpembed.ops._dispatch.is_traced", lambda: True)
+        results(module, x, *routing((3,), 2, 2, device=device), upstream)
+    registered = {name for name in torch._library.custom_ops.OPDEFS if name.startswith("tpembed::experts_")}
+    assert {operator.name() for operator, _ in calls.seen} == registered
+    for (operator, _), (args, kwargs) in calls.seen.items():
+        torch.library.opcheck(operator, args, kwargs, test_utils=["test_schema", "test_faketensor"])
 
 
 def test_initial_weights_copies_and_pickles():

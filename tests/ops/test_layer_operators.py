@@ -3,33 +3,16 @@
 import pytest
 import torch
 from torch.func import functional_call
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 import tpembed
 from support import ACTIVATIONS
 from support.layer_problems import VARIANTS, variant
+from support.operator_calls import Calls
 from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
 
 MODULES = tuple(f"tpembed.ops.{name}" for name in ("activation", "loss", "matmul", "mlp", "lookup._rows"))
 # On the CPU these are plain PyTorch, with no operator.
 ONLY_KERNELS = ("tpembed.ops.attention", "tpembed.ops.norm")
-
-
-class Calls(TorchDispatchMode):
-    """The arguments with which the layers call tpembed's operators, once for each set of shapes and settings."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "tpembed":
-            kind = repr(tree_map_only(torch.Tensor, lambda tensor: (tensor.shape, tensor.dtype), (args, kwargs)))
-            self.seen[operator, kind] = tree_map_only(
-                torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs)
-            )
-        return operator(*args, **(kwargs or {}))
 
 
 def test_every_operator_passes_opcheck(backend, device, monkeypatch):

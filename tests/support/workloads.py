@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 
 import tpembed
+from support.dense_experts import FORMS, routing
 from tpembed import functional
 from tpembed.distributed._layout import local
 from tpembed.ops.loss._sweep import SCRATCH_BYTES
@@ -82,6 +83,15 @@ def swiglu_to_fp8(device, mesh):
 def mlp(device, mesh, dtype=torch.bfloat16, training=True, **options):
     module = tpembed.SwiGLUMLP(HIDDEN, INTERMEDIATE, mesh=mesh, device=device, dtype=dtype, **options)
     return Workload(lambda n: [torch.randn(n, HIDDEN, device=device, dtype=dtype)], step_of(module, training))
+
+
+def experts(device, mesh, form, dtype=torch.bfloat16, training=True):
+    module = tpembed.SwiGLUExperts(5, HIDDEN, 136, mesh=mesh, device=device, dtype=dtype, **FORMS[form])
+
+    def draw(tokens):
+        return [torch.randn(tokens, HIDDEN, device=device, dtype=dtype), *routing((tokens,), 5, 2, device=device)]
+
+    return Workload(draw, step_of(module, training))
 
 
 def norm(device, mesh):
@@ -173,6 +183,9 @@ WORKLOADS = {
     "mlp_inference": partial(mlp, training=False),
     "mlp_options": partial(mlp, dtype=torch.float16, bias=True, activation="gelu_tanh", recompute=True),
     "mlp_fp8": partial(mlp, bias=True, fp8=True),
+    "experts": partial(experts, form="mixtral"),
+    "experts_inference": partial(experts, form="llama4", training=False),
+    "experts_options": partial(experts, form="gpt_oss", dtype=torch.float16),
     "norm": norm,
     "rotary": rotary,
     "rotary_normalizing": partial(rotary, normalizes=True),

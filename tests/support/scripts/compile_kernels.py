@@ -10,7 +10,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, SwiGLUMLP, VocabParallelEmbedding, functional
+from support.dense_experts import FORMS
+from tpembed import (
+    KeyedEmbedding,
+    QuantizedEmbedding,
+    RaggedBatch,
+    SwiGLUExperts,
+    SwiGLUMLP,
+    VocabParallelEmbedding,
+    functional,
+)
 from tpembed.ops import _dispatch
 from tpembed.ops.matmul import _gemm
 from tpembed_kernels.runtime.launcher import Launcher
@@ -79,12 +88,26 @@ def run_operations(dtype):
             functional.swiglu(leaf(16, 2048).detach(), out_dtype=fp8, scale=torch.ones(1), amax=torch.ones(1))
 
 
+def run_experts(form, dtype, tokens, size=512):
+    x, weights = (torch.zeros(tokens, width, dtype=dtype, requires_grad=True) for width in (size, 2))
+    SwiGLUExperts(3, size, size, dtype=dtype, **FORMS[form])(x, weights.long(), weights).sum().backward()
+
+
 triton.runtime.driver.set_active(AbsentGPU())
 Launcher.launch_through_triton = compile_only
 hopper = import_module("tpembed_kernels.matmul.hopper")
 hopper.Matmul.launch, hopper._clusters = compile_matmul, lambda device: 66
 _dispatch.uses_kernels = lambda tensor: True
 _gemm.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
-for name in sys.argv[2:]:
-    run_operations(getattr(torch, name))
+if sys.argv[2] == "experts":
+    for form in ("mixtral", "gpt_oss", "llama4"):
+        run_experts(form, torch.bfloat16, 64)
+    run_experts("step3p7", torch.float16, 1)
+    run_experts("nemotron_h", torch.float32, 64)
+    run_experts("ungated", torch.float64, 64, size=99)
+else:
+    for name in sys.argv[2:]:
+        run_operations(getattr(torch, name))
+    # Large tiles take long to compile, so they have a test of their own.
+    run_experts("interleaved", getattr(torch, sys.argv[2]), 1, size=64)
 print(json.dumps(shared_memory))

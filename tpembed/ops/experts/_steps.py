@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from tpembed._dtypes import math_dtype
+from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import operator
 from tpembed.ops.experts._gate import Gate
@@ -69,6 +70,11 @@ def project_up(
     """The rows of activations, and with `keep` those of the gate's inputs."""
     gate = Gate(activation, columns, alpha, limit, limit_after_activation, up_offset)
     hidden, pre = _empty_up(x, weight, bias, order, offsets, keep, *gate)
+    if _dispatch.uses_kernels(x):
+        from tpembed_kernels.experts import gated
+
+        gated.project_up(x, weight, bias, order, offsets, gate, hidden, pre if keep else None)
+        return hidden, pre
     for expert, rows, _, tokens in _groups(order, offsets):
         own = F.linear(x[tokens], weight[expert], None if bias is None else bias[expert])
         hidden[rows] = gate.apply(own.to(math_dtype(x.dtype)))
@@ -86,6 +92,10 @@ def project_to_tokens(
     rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, order: Tensor, offsets: Tensor
 ) -> Tensor:
     """Project each row by its expert, multiply it by its slot's scale, and sum each token's rows."""
+    if _dispatch.uses_kernels(rows):
+        from tpembed_kernels.experts import to_tokens
+
+        return to_tokens.project_to_tokens(rows, weight, bias, scales, order, offsets)
     out = rows.new_zeros(order.shape[0], weight.shape[1], dtype=math_dtype(rows.dtype))
     for expert, own, slots, tokens in _groups(order, offsets):
         projected = F.linear(rows[own], weight[expert], None if bias is None else bias[expert]).to(out.dtype)
@@ -118,6 +128,11 @@ def project_down_backward(
     """The gradient of `pre`, the activations times their scales, and the gradient of `scales`."""
     gate = Gate(activation, columns, alpha, limit, limit_after_activation, up_offset)
     grad_pre, scaled, grad_scales = _empty_down_backward(grad, weight, bias, pre, scales)
+    if _dispatch.uses_kernels(grad):
+        from tpembed_kernels.experts import gated
+
+        inputs = grad, weight, bias, pre, scales, order, offsets
+        return grad_pre, scaled, gated.project_down_backward(*inputs, gate, grad_pre, scaled)
     grad_scales.zero_()
     for expert, rows, slots, tokens in _groups(order, offsets):
         own_grad, own_pre, scale = grad[tokens], pre[rows].to(scales.dtype), scales.flatten()[slots, None]
@@ -144,6 +159,11 @@ def weight_gradient(
 ) -> Tensor:
     """For each expert, `its rows.T @ its tokens' rows`, or without `rows_first` the transpose of that."""
     out = _empty_weight_gradient(rows, by_token, order, offsets, rows_first, dtype)
+    if _dispatch.uses_kernels(rows):
+        from tpembed_kernels.experts import gradients
+
+        gradients.weight_gradient(rows, by_token, order, offsets, rows_first, out)
+        return out
     out.zero_()
     for expert, own, _, tokens in _groups(order, offsets):
         out[expert] = rows[own].T @ by_token[tokens] if rows_first else by_token[tokens].T @ rows[own]
@@ -158,6 +178,11 @@ def _empty_bias_gradient(grad: Tensor, scales: Tensor | None, order: Tensor, off
 def bias_gradient(grad: Tensor, scales: Tensor | None, order: Tensor, offsets: Tensor) -> Tensor:
     """Sum each expert's rows of `grad`. With `scales`, `grad` has a row for each token, to be scaled for each slot."""
     out = _empty_bias_gradient(grad, scales, order, offsets)
+    if _dispatch.uses_kernels(grad):
+        from tpembed_kernels.experts import gradients
+
+        gradients.bias_gradient(grad, scales, order, offsets, out)
+        return out
     out.zero_()
     for expert, rows, slots, tokens in _groups(order, offsets):
         own = grad[rows] if scales is None else grad[tokens] * scales.flatten()[slots, None]

@@ -1,0 +1,1 @@
+"""Grouped matmuls for the experts of a mixture-of-experts layer."""
