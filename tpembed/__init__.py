@@ -1,11 +1,13 @@
 """Drop-in tensor-parallel layers for PyTorch, on Triton kernels."""
 
 from tpembed import checkpoint, functional, migrate, testing
+from tpembed.checkpoint._export import _format
 from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.distributed._mesh import data_rank, init_mesh
 from tpembed.integrations.peft import _library
 from tpembed.models import _adapters
 from tpembed.models._loading import from_pretrained
+from tpembed.models._loading._conversions import SavedFormat
 from tpembed.models._parallelize import parallelize
 from tpembed.models._state import ParallelState
 from tpembed.models._summary import summary
@@ -71,3 +73,4 @@ __all__ = [
 ]
 
 _adapters.register(_library)
+_format.register(SavedFormat)

@@ -278,14 +278,14 @@ def test_waiting_ranks_do_not_keep_each_other_waiting_for_one_that_is_gone():
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("model.safetensors.index.json", lambda: "[" + "[]," * 30_000_000 + "[]]", "limit of 8 MiB"),
+        ("model.safetensors.index.json", lambda: "[" + "[]," * 30_000_000 + "[]]", "limit of 24 MiB"),
         ("model.safetensors.index.json", lambda: "[" * 100_000, "limit of 32 levels"),
         ("config.json", lambda: " " * (3 << 20), "limit of 2 MiB"),
         ("config.json", lambda: '{"a":' * 200 + "1" + "}" * 200, "limit of 32 levels"),
         ("config.json", lambda: '{"model_type": "qwen2", "num_hidden_layers": 1000000000}', "limit of 100,000"),
         ("config.json", lambda: '{"model_type": "llama", "num_hidden_layers": 90000}', "20 tensors for 90000 layers"),
         ("generation_config.json", lambda: "[" * 100_000, "limit of 32 levels"),
-        ("model.safetensors", lambda: "\0\0\0\1\0\0\0\0" + " " * (1 << 24), "limit of 8 MiB"),
+        ("model.safetensors", lambda: "\0\0\0\2\0\0\0\0" + " " * (1 << 25), "limit of 24 MiB"),
     ],
 )
 def test_files_past_a_limit_are_refused_quickly(tmp_path, name, text, message):

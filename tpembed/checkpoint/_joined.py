@@ -1,13 +1,13 @@
 """Matrices that the unsharded model stores as one, but tpembed splits into several parameters, such as gate and up."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from tpembed.checkpoint._storage._stored import Stored
+from tpembed.checkpoint._storage._views import narrowed
 from tpembed.nn._base import ShardedModule
 
 # Maps the suffix of a joined matrix's key to the suffixes of its parts' keys, from top to bottom.
@@ -45,8 +45,5 @@ def split_stored(stored: dict[str, Stored], model: nn.Module) -> dict[str, Store
         if len(parts) > 1 and key in stored:
             joined, (rows, columns) = stored.pop(key), model.get_parameter(parts[0]).shape
             joined.check_fits(key, torch.empty(len(parts) * rows, columns, device="meta"))
-            (entry,) = joined.pieces.values()
-            for index, part in enumerate(parts):
-                position = entry.position + index * rows * columns * entry.dtype.itemsize
-                stored[part] = Stored.in_one_piece(key, replace(entry, position=position, shape=(rows, columns)))
+            stored.update({part: narrowed(joined, 0, index * rows, rows) for index, part in enumerate(parts)})
     return stored

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from tpembed.checkpoint import _background, _model
+from tpembed.checkpoint._export import _format
 from tpembed.checkpoint._export._tokenizer import TokenizerChoice
 from tpembed.checkpoint._joined import Joins, grouped, joins_of
 from tpembed.checkpoint._save import Saving
@@ -23,6 +23,7 @@ from tpembed.checkpoint._storage._folder import absolute
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.checkpoint._storage._stored import Stored
 from tpembed.checkpoint._storage._swap import Swap
+from tpembed.checkpoint._storage._views import View, concatenated, part_of
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
@@ -52,7 +53,7 @@ def export_hf(
     It replaces an earlier export whole or not at all, and never a model that something else wrote.
 
     Args:
-        dtype: For the floating-point weights. By default they keep theirs.
+        dtype: For the floating-point weights, except those that transformers keeps in fp32. By default, their own.
         tokenizer: A tokenizer, or a folder with one. By default the one that you saved in `path`, or else the one
             from where the model was loaded.
         max_file_bytes: Start another file where one would grow larger. A tensor is never split.
@@ -74,7 +75,7 @@ def export_hf(
     with Export(ranks, path, choice) as export:
         # Save a temporary checkpoint and join the shards from disk, so that no rank has to gather the model.
         Saving(ranks, lambda: export.stage, model, None, None).write()
-        agree(ranks, lambda: export.plan(Reader(export.stage), joins_of(plain), dtype, max_file_bytes))
+        agree(ranks, lambda: export.plan(Reader(export.stage), joins_of(plain), dtype, max_file_bytes, plain))
         export.write(ranks.heartbeat)
 
 
@@ -105,32 +106,37 @@ class Export:
     def __exit__(self, *exception: object) -> None:
         self._held.close()
 
-    def plan(self, reader: Reader, joins: Joins, dtype: torch.dtype | None, max_file_bytes: int) -> None:
-        self._settings, stored_names = reader.index["transformers"], reader.model_tensors()
+    def plan(
+        self,
+        reader: Reader,
+        joins: Joins,
+        dtype: torch.dtype | None,
+        max_file_bytes: int,
+        model: nn.Module | None = None,
+    ) -> None:
+        self._settings = reader.index["transformers"]
         # That key would point transformers to the source's name for its weights.
         self._config = {key: value for key, value in self._settings["config"].items() if key != "transformers_weights"}
-        head_is_alone = sum(name == stored_names.get(_HEAD) for name in stored_names.values()) == 1
-        if head_is_alone and self._config.get("tie_word_embeddings"):
-            # A server that trusts the config would drop the head.
-            self._config["tie_word_embeddings"] = False
-        groups: list[list[Outgoing]] = []
-        seen, room = set(), 0
-        for key, (name, *lower_parts) in grouped(stored_names, joins).items():
-            # transformers ties the head to the embedding again if the config says so. Any other tie needs both copies.
-            if name in seen and key == _HEAD and self._config.get("tie_word_embeddings"):
-                continue
+        files = _format.current(self._config, model)
+        tensors, names = {}, self._without_ties(reader.model_tensors(), files.ties())
+        exceptions = {} if dtype is None else files.dtype_exceptions(dtype)
+        for key, parts in grouped(names, joins).items():
             if _REPLACED_LAYER.search(key):
                 raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
-            seen.add(name)
-            parts = [reader.tensor(each) for each in (name, *lower_parts)]
-            target = dtype if dtype is not None and parts[0].dtype.is_floating_point else parts[0].dtype
-            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if lower_parts else parts[0].shape
-            tensor = Outgoing(key, target, shape, _converted(key, parts, target))
-            if not groups or tensor.bytes > room:
+            tensor = concatenated([reader.tensor(each) for each in parts], 0)
+            casts = dtype is not None and tensor.dtype.is_floating_point
+            tensors[key] = _cast(key, tensor, exceptions.get(key, dtype)) if casts else tensor
+        floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)
+        self._config["dtype"] = str(dtype or next(floats, torch.float32)).removeprefix("torch.")
+        groups: list[list[Outgoing]] = []
+        room = 0
+        for key, tensor in files.converted(tensors).items():
+            outgoing = Outgoing(key, tensor.dtype, tensor.shape, tensor.blocks(tensor.dtype))
+            if not groups or outgoing.bytes > room:
                 groups.append([])
                 room = max_file_bytes
-            groups[-1].append(tensor)
-            room -= tensor.bytes
+            groups[-1].append(outgoing)
+            room -= outgoing.bytes
         # This export's unique token in the names keeps its files apart from those of the export that it replaces.
         names = [
             f"model-{n + 1:05}-of-{len(groups):05}-tpembed-{self._ranks.token}.safetensors" for n in range(len(groups))
@@ -147,6 +153,19 @@ class Export:
 
         agree(self._ranks, write_own_files, lambda _: self._publish(progress))
 
+    def _without_ties(self, names: dict[str, str], ties: dict[str, str] | None) -> dict[str, str]:
+        """Leave out the keys that loading ties to another. Any other tie needs both copies."""
+        if ties is None:
+            twins = (key for key in names if key != _HEAD and names[key] == names.get(_HEAD))
+            ties = {_HEAD: next(twins, "")} if self._config.get("tie_word_embeddings") else {}
+        if all(names.get(key) == names.get(source) for key, source in ties.items() if key in names):
+            return {key: name for key, name in names.items() if key not in ties}
+        # A server that trusts the config would drop the head.
+        self._config["tie_word_embeddings"] = False
+        if "tie_word_embeddings" in (text := self._config.get("text_config") or {}):
+            self._config["text_config"] = {**text, "tie_word_embeddings": False}
+        return names
+
     def _make_stage(self) -> None:
         self._held.enter_context(claim(self._folder))
         # First what a killed export left, and in the end what this one leaves.
@@ -158,9 +177,7 @@ class Export:
         self.stage.mkdir()
 
     def _publish(self, progress: Progress) -> None:
-        tensors = [tensor for group in self._files.values() for tensor in group]
-        dtype = next((tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point), torch.float32)
-        documents = {CONFIG: {**self._config, "dtype": str(dtype).removeprefix("torch.")}}
+        documents = {CONFIG: self._config}
         if WEIGHTS not in self._files:
             weight_map = {tensor.name: name for name, group in self._files.items() for tensor in group}
             metadata = {"total_size": self.bytes, "writer": "tpembed"}
@@ -176,15 +193,15 @@ class Export:
         self._held.close()
 
 
-def _converted(key: str, parts: list[Stored], dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    for part in parts:
-        for block in part.blocks(part.dtype):
-            converted = block.to(dtype)
-            if dtype != part.dtype and (overflowed := converted.isinf()).any():
-                finite = [value for value in block[overflowed].double().unique().tolist() if abs(value) < torch.inf]
-                if finite:
-                    raise ValueError(f"{key} holds {finite[-1]:g}, too large for {dtype}; export in a wider dtype")
-            yield converted
+def _cast(key: str, source: Stored, dtype: Any) -> Stored:
+    def read(target: torch.Tensor, offset: list[int]) -> None:
+        block = part_of(source, offset, target.shape, source.dtype)
+        if (overflowed := target.copy_(block).isinf()).any():
+            finite = [value for value in block[overflowed].double().unique().tolist() if abs(value) < torch.inf]
+            if finite:
+                raise ValueError(f"{key} holds {finite[-1]:g}, too large for {dtype}; export in a wider dtype")
+
+    return source if source.dtype == dtype else View.of(source, source.shape, read, dtype)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Loading a Hugging Face model straight into its shards."""
 
+import logging
 import os
 import re
 import socket
@@ -9,6 +10,7 @@ from inspect import Parameter, signature
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from tpembed.checkpoint._joined import split_stored
@@ -16,33 +18,40 @@ from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._source import remember
 from tpembed.checkpoint._storage._files import row_blocks
 from tpembed.checkpoint._storage._stored import Stored, empty_like
+from tpembed.checkpoint._storage._views import part_of
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._checksum import describe_checksum
 from tpembed.distributed.agreement._patient import PatientRanks
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._settings import ranks_agree
+from tpembed.models._initialization import from_one_seed
+from tpembed.models._loading._conversions import under_the_models_keys
 from tpembed.models._loading._pretrained import Pretrained
 from tpembed.models._parallelize import parallelize
 
 # Keys to ignore: old files hold rotary frequencies, and GPT-2's hold its causal masks.
 _FORMER_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.attn\.bias$", r"\.attn\.masked_bias$")
+_logger = logging.getLogger("tpembed")
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     mesh: MeshLike = None,
     *,
+    model_class: type | None = None,
     dtype: torch.dtype | str | None = None,
     revision: str | None = None,
     config: Any = None,
     ignore_adapter: bool = False,
     **options: Any,
 ) -> Any:
-    """A parallelized causal language model, in eval mode. Call it on every rank; each reads only its own slices.
+    """A parallelized transformers model, in eval mode. Call it on every rank; each reads only its own slices.
 
     Args:
         name_or_path: A folder with `config.json` and safetensors weights, or else a model's name on the hub.
+        model_class: One of transformers' classes, such as `AutoModelForSequenceClassification`. By default the causal
+            language model, or the vision-language one if the type has no other.
         dtype: A dtype or its name, or `"auto"` for the one in the config. By default, that of the stored weights.
         revision: A branch, tag or commit on the hub.
         config: A transformers config, or the name or path of one, to use instead of the stored one.
@@ -54,7 +63,7 @@ def from_pretrained(
     keywords = [name for name, each in signature(parallelize).parameters.items() if each.kind is Parameter.KEYWORD_ONLY]
     for_parallelize = {name: options.pop(name) for name in keywords if name in options}
     force_download = options.pop("force_download", False)
-    options.update(dtype=dtype, revision=revision, config=config)
+    options.update(model_class=model_class, dtype=dtype, revision=revision, config=config)
 
     def find(force_download: bool = False) -> Pretrained:
         return Pretrained(name_or_path, {**options, "force_download": force_download}, ignore_adapter)
@@ -65,7 +74,9 @@ def from_pretrained(
         with ranks_agree("from_pretrained", patient):
             pretrained = find()
             model = pretrained.without_weights()
-            stored = _under_the_models_keys(pretrained.tensors, model)
+            stored, new_parts = _without_ignored(under_the_models_keys(pretrained.tensors, model), model), []
+            if pretrained.is_of_another_class(model):
+                stored, new_parts = _without_other_parts(stored, model), _new_parts(stored, model)
             # Compare contents, not paths: hosts may keep one model at different paths, or different models at one.
             samples = {f"the stored {key}": _sample(tensor) for key, tensor in stored.items()} if ranks.groups else {}
         with ranks_agree("from_pretrained", ranks) as settings:
@@ -74,8 +85,12 @@ def from_pretrained(
             _untie(model, key)
         parallelize(model, mesh, **for_parallelize)
         with ranks_agree("reading the weights", patient):
-            _fill(model, stored, layout.device(None), pretrained.name)
+            _fill(model, stored, new_parts, layout.device(None), pretrained.name)
             remember(model, pretrained.tokenizer_folder)
+    for name in new_parts:
+        from_one_seed(layout, model, model.get_submodule(name).apply, model._init_weights)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            _logger.warning("tpembed: %s has no weights for %s, which starts from random ones", pretrained.name, name)
     if mesh is None:
         # `parallelize` moves the buffers only to a mesh's device.
         model.to(layout.device(None))
@@ -94,23 +109,41 @@ def _once_on_each_host(ranks: PatientRanks, wanted: bool, what: list[Any], downl
                 download()
 
 
-def _under_the_models_keys(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
-    prefix, state = model.base_model_prefix + ".", model.state_dict()
-    # A file saved from the base model has keys without this prefix, so add it.
-    in_base_model = tuple(f"{name}." for name, _ in model.base_model.named_children() if model.base_model is not model)
-    stored = {prefix + key if key.startswith(in_base_model) else key: tensor for key, tensor in stored.items()}
+def _without_ignored(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
+    state = model.state_dict()
     ignored = re.compile("|".join((*_FORMER_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ()))))
     return {key: tensor for key, tensor in stored.items() if key in state or not ignored.search(key)}
 
 
+def _part(key: str, model: Any) -> str:
+    """The outermost module that the key lies in, not counting the base model, such as a head or a vision tower."""
+    return key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+
+
+def _without_other_parts(stored: dict[str, Stored], model: Any) -> dict[str, Stored]:
+    own = {_part(key, model) for key in model.state_dict()}
+    return {key: tensor for key, tensor in stored.items() if _part(key, model) in own}
+
+
+def _new_parts(stored: dict[str, Stored], model: Any) -> list[str]:
+    """The task's own heads, if the files have nothing of them. A head over the vocabulary is never new."""
+    present, kept = (
+        {key.partition(".")[0] for key in stored},
+        {model.get_input_embeddings(), model.get_output_embeddings()},
+    )
+    return [
+        name
+        for name, child in model.named_children()
+        if model.base_model not in (model, child) and name not in present
+        if child.state_dict() and kept.isdisjoint(child.modules())
+    ]
+
+
 def _sample(tensor: Stored) -> str:
     """Describe a tensor by a checksum of its middle row, or all of a vector: enough to tell two checkpoints apart."""
-    (entry,) = tensor.pieces.values()
-    shape, offset = list(tensor.shape), [0] * len(tensor.shape)
-    if len(shape) > 1:
-        shape[0], offset[0] = min(shape[0], 1), shape[0] // 2
-    values = torch.empty(shape, dtype=tensor.dtype, device="cpu")
-    entry.copy_to(values, offset)
+    outer, row = tensor.shape[:-1], tensor.shape[-1:]
+    offset, shape = [*(size // 2 for size in outer), *[0] * len(row)], [*(min(size, 1) for size in outer), *row]
+    values = part_of(tensor, offset, shape, tensor.dtype)
     return f"{tensor.dtype} {list(tensor.shape)} with {describe_checksum(values)}"
 
 
@@ -163,14 +196,18 @@ def _assign(model: nn.Module, key: str, tensor: torch.Tensor) -> None:
     setattr(model.get_submodule(owner), name, tensor)
 
 
-def _fill(model: Any, stored: dict[str, Stored], device: torch.device, source: str) -> None:
+def _fill(model: Any, stored: dict[str, Stored], new_parts: list[str], device: torch.device, source: str) -> None:
     stored, ties = split_stored(stored, model), _ties(model)
     # The file needs only one key of each set of tied keys.
     sources = [[key for key in keys if key in stored] or keys[:1] for _, keys in ties]
-    check_same_keys([key for keys in sources for key in keys], stored, f"{source} does not match its config")
+    wanted = [key for keys in sources for key in keys if key.partition(".")[0] not in new_parts]
+    check_same_keys(wanted, stored, f"{source} does not match its config")
     for (tensor, keys), (first, *_) in zip(ties, sources, strict=True):
-        stored[first].check_fits(first, tensor)
-        filled = stored[first].fill(empty_like(tensor, tensor.dtype, device))
+        if first in stored:
+            stored[first].check_fits(first, tensor)
+            filled = stored[first].fill(empty_like(tensor, tensor.dtype, device))
+        else:
+            filled = empty_like(tensor, tensor.dtype, device).zero_() if tensor.is_meta else tensor
         if isinstance(tensor, nn.Parameter):
             filled = nn.Parameter(filled, tensor.requires_grad)
         for key in keys:

@@ -13,8 +13,8 @@ from tpembed.checkpoint._storage._files import read_header
 from tpembed.checkpoint._storage._stored import Stored
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-# Parsed JSON can take 25 times the memory of its text.
-_CONFIG_MIB, _INDEX_MIB, _HEADERS_MIB, _MOST_LEVELS = 2, 8, 8, 32
+# Parsed JSON can take 25 times the memory of its text. The largest mixtures of experts have about 140,000 tensors.
+_CONFIG_MIB, _INDEX_MIB, _HEADERS_MIB, _MOST_LEVELS = 2, 24, 24, 32
 # A config builds a list or a dict of each of these lengths.
 _COUNTS, _LARGEST_COUNT = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_labels"), 100_000
 _logger = logging.getLogger("tpembed")

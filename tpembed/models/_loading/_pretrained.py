@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tpembed.checkpoint._export import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODEL_DTYPES
 from tpembed.checkpoint._storage._stored import Stored
+from tpembed.checkpoint._storage._views import View
+from tpembed.models._loading._conversions import dtype_exceptions
 from tpembed.models._loading._hub_files import HUB_ARGUMENTS, HubFiles, read_config
+from tpembed.models._loading._quantized import dequantized, take_quantization
 
 _LOAD_FIRST = "load the model with transformers, and pass it to tpembed.parallelize"
 # Arguments of transformers that cannot work here, by what to do instead.
@@ -22,7 +24,7 @@ _REFUSED = {
         *("device_map", "max_memory", "offload_folder", "offload_buffers"),
         *("tp_plan", "tp_size", "device_mesh", "distributed_config"),
     ),
-    "it reads only plain weights": ("quantization_config", "load_in_8bit", "load_in_4bit", "gguf_file"),
+    "it gives only plain weights": ("quantization_config", "load_in_8bit", "load_in_4bit", "gguf_file"),
     "missing and surplus weights are errors, so there is nothing to report": ("output_loading_info",),
     _LOAD_FIRST: (
         *("state_dict", "key_mapping", "ignore_mismatched_sizes", "adapter_kwargs", "adapter_name"),
@@ -44,6 +46,7 @@ class Pretrained:
         config, variant = arguments.pop("config", None), arguments.pop("variant", None)
         self._generation_config = arguments.pop("generation_config", None)
         self._implementations = {name: arguments.pop(name) for name in _IMPLEMENTATIONS if name in arguments}
+        model_class = arguments.pop("model_class", None)
         trust_remote_code = arguments.pop("trust_remote_code", None)
 
         self._files = files = HubFiles(name_or_path, hub)
@@ -55,17 +58,19 @@ class Pretrained:
             files.tensors(variant, None)
             raise error
         self._config = _config(files, config, hub, arguments)
-        if getattr(self._config, "quantization_config", None):
-            raise NotImplementedError(f"{files.name} is quantized, and from_pretrained reads only plain weights")
+        quantization = take_quantization(self._config, files.name)
+        self._class, self._class_is_given = _model_class(model_class, self._config), model_class is not None
         if trust_remote_code and (
-            {"AutoConfig", "AutoModelForCausalLM"} & set(getattr(self._config, "auto_map", None) or ())
+            {"AutoConfig", self._class.__name__} & set(getattr(self._config, "auto_map", None) or ())
             or files.find("custom_generate/generate.py")
         ):
             raise NotImplementedError(
                 f"from_pretrained runs no code from {files.name}; leave out trust_remote_code, or {_LOAD_FIRST}"
             )
         self.tensors = files.tensors(variant, getattr(self._config, "transformers_weights", None))
-        if (layers := getattr(self._config, "num_hidden_layers", 0)) > len(self.tensors):
+        if quantization:
+            self.tensors = dequantized(self.tensors, quantization)
+        if (layers := getattr(self._config.get_text_config(), "num_hidden_layers", 0)) > len(self.tensors):
             raise ValueError(f"{files.name} does not match its config: {len(self.tensors)} tensors for {layers} layers")
         self._has_generation_settings = files.find_config(GENERATION_CONFIG) is not None or has_config
         self.name, self.tokenizer_folder = files.name, files.tokenizer_folder()
@@ -73,30 +78,37 @@ class Pretrained:
 
     def without_weights(self) -> Any:
         """Build the model with meta parameters. Buffers stay real, since no file holds the rotary frequencies."""
-        import transformers
 
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-        self._config.name_or_path = self.name
+        options = {"dtype": self.dtype, **self._implementations}
         with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                self._config, dtype=self.dtype, trust_remote_code=False, **self._implementations
-            )
-        # Some models keep a few modules in fp32.
-        for pattern, dtype in model._get_dtype_plan(self.dtype).items():
-            for key, tensor in model.state_dict(keep_vars=True).items():
-                if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
-                    tensor.data = tensor.data.to(dtype)
+            if issubclass(self._class, nn.Module):
+                model = self._class._from_config(_config_for(self._class, self._config), **options)
+            else:
+                model = self._class.from_config(self._config, trust_remote_code=False, **options)
+        model.name_or_path = model.config.name_or_path = self.name
+        state = model.state_dict(keep_vars=True)
+        for key, dtype in dtype_exceptions(model, self.dtype).items():
+            if state[key].is_floating_point():
+                state[key].data = state[key].data.to(dtype)
         if model.can_generate() and (self._generation_config is not None or self._has_generation_settings):
             local = {**dict.fromkeys(HUB_ARGUMENTS), "subfolder": "", "trust_remote_code": False}
             model.adjust_generation_fn(self._generation_config, True, None, str(self._files.folder), **local)
         return model
 
+    def is_of_another_class(self, model: Any) -> bool:
+        """Whether the files are rightly those of another class, with parts that the model lacks or the reverse."""
+        is_text_part = type(model.config) is not type(self._config)
+        return is_text_part or (self._class_is_given and type(model).__name__ not in (self._config.architectures or ()))
+
     def _chosen_dtype(self, wanted: torch.dtype | str | None) -> torch.dtype:
         if isinstance(wanted, torch.dtype):
             return wanted
-        stored = [tensor for _, tensor in sorted(self.tensors.items()) if tensor.dtype in MODEL_DTYPES]
+        # Those that were quantized have no dtype of their own.
+        plain = (tensor for _, tensor in sorted(self.tensors.items()) if not isinstance(tensor, View))
+        stored = [tensor for tensor in plain if tensor.dtype in MODEL_DTYPES]
         if wanted == "auto":
             named = _checked_dtype(self._config.dtype)
             return named if isinstance(named, torch.dtype) else _main_dtype(stored[:1])
@@ -113,6 +125,33 @@ def _supported(arguments: dict[str, Any]) -> dict[str, Any]:
     if arguments.pop("use_safetensors", None) is False:
         raise NotImplementedError(f"from_pretrained does not support use_safetensors=False: {_LOAD_FIRST}")
     return arguments
+
+
+def _model_class(wanted: Any, config: Any) -> Any:
+    import transformers
+    from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+    if wanted is None:
+        has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        needs_images = not has_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return transformers.AutoModelForImageTextToText if needs_images else transformers.AutoModelForCausalLM
+    if not (isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel | _BaseAutoModelClass)):
+        raise TypeError(f"model_class must be one of transformers' model classes or auto classes, not {wanted!r}")
+    return wanted
+
+
+def _config_for(kind: Any, config: Any) -> Any:
+    """The config, or for a language model out of a vision-language one, its text part."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    for each in (config, config.get_text_config()):
+        if kind.config_class is None or isinstance(each, kind.config_class):
+            return each
+    # Some classes take another config of their family, and some types have a config but use another's classes.
+    usual = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind.config_class.__module__ == type(config).__module__ or getattr(usual, "__module__", None) == kind.__module__:
+        return config
+    raise ValueError(f"model_class is {kind.__name__}, which does not take a {type(config).__name__}")
 
 
 def _checked_dtype(dtype: Any) -> torch.dtype | str | None:
