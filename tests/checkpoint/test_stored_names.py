@@ -207,9 +207,11 @@ def test_quantized_weights_are_read_as_transformers_dequantizes_them(tmp_path, m
             quantized_folder("gpt_oss", tmp_path, to_mxfp4, quant_method=method)
         settings = transformers.Mxfp4Config(dequantize=True)
     stock = transformers.AutoModelForCausalLM.from_pretrained
-    expected = dict(stock(tmp_path, quantization_config=settings, dtype=torch.bfloat16).state_dict())
+    expected = dict((theirs := stock(tmp_path, quantization_config=settings, dtype=torch.bfloat16)).state_dict())
     assert_identical(run_ranks(loaded, 2, args=[tmp_path])[1], expected)
-    assert_identical(dict(stock(tmp_path / "out").state_dict()), expected)
+    checkpoint.export_hf(tmp_path / "theirs", theirs)
+    for export in ("out", "theirs"):
+        assert_identical(dict(stock(tmp_path / export).state_dict()), expected)
 
 
 @pytest.mark.parametrize("block", [(5, 7), None])

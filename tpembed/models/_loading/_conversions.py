@@ -78,7 +78,10 @@ class SavedFormat(PlainFormat):
     def __init__(self, config: dict[str, Any], model: Any) -> None:
         self._twin = _twin(config, model)
         if self._twin is not None:
-            self._twin._weight_conversions = getattr(model, "_weight_conversions", None)
+            used = getattr(model, "_weight_conversions", None)
+            # Undoing a quantizer's would quantize the weights again. `None` stands for the usual conversions.
+            operations = (each for conversion in used or () for each in getattr(conversion, "operations", ()))
+            self._twin._weight_conversions = None if any(hasattr(each, "hf_quantizer") for each in operations) else used
 
     def ties(self) -> dict[str, str] | None:
         return None if self._twin is None else dict(self._twin.all_tied_weights_keys)
