@@ -69,7 +69,8 @@ def test_strided_and_unaligned_operands():
 
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (1.5, 2.0)])
-def test_exponentials_match_their_reference(scale, softcap):
+@pytest.mark.parametrize("summarize", [False, True])
+def test_exponentials_match_their_reference(scale, softcap, summarize):
     from support import hopper_reference
     from tpembed_kernels.loss import exp_matmul
 
@@ -78,12 +79,17 @@ def test_exponentials_match_their_reference(scale, softcap):
     results = []
     for module in (exp_matmul, hopper_reference):
         out = torch.full((1301, 9024), -1.0, **BF16)
-        partials = list(torch.empty(2, -(-9001 // exp_matmul.TILE_COLS), 1300, device="cuda"))
+        planes = torch.zeros(5, -(-9001 // exp_matmul.TILE_COLS), 1300, device="cuda")
+        partials = [planes[0], planes[1:] if summarize else planes[1]]
         wanted = torch.ones((), dtype=torch.int32, device="cuda")
         module.exp_matmul(x, weight, out[:1300, :9001], columns, reference, partials, wanted, scale, softcap)
         assert (out[1300] == -1).all() and (out[:, 9008:] == -1).all()
-        results.append((out[:1300, :9001], *partials))
-    torch.testing.assert_close(results[0], results[1], rtol=1e-2, atol=1e-5)
+        results.append((out[:1300, :9001], *planes))
+    ours, expected = results
+    torch.testing.assert_close(ours[:3], expected[:3], rtol=1e-2, atol=1e-5)
+    # Two logits may be within a rounding of each other.
+    assert (ours[3] == expected[3]).float().mean() > 0.999
+    torch.testing.assert_close(ours[4:], expected[4:], rtol=1e-2, atol=1e-2)
 
 
 def test_in_a_new_thread_on_a_side_stream_and_in_a_graph():

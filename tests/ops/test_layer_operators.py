@@ -48,6 +48,9 @@ def test_every_operator_passes_opcheck(backend, device, monkeypatch):
         x, (scale, amax) = torch.randn(6, 3, device=device).T, torch.ones(2, 1, device=device)
         swiglu(x.requires_grad_(), out_dtype=torch.float16).sum().backward()
         swiglu(x.detach(), out_dtype=torch.float8_e4m3fn, scale=scale, amax=amax)
+        x, head = torch.randn(3, 8, device=device), tpembed.VocabParallelLMHead(8, 7, device=device)
+        found = head(x, statistics=["entropy"], score_ids=torch.ones(3, 2, dtype=torch.long, device=device))
+        (found.entropy.sum() + found.score_log_probs.sum() + head(x, teacher=head(-x, as_teacher=True))).backward()
         for trains in (True, False):
             norm = tpembed.RMSNorm(8, device=device).requires_grad_(trains)
             attention = tpembed.SelfAttention(8, 2, 1, qk_norm=trains, device=device)

@@ -17,7 +17,13 @@ def exp_matmul(x, weight, out, columns, reference, partials, wanted, scale, soft
         out.copy_((others - reference[:, None]).exp() * slope)
     tiles = F.pad(others, (0, -len(weight) % TILE_COLS), value=-torch.inf).unflatten(1, (-1, TILE_COLS)).transpose(0, 1)
     partials[0].copy_((tiles - reference[:, None]).exp().sum(2))
-    partials[1].copy_(tiles.amax(2))
+    if partials[1].ndim == 2:
+        partials[1].copy_(tiles.amax(2))
+        return
+    places = tiles.argmax(2) + TILE_COLS * torch.arange(len(tiles), device=x.device)[:, None]
+    unmasked = F.pad(logits, (0, -len(weight) % TILE_COLS)).unflatten(1, (-1, TILE_COLS)).transpose(0, 1)
+    moments = ((tiles - reference[:, None]).exp() * unmasked).sum(2)
+    partials[1].copy_(torch.stack([tiles.amax(2), places, moments, unmasked.sum(2)]))
 
 
 def project_up(x, gate, up, activation, keep, width):

@@ -120,6 +120,29 @@ def loss(device, mesh, dtype=torch.bfloat16, training=True, leaves_out=False, sp
     return Workload(draw, step, leaves_out)
 
 
+def statistics(device, mesh):
+    head = tpembed.VocabParallelLMHead(HIDDEN, VOCAB, mesh=mesh, device=device, dtype=torch.bfloat16)
+
+    def both_ways(x, labels):
+        first = head(x, labels, statistics=("log_probs", "entropy"))
+        second = head(x, labels, statistics=("log_sum_sq_probs",), score_ids=labels[:, None] // 2)
+        return torch.stack([first.log_probs, first.entropy, second.log_sum_sq_probs, second.score_log_probs[:, 0]])
+
+    def draw(tokens):
+        return [torch.randn(tokens, HIDDEN, device=device, dtype=torch.bfloat16), ids(tokens, device)]
+
+    return Workload(draw, differentiated(both_ways, list(head.parameters())))
+
+
+def distillation(device, mesh, beta):
+    head, teacher = (tpembed.VocabParallelLMHead(width, VOCAB, mesh=mesh, device=device) for width in (HIDDEN, 24))
+
+    def divergence(x):
+        return head(x, teacher=teacher(x[:, :24], as_teacher=True), beta=beta)
+
+    return Workload(lambda n: [torch.randn(n, HIDDEN, device=device)], differentiated(divergence, [head.weight]))
+
+
 def logits(device, mesh):
     head = tpembed.VocabParallelLMHead(HIDDEN, VOCAB, softcap=5.0, mesh=mesh, device=device)
     return Workload(lambda n: [torch.randn(n, HIDDEN, device=device)], step_of(head, True))
@@ -182,6 +205,9 @@ WORKLOADS = {
     "loss_capped": partial(loss, softcap=5.0, logit_scale=1.5, z_loss=1e-3, reduction="none"),
     "loss_smoothed": partial(loss, dtype=torch.float32, bias=True, label_smoothing=0.1),
     "loss_leaving_out": partial(loss, leaves_out=True),
+    "statistics": statistics,
+    "distillation": partial(distillation, beta=0.0),
+    "distillation_mixture": partial(distillation, beta=0.5),
     "logits": logits,
     "ragged": partial(ragged, max_positions=50, position_offset=2),
     "ragged_inference": partial(ragged, training=False, max_positions=50, on_invalid="zeros"),

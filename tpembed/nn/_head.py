@@ -1,10 +1,13 @@
 """The language-model head, sharded by vocabulary."""
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 from torch import nn
 
-from tpembed._dtypes import math_dtype
-from tpembed.distributed._collectives import GatherColumns
+from tpembed._dtypes import math_dtype, matmul_dtype
+from tpembed.distributed._collectives import GatherColumns, all_gather_sequence, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
@@ -12,11 +15,25 @@ from tpembed.nn._block import TwoWays
 from tpembed.nn._hooks import has_hooks
 from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._source import check_plain
+from tpembed.ops._checks import check_hidden_states
 from tpembed.ops.loss._chunks import Head, transform_logits
-from tpembed.ops.loss._cross_entropy import LossOptions, logit_transform, sharded_cross_entropy
+from tpembed.ops.loss._cross_entropy import LossOptions, sharded_cross_entropy
 from tpembed.ops.loss._deferred import deferred_logits
+from tpembed.ops.loss._divergence import Teacher, sharded_divergence
+from tpembed.ops.loss._reduced import logit_transform
+from tpembed.ops.loss._statistics import TokenStatistics, sharded_statistics
 from tpembed.ops.matmul._linear import sharded_linear
 from tpembed.ops.matmul._sharded import Edges
+
+# The argument that chooses what a call returns, in order of precedence, and the others that go with it.
+_CALLS = {
+    "as_teacher": (),
+    "teacher": ("mask", "beta", "reduction", "report"),
+    "statistics": ("labels", "support_ids", "score_ids"),
+    "labels": ("reduction", "label_smoothing", "z_loss", "class_weights", "report"),
+    # A loss's settings may stay in a call that has no labels.
+    "logits": ("reduction", "label_smoothing", "z_loss", "class_weights"),
+}
 
 
 class VocabParallelLMHead(TwoWays, ShardedLinear):
@@ -106,39 +123,105 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
+        class_weights: torch.Tensor | None = None,
+        report: bool = False,
+        statistics: Collection[str] | None = None,
+        support_ids: torch.Tensor | None = None,
+        score_ids: torch.Tensor | None = None,
+        as_teacher: bool = False,
+        teacher: Teacher | None = None,
+        mask: torch.Tensor | None = None,
+        beta: float = 0.0,
+        temperature: float = 1.0,
         logit_scale: float | None = None,
         softcap: float | None = None,
         _with_logits: bool = False,
-    ) -> torch.Tensor:
+        _summed: bool = False,
+    ) -> Any:
         """The logits or, given `labels`, the loss, for which only a bounded chunk of this rank's logits ever exists.
+
+        With `statistics` it returns `TokenStatistics`, and with `teacher` a distillation loss, in the same memory.
 
         Args:
             labels: One for each token, not shifted.
             gather: Without labels, whether to return all columns or only this rank's.
             reduction: `"mean"` over the counted labels, which is 0 if there are none; `"sum"`; or `"none"`.
             z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each counted token.
+            class_weights: One for each class of the whole vocabulary, as `weight` in `F.cross_entropy`.
+            report: Return the loss and a `LossReport`.
+            statistics: The fields of `TokenStatistics` to compute.
+            support_ids: For each token, the ids over which to normalize log-probabilities, padded with -1.
+            score_ids: For each token, more ids whose log-probabilities to return, padded with -1.
+            as_teacher: Return what another head takes as its `teacher`.
+            mask: Which tokens count in a distillation loss.
+            beta: 0 for KL(teacher || student), 1 for the reverse, and between them the generalized Jensen-Shannon.
+            temperature: Divides the logits after the cap, and a teacher's too.
             logit_scale, softcap: For this call, in place of the head's own.
         """
-        logit_scale, softcap = logit_transform(
-            self.logit_scale if logit_scale is None else logit_scale, self.softcap if softcap is None else softcap
-        )
-        self._compare_inputs(x if labels is None else labels)
-        shard, bias = self._shards()
+        given = {
+            "labels": labels is not None,
+            "reduction": reduction != "mean",
+            "label_smoothing": label_smoothing != 0,
+            "z_loss": z_loss != 0,
+            "class_weights": class_weights is not None,
+            "report": report,
+            "statistics": statistics is not None,
+            "support_ids": support_ids is not None,
+            "score_ids": score_ids is not None,
+            "as_teacher": as_teacher,
+            "teacher": teacher is not None,
+            "mask": mask is not None,
+            "beta": beta != 0,
+        }
+        call = _kind_of_call([name for name in given if given[name]])
+        own_scale = self.logit_scale if logit_scale is None else logit_scale
+        own_softcap = self.softcap if softcap is None else softcap
+        logit_scale, softcap = logit_transform(own_scale, own_softcap, temperature)
+        self._compare_inputs(*(each for each in (x if labels is None else labels, mask) if each is not None))
+        (shard, bias), layout = self._shards(), self._layout
+        if call == "as_teacher":
+            return self._as_teacher(x, Head(shard, bias, logit_scale, softcap))
+        if teacher is not None:
+            head = Head(shard, bias, own_scale, own_softcap)
+            loss, seen = sharded_divergence(
+                x, head, teacher, mask, beta, temperature, reduction, self.vocab_size, layout, report
+            )
+            loss = self._watched(watch_parameters(loss, [self] if teacher.head is None else [self, teacher.head]))
+            return (loss, seen) if report else loss
+        options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)
+        if statistics is not None:
+            found = sharded_statistics(
+                x, shard, bias, labels, statistics, support_ids, score_ids, options, layout, _summed
+            )
+            return TokenStatistics(*(each if each is None else self._watch(each) for each in found))
         if labels is not None:
-            options = LossOptions(self.vocab_size, ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-            loss = sharded_cross_entropy(x, shard, bias, labels, reduction, options, self._layout)
+            loss, seen = sharded_cross_entropy(
+                x, shard, bias, labels, reduction, options, layout, class_weights, report
+            )
             if _with_logits:
                 # For a model in evaluation. Only within this call is FSDP sure to have gathered the weight.
-                head = Head(shard, bias, logit_scale, softcap)
-                return loss, deferred_logits(x, head, self.vocab_size, self._layout)  # type: ignore[return-value]
-            return self._watched(watch_parameters(loss, [self]))
+                return loss, deferred_logits(x, Head(shard, bias, logit_scale, softcap), self.vocab_size, layout)
+            return (self._watch(loss), seen) if report else self._watch(loss)
 
         logits = sharded_linear(x, shard, bias, False, Edges(self._layout, enters=True, leaves=False))
-        logits, sharded = self._watched(watch_parameters(logits, [self])), self._layout.size > 1
+        logits, sharded = self._watch(logits), self._layout.size > 1
         if logit_scale != 1 or softcap is not None:
             wide = logits.to(math_dtype(logits.dtype))
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
         return GatherColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
+
+    def _watch(self, out: torch.Tensor) -> torch.Tensor:
+        return self._watched(watch_parameters(out, [self]))
+
+    @torch.no_grad()
+    def _as_teacher(self, x: torch.Tensor, head: Head) -> Teacher:
+        check_hidden_states(x, head.weight, head.bias)
+        check_sequence_parts(x, self._layout)
+        # FSDP frees the weights that it has gathered, perhaps as soon as this call returns.
+        dtype, copy = matmul_dtype(x, head.weight, head.bias), getattr(self, "_is_fsdp_managed_module", False)
+        weight, bias = (each if each is None else each.detach().to(dtype, copy=copy) for each in head[:2])
+        x = all_gather_sequence(x.detach(), self._layout).to(dtype)
+        return Teacher(x, weight, bias, head.logit_scale, head.softcap, self)  # type: ignore[arg-type]
 
     def _change(self) -> str | None:
         """What might rely on a model's head giving logits, and not a loss."""
@@ -153,3 +236,13 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
         softcap = f", softcap={self.softcap}" if self.softcap is not None else ""
         sizes = f"hidden_size={self.hidden_size}, vocab_size={self.vocab_size}, bias={self.bias is not None}"
         return sizes + scale + softcap + self._layout.describe()
+
+
+def _kind_of_call(given: list[str]) -> str:
+    """Refuses an argument that the call would ignore."""
+    call = [name for name in _CALLS if name in given or name == "logits"][0]  # noqa: RUF015
+    for name in given:
+        if name != call and name not in _CALLS[call]:
+            needs = " or ".join(other for other in _CALLS if name in _CALLS[other])
+            raise ValueError(f"{name} needs {needs}" if call == "logits" else f"{name} does not go with {call}")
+    return call

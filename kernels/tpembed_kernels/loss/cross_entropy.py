@@ -94,7 +94,7 @@ def logit_statistics(logits: torch.Tensor, columns: torch.Tensor, scale: float, 
         out,
         tokens,
         width,
-        _padded_width(logits),
+        padded_columns(logits),
         logits.stride(0),
         *transform_factors(scale, softcap),
         CAPPED=softcap is not None,
@@ -111,7 +111,7 @@ def logits_to_gradient(
     `terms` has a column for each token, and the rows logsumexp, gain, at_label, weight and uniform. The gradient is
     `at_label` at the label and `gain * softmax - uniform` elsewhere, times `weight` and the logit transform's slope.
     """
-    tokens, width = len(logits), _padded_width(logits)
+    tokens, width = len(logits), padded_columns(logits)
     programs, block_rows, block_cols = tiling(tokens, width, tile_size=2048, max_width=2048)
     launch(
         _gradient_kernel,
@@ -130,7 +130,7 @@ def logits_to_gradient(
     )
 
 
-def _padded_width(logits: torch.Tensor) -> int:
+def padded_columns(logits: torch.Tensor) -> int:
     width = ceil_div(logits.shape[1], 16) * 16
     assert width <= logits.stride(0)
     return width

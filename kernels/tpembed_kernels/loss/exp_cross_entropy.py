@@ -91,6 +91,44 @@ def _total_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
+def _tile_summary_kernel(
+    sums_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    tokens: int,
+    tiles_across: int,
+    BLOCK_TILES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    present = token < tokens
+    size = tokens.to(tl.int64) * tiles_across
+    sums = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
+    moments = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
+    totals = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
+    places = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
+    maxima = tl.full((BLOCK_TILES, BLOCK_ROWS), float("-inf"), tl.float32)
+    for first in range(0, tiles_across, BLOCK_TILES):
+        tile = first + tl.arange(0, BLOCK_TILES)[:, None]
+        mask = (tile < tiles_across) & present[None, :]
+        offsets = tile * tokens + token[None, :]
+        sums += tl.load(sums_ptr + offsets, mask=mask, other=0.0)
+        tile_maxima = tl.load(maxima_ptr + offsets, mask=mask, other=float("-inf"))
+        places = tl.where(tile_maxima > maxima, tl.load(maxima_ptr + size + offsets, mask=mask, other=0.0), places)
+        maxima = tl.maximum(maxima, tile_maxima)
+        moments += tl.load(maxima_ptr + 2 * size + offsets, mask=mask, other=0.0)
+        totals += tl.load(maxima_ptr + 3 * size + offsets, mask=mask, other=0.0)
+    others = tl.load(statistics_ptr + token, mask=present, other=0.0)
+    exp_sum, largest = tl.sum(sums, axis=0), tl.max(maxima, axis=0)
+    entropy = tl.where(exp_sum == 0, 0.0, others - tl.sum(moments, axis=0) / exp_sum)
+    place = tl.min(tl.where(maxima == largest[None, :], places, float("inf")), axis=0)
+    tl.store(statistics_ptr + 2 * tokens + token, tl.sum(totals, axis=0), mask=present)
+    tl.store(statistics_ptr + 3 * tokens + token, entropy, mask=present)
+    tl.store(statistics_ptr + 4 * tokens + token, largest, mask=present)
+    tl.store(statistics_ptr + 5 * tokens + token, place, mask=present)
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _factor_kernel(
     exps_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -139,15 +177,17 @@ class Exponentials:
         scale: float,
         softcap: float | None,
         only_above: tuple[torch.Tensor, int] | None = None,
+        summarize: bool = False,
     ) -> None:
         """With `only_above=(count, bar)`, the matmul runs only if `count`, a tensor on the device, exceeds `bar`."""
         (tokens, depth), width = x.shape, weight.shape[0]
         self._x, self._out, self._columns = x, out, columns
         self._block_depth = block_width(depth, 4096)
-        #: The first two rows of what `cross_entropy.logit_statistics` returns.
-        self.statistics = x.new_empty((2, tokens), dtype=torch.float32)
+        #: The first two rows of what `summary.logit_summary` returns, or with `summarize` the first six.
+        self.statistics = x.new_empty((6 if summarize else 2, tokens), dtype=torch.float32)
         self._reference, self._slope = (x.new_empty(tokens, dtype=torch.float32) for _ in range(2))
-        partials = [x.new_empty((ceil_div(width, TILE_COLS), tokens), dtype=torch.float32) for _ in range(2)]
+        tiles = (ceil_div(width, TILE_COLS), tokens)
+        partials = [x.new_empty(shape, dtype=torch.float32) for shape in (tiles, (4, *tiles) if summarize else tiles)]
         wanted = x.new_empty(2, dtype=torch.int32)
         launch(
             _reference_kernel,
@@ -169,6 +209,15 @@ class Exponentials:
                 *(*partials, self._reference, self.statistics, wanted, tokens, len(partials[0])),
                 ATTEMPT=attempt,
                 BLOCK_TILES=128,
+                BLOCK_ROWS=16,
+            )
+        if summarize:
+            launch(
+                _tile_summary_kernel,
+                ceil_div(tokens, 16),
+                x.device,
+                *(*partials, self.statistics, tokens, len(partials[0])),
+                BLOCK_TILES=64,
                 BLOCK_ROWS=16,
             )
 

@@ -24,8 +24,12 @@ def exp_matmul(
 
     Rows of `out` must be padded to a multiple of 8 columns. `partials[0]` and `partials[1]` get each tile's row
     sums of the exponentials and its largest logits, without the label's. Nothing runs if the flag `wanted` holds 0.
+
+    If `partials[1]` is a stack of four such matrices, the others get the first column that has the largest logit, the
+    sum of the exponentials times their logits, and the sum of all the logits, the label's too.
     """
-    epilogue = f"Exponentials<{int(scale != 1)}, {int(softcap is not None)}, {int(out is not None)}>"
+    forms = (scale != 1, softcap is not None, out is not None, partials[1].ndim == 3)
+    epilogue = f"Exponentials<{', '.join(str(int(form)) for form in forms)}>"
     addresses = map(address, (out, columns, reference, *partials))
     fields = struct.pack("PPPPPiff4x", *addresses, 0 if out is None else out.stride(0), scale, softcap or 0)
     Matmul("loss/exponentials.cu", epilogue, TILE_COLS).launch(x, (weight,), fields, wanted)

@@ -73,6 +73,13 @@ def run_operations(dtype):
         SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
         functional.linear_cross_entropy(leaf(16, 1024), leaf(4096, 1024), ids, **options).backward()
+    for softcap, beta in ((None, 0.0), (30.0, 1.0), (None, 0.5)):
+        x, weight = leaf(16, 1024), leaf(4096, 1024)
+        teacher = functional.Teacher(leaf(16, 64), leaf(4096, 64), softcap=softcap)
+        functional.linear_divergence(x, weight, teacher, beta=beta, softcap=softcap).backward()
+    functional.linear_token_statistics(x, weight, ids, ["entropy"]).entropy.sum().backward()
+    smoothed = {"class_weights": torch.ones(4096), "label_smoothing": 0.1, "softcap": 30.0}
+    functional.linear_cross_entropy(x, weight, ids, **smoothed).backward()
     if CAPABILITY >= 89:
         SwiGLUMLP(64, 128, bias=dtype == torch.float32, fp8=True, dtype=dtype)(leaf(16, 64)).sum().backward()
         for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):

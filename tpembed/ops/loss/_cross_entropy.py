@@ -5,18 +5,9 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
-from tpembed.distributed._collectives import (
-    all_gather_sequence,
-    check_sequence_parts,
-    check_sequence_splits,
-    reduce,
-    refuse_second_derivative,
-)
 from tpembed.distributed._layout import Layout
-from tpembed.ops import _dispatch
 from tpembed.ops._checks import (
     check_float,
     check_hidden_states,
@@ -26,9 +17,23 @@ from tpembed.ops._checks import (
     check_same_device,
 )
 from tpembed.ops._dispatch import as_rows, needs_grad, operator
-from tpembed.ops.loss._chunks import Head
-from tpembed.ops.loss._objectives import CrossEntropy
-from tpembed.ops.loss._sweep import Results, Sweep, Wanted
+from tpembed.ops.loss._chunks import SUMMARY, Head
+from tpembed.ops.loss._objectives import ClassWeights, CrossEntropy
+from tpembed.ops.loss._reduced import (
+    LossReport,
+    ReducedLoss,
+    all_rows,
+    check_one_for_each_token,
+    check_reduction,
+    check_whole_head,
+    group_name,
+    logit_transform,
+    reduced,
+    shards_of,
+    wanted_gradients,
+)
+from tpembed.ops.loss._summary import SUMMARY_ROWS, Summary, check_predictable, summarize
+from tpembed.ops.loss._sweep import Results, Sweep, Wanted, from_all_shards
 
 Tensor = torch.Tensor
 
@@ -38,8 +43,40 @@ class LossOptions(NamedTuple):
     ignore_index: int
     logit_scale: float
     softcap: float | None
-    label_smoothing: float
-    z_loss: float
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    # How many rows of `Statistics` to make a `Summary` of, if any.
+    summary_rows: int = 0
+
+    def without_report(self) -> "LossOptions":
+        return self._replace(summary_rows=0)
+
+    def sweep(
+        self,
+        x: Tensor,
+        shard: Tensor,
+        bias: Tensor | None,
+        weights: Tensor,
+        wanted: Wanted,
+        layout: Layout,
+        labels: Tensor,
+        class_weights: Tensor | None = None,
+        picked: Tensor | None = None,
+    ) -> Results:
+        results = _sweep_operator(
+            all_rows(x, layout),
+            shard,
+            bias,
+            labels.reshape(-1).long(),
+            weights.reshape(-1),
+            class_weights,
+            None if picked is None else as_rows(picked),
+            wanted=list(wanted),
+            first_row=layout.span(self.vocab_size)[0],
+            group_name=group_name(layout),
+            **self._asdict(),
+        )
+        return Results(*results)
 
 
 def linear_cross_entropy(
@@ -52,142 +89,98 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    class_weights: Tensor | None = None,
+    report: bool = False,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-) -> Tensor:
+) -> Any:
     """`F.cross_entropy(F.linear(x, weight, bias).float(), labels)`, holding only a bounded chunk of the logits.
 
     The options are those of `VocabParallelLMHead`. Labels are not shifted. The mean over no counted labels is 0.
     """
-    check_float("the weight", weight)
-    if weight.ndim != 2 or weight.shape[0] == 0:
-        raise ValueError(f"the weight must be a matrix with a row a class, but its shape is {tuple(weight.shape)}")
-    if bias is not None:
-        check_float("the bias", bias)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"the bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
-    options = LossOptions(
-        weight.shape[0], ignore_index, *logit_transform(logit_scale, softcap), label_smoothing, z_loss
-    )
-    return sharded_cross_entropy(x, weight, bias, labels, reduction, options, Layout())
-
-
-def logit_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
-    """Check the scale and the cap, and return them as floats."""
-    check_numbers(logit_scale=logit_scale, softcap=softcap)
-    if not -math.inf < logit_scale < math.inf:
-        raise ValueError(f"logit_scale must be finite, not {logit_scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, not {softcap}")
-    return float(logit_scale), None if softcap is None else float(softcap)
+    check_whole_head(weight, bias)
+    transform = logit_transform(logit_scale, softcap)
+    options = LossOptions(weight.shape[0], ignore_index, *transform, label_smoothing, z_loss)
+    loss, seen = sharded_cross_entropy(x, weight, bias, labels, reduction, options, Layout(), class_weights, report)
+    return (loss, seen) if report else loss
 
 
 def sharded_cross_entropy(
-    x: Tensor, shard: Tensor, bias: Tensor | None, labels: Tensor, reduction: str, options: LossOptions, layout: Layout
-) -> Tensor:
-    check_hidden_states(x, shard, bias)
-    check_ids("labels", labels)
-    check_same_device("labels", labels, "the input", x)
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    check_numbers(label_smoothing=options.label_smoothing, z_loss=options.z_loss)
-    if not isinstance(options.ignore_index, Integral):
-        raise TypeError(f"ignore_index must be an integer, not {options.ignore_index!r}")
-    if not 0 <= options.label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, not {options.label_smoothing}")
-    if not 0 <= options.z_loss < math.inf:
-        raise ValueError(f"z_loss must be finite and not negative, not {options.z_loss}")
-    check_sequence_splits(labels.shape[-1] if labels.ndim else None, layout)
-    check_sequence_parts(x, layout)
-    tokens = (*x.shape[:-2], x.shape[-2] * layout.size) if layout.splits_sequence else tuple(x.shape[:-1])
-    if labels.shape != tokens:
-        raise ValueError(f"labels must have shape {tokens}, one for each token, not {tuple(labels.shape)}")
-    x = x.to(matmul_dtype(x, shard, bias))
-    wanted = Wanted(x=needs_grad(x), weight=needs_grad(shard), bias=needs_grad(bias))
-    return _Loss.apply(x, shard, bias, labels, reduction, options, layout, wanted)
-
-
-class _Loss(torch.autograd.Function):
-    """A scalar loss's gradients are known up to one factor, so the forward pass computes them while it has the logits.
-
-    The backward pass sweeps again where that cannot be: for `reduction="none"`, for a second pass through a retained
-    graph, and in fp16, where gradients underflow unless the loss scale is applied before they are rounded.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        shard: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        reduction: str,
-        options: LossOptions,
-        layout: Layout,
-        wanted: Wanted,
-    ) -> Tensor:
-        ctx.options, ctx.layout, ctx.wanted = options, layout, wanted
-        weights = (labels != options.ignore_index).to(math_dtype(x.dtype))
-        if reduction == "mean":
-            weights = weights / weights.sum().clamp(min=1)
-        early = any(wanted) and reduction != "none" and x.dtype != torch.float16
-        results = _sweep(x, shard, bias, labels, weights, wanted if early else Wanted(), options, layout)
-        ctx.save_for_backward(x, shard, bias, labels, weights)
-        ctx.results = list(results) if early else None
-        if reduction == "none":
-            return results.losses.view(labels.shape).clone()
-        return (results.losses * weights.reshape(-1)).sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("the fused loss")
-        x, shard, bias, labels, weights = ctx.saved_tensors
-        # Dividing by a count of 0 gives ignored tokens a gradient that is not finite.
-        grad = grad.where(weights != 0 if grad.ndim else weights.any(), 0)
-        wanted, layout = ctx.wanted, ctx.layout
-        if ctx.results is None:
-            results = _sweep(x, shard, bias, labels, weights * grad, wanted, ctx.options, layout)
-            grad = grad.new_ones(())
-        else:
-            results = Results(*ctx.results)
-            if not torch.compiler.is_compiling():
-                # They are scaled in place and handed to autograd, which keeps a tensor that no one else holds.
-                ctx.results = None
-        grad_x = None
-        if wanted.x:
-            grad_x = reduce(
-                _rescale(results.grad_x, grad, results.row_factors).view(*labels.shape, x.shape[-1]), layout
-            )
-        grad_shard = _rescale(results.grad_weight, grad, None) if wanted.weight else None
-        return grad_x, grad_shard, results.grad_bias * grad if wanted.bias else None, *[None] * 5
-
-
-def _sweep(
     x: Tensor,
     shard: Tensor,
     bias: Tensor | None,
     labels: Tensor,
-    token_weights: Tensor,
-    wanted: Wanted,
+    reduction: str,
     options: LossOptions,
     layout: Layout,
-) -> Results:
-    results = _sweep_operator(
-        as_rows(all_gather_sequence(x, layout)).contiguous(),
-        shard,
-        bias,
-        labels.reshape(-1).long(),
-        token_weights.reshape(-1),
-        wanted=list(wanted),
-        first_row=layout.span(options.vocab_size)[0],
-        group_name=layout.group.group_name if layout.size > 1 else None,
-        **options._asdict(),
+    class_weights: Tensor | None,
+    report: bool,
+) -> tuple[Tensor, LossReport | None]:
+    check_hidden_states(x, shard, bias)
+    check_reduction(reduction)
+    check_numbers(label_smoothing=options.label_smoothing, z_loss=options.z_loss)
+    if not 0 <= options.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {options.label_smoothing}")
+    if not 0 <= options.z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, not {options.z_loss}")
+    check_labels(labels, options.ignore_index, x, layout)
+    if report:
+        check_predictable(options.vocab_size)
+        options = options._replace(summary_rows=SUMMARY)
+    x = x.to(matmul_dtype(x, shard, bias))
+    counted = labels != options.ignore_index
+    shares = weights = counted.to(math_dtype(x.dtype))
+    is_weighted = class_weights is not None
+    if class_weights is not None:
+        _check_class_weights(class_weights, x, options.vocab_size)
+        class_weights = class_weights.to(weights.dtype)
+        shares = class_weights[labels.clamp(0, options.vocab_size - 1)].where(counted, 0)
+        if not options.label_smoothing:
+            weights, class_weights = shares, None
+    total: Any = 1
+    if reduction == "mean":
+        total = shares.sum()
+        total = total.masked_fill(total == 0, 1) if is_weighted else total.clamp(min=1)
+        weights = weights / total
+    wanted = wanted_gradients(x, shard, bias)
+    loss, rows = ReducedLoss.apply(
+        x, shard, bias, weights, reduction == "none", options, layout, wanted, labels, class_weights
     )
-    return Results(*results)
+    if not report:
+        return loss, None
+    summary = Summary(*rows)
+    correct = ((summary.prediction == labels.reshape(-1)) & counted.reshape(-1)).to(rows.dtype)
+    z_losses = options.z_loss * summary.logsumexp.square().view(labels.shape) * shares
+    return loss, LossReport(
+        entropy=reduced(summary.entropy, counted, reduction),
+        accuracy=reduced(correct, counted, reduction),
+        z_loss=z_losses if reduction == "none" else z_losses.sum() / total,
+    )
 
 
-def _fake_sweep(x: Tensor, weight: Tensor, *_: object, wanted: list[bool], **__: object) -> list[Tensor]:
-    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype)))
+def check_labels(labels: Tensor, ignore_index: int, x: Tensor, layout: Layout) -> None:
+    check_ids("labels", labels)
+    check_same_device("labels", labels, "the input", x)
+    if not isinstance(ignore_index, Integral):
+        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
+    check_one_for_each_token("labels", labels, x, layout)
+
+
+def _check_class_weights(class_weights: Tensor, x: Tensor, vocab_size: int) -> None:
+    check_float("class_weights", class_weights)
+    check_same_device("class_weights", class_weights, "the input", x)
+    if class_weights.shape != (vocab_size,):
+        raise ValueError(f"class_weights must have shape ({vocab_size},), not {tuple(class_weights.shape)}")
+    if needs_grad(class_weights):
+        raise ValueError("class_weights would get no gradient; detach them")
+
+
+def _fake_sweep(
+    x: Tensor, weight: Tensor, *tensors: Any, wanted: list[bool], summary_rows: int, **_: object
+) -> list[Tensor]:
+    picked = tensors[-1]
+    rows = SUMMARY_ROWS + (0 if picked is None else picked.shape[1]) if summary_rows else 0
+    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), rows))
 
 
 @operator("cross_entropy_sweep", fake=_fake_sweep)
@@ -197,6 +190,8 @@ def _sweep_operator(
     bias: Tensor | None,
     labels: Tensor,
     token_weights: Tensor,
+    class_weights: Tensor | None,
+    picked: Tensor | None,
     *,
     wanted: list[bool],
     first_row: int,
@@ -206,31 +201,40 @@ def _sweep_operator(
     softcap: float | None,
     label_smoothing: float,
     z_loss: float,
+    summary_rows: int,
     group_name: str | None,
 ) -> list[Tensor]:
     """The sweep with the flat arguments and results that an operator must have."""
     counted = labels != ignore_index
-    check_in_range("label", labels, (labels.clamp(0, vocab_size - 1) == labels) | ~counted, vocab_size)
-    # The process group travels by name, as in PyTorch's functional collectives.
-    group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    nearest = labels.clamp(0, vocab_size - 1)
+    check_in_range("label", labels, (nearest == labels) | ~counted, vocab_size)
+    if picked is not None:
+        check_in_range("token id", picked, (picked < vocab_size) & (picked >= -1), vocab_size)
+    smoothed = None
+    if class_weights is not None:
+        of_columns = class_weights[first_row : first_row + len(weight)].contiguous()
+        smoothed = ClassWeights(of_columns, class_weights[nearest], class_weights.sum())
+    objective = CrossEntropy(
+        columns=labels - first_row if first_row else labels.contiguous(),
+        vocab_size=vocab_size,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        class_weights=smoothed,
+        summary_rows=summary_rows,
+        picked=None if picked is None else picked - first_row,
+    )
     sweep = Sweep(
         x=x,
         head=Head(weight, bias, logit_scale, softcap),
-        objective=CrossEntropy(vocab_size, label_smoothing, z_loss),
-        columns=labels - first_row if first_row else labels.contiguous(),
+        objective=objective,
         counted=counted,
         token_weights=token_weights.contiguous(),
         wanted=Wanted(*wanted),
-        group=group,
-        longest_shard=-(-vocab_size // (1 if group is None else group.size())),
+        **shards_of(group_name, vocab_size),
     )
-    return list(sweep.run())
-
-
-def _rescale(matrix: Tensor, factor: Tensor, row_factors: Tensor | None) -> Tensor:
-    if _dispatch.uses_kernels(matrix) and not _dispatch.is_traced():
-        from tpembed_kernels.loss.rescale import rescale_
-
-        return rescale_(matrix, factor, row_factors)
-    factor = factor.view(1, 1) if row_factors is None else row_factors[:, None] * factor
-    return (matrix * factor).to(matrix.dtype) if torch.compiler.is_compiling() else matrix.mul_(factor)
+    results = sweep.run()
+    if summary_rows:
+        reports = from_all_shards(results.report, sweep.group)
+        summary = summarize(reports, summary_rows, labels, vocab_size, sweep.longest_shard)
+        results = results._replace(report=summary.where(counted, 0))
+    return list(results)

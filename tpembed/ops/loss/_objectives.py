@@ -1,49 +1,153 @@
-"""What the sweep computes from the statistics of each token's logits."""
+"""The sweep's objectives for tokens that have labels."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
-from tpembed.ops.loss._chunks import Statistics, Terms
+from tpembed.ops.loss._chunks import (
+    FOR_THE_LOSS,
+    WITH_LOGIT_SUM,
+    WITH_SQUARES,
+    Chunk,
+    EpilogueChunk,
+    Factored,
+    Statistics,
+    Terms,
+    logit_gradient,
+    stored_logits_chunk,
+    transform_logits,
+    transform_slope,
+)
+from tpembed.ops.loss._sweep import Outcome, Work, from_all_shards
 
 Tensor = torch.Tensor
 
 
-class Objective(Protocol):
-    @property
-    def needs_logit_sum(self) -> bool: ...
+class ClassWeights(NamedTuple):
+    """Only label smoothing needs these. Without it, a class's weight is just that of its tokens."""
 
-    def terms(self, statistics: Tensor, token_weights: Tensor) -> Tensor:
-        """The rows of `Terms`, given the rows of `Statistics` from every shard as `[shards, rows, tokens]`."""
+    of_columns: Tensor
+    of_labels: Tensor
+    total: Tensor
 
 
-class CrossEntropy(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy:
+    """Its report is this shard's first `summary_rows` of `Statistics`, and then its logits at `picked`."""
+
+    # Each token's label as a column of this shard. It lies outside the shard if another one has the label.
+    columns: Tensor
     vocab_size: int
     label_smoothing: float
     z_loss: float
+    class_weights: ClassWeights | None
+    summary_rows: int
+    # More columns for each token, likewise.
+    picked: Tensor | None
+    logit_matrices = 1
 
     @property
-    def needs_logit_sum(self) -> bool:
-        return self.label_smoothing > 0
+    def report_rows(self) -> int:
+        return self.summary_rows + (0 if self.picked is None else self.picked.shape[1])
 
-    def terms(self, statistics: Tensor, token_weights: Tensor) -> Tensor:
-        matrix, smoothing, z_loss = _plain_terms(statistics, token_weights), self.label_smoothing, self.z_loss
-        if not (smoothing or z_loss):
+    @property
+    def fits_epilogue(self) -> bool:
+        return not self.label_smoothing and self.summary_rows < WITH_SQUARES and self.picked is None
+
+    @property
+    def _loss_rows(self) -> int:
+        return WITH_LOGIT_SUM if self.label_smoothing else FOR_THE_LOSS
+
+    def start(self, work: Work) -> Chunk:
+        rows, columns = max(self._loss_rows, self.summary_rows), self.columns[work.tokens]
+        if work.in_epilogue:
+            return EpilogueChunk(work.x, work.head, columns, work.scratch, rows, work.only_above)
+        class_weights = None if self.class_weights is None else self.class_weights.of_columns
+        return stored_logits_chunk(work.x, work.head, columns, work.scratch, rows, class_weights)
+
+    def finish(self, work: Work, chunk: Chunk) -> Outcome:
+        terms = self._terms(from_all_shards(chunk.statistics[: self._loss_rows], work.group), work)
+        report = chunk.statistics[: self.summary_rows] if self.report_rows else None
+        if report is not None and self.picked is not None:
+            _, owned, logits = _pick(work, self.picked[work.tokens])
+            report = torch.cat([report, logits.where(owned, 0).T])
+        return Outcome(terms[Terms._fields.index("loss")], report, partial(chunk.to_gradient, terms))
+
+    def _terms(self, statistics: Tensor, work: Work) -> Tensor:
+        """The rows of `Terms`, given the rows of `Statistics` from every shard as `[shards, rows, tokens]`."""
+        matrix, smoothing = _plain_terms(statistics, work.weights), self.label_smoothing
+        if not (smoothing or self.z_loss):
             return matrix
-        terms = Terms(*matrix)
+        terms, z_loss = Terms(*matrix), self.z_loss
         label_probability = torch.exp(-terms.loss)
         if smoothing:
             mean_logit = Statistics(*statistics.unbind(1)).logit_sum.sum(0) / self.vocab_size
-            terms.loss.mul_(1 - smoothing).add_(terms.logsumexp - mean_logit, alpha=smoothing)
             terms.uniform.fill_(smoothing / self.vocab_size)
+        if self.class_weights is not None:
+            own = self.class_weights.of_labels[work.tokens]
+            hard, soft = (1 - smoothing) * own, self.class_weights.total * (smoothing / self.vocab_size)
+            z_gain = z_loss * own * terms.logsumexp
+            terms.loss.mul_(hard).add_((soft + z_gain) * terms.logsumexp - smoothing * mean_logit)
+            terms.gain.copy_(hard + soft + 2 * z_gain)
+            terms.at_label.mul_(hard).add_((soft + 2 * z_gain) * label_probability - terms.uniform * own)
+            return matrix
+        if smoothing:
+            terms.loss.mul_(1 - smoothing).add_(terms.logsumexp - mean_logit, alpha=smoothing)
             terms.at_label.add_(smoothing - terms.uniform)
         if z_loss:
             terms.loss.add_(z_loss * terms.logsumexp.square())
             terms.gain.add_(2 * z_loss * terms.logsumexp)
             terms.at_label.add_(2 * z_loss * terms.logsumexp * label_probability)
         return matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownTerms:
+    """Only a gradient, whose terms follow from an earlier sweep's statistics. It needs no collective."""
+
+    columns: Tensor
+    # For all tokens, as `logit_gradient` takes them.
+    terms: Tensor
+    tilts: Tensor | None
+    # Columns of which none is repeated within a token, and what adds to their logits' gradient.
+    picked: Tensor | None
+    picked_grads: Any
+    report_rows, fits_epilogue, logit_matrices = 0, False, 1
+
+    def start(self, work: Work) -> Any:
+        return stored_logits_chunk(work.x, work.head, self.columns[work.tokens], work.scratch, rows=0)
+
+    def finish(self, work: Work, chunk: Any) -> Outcome:
+        return Outcome(0.0, None, partial(self._to_gradient, work, chunk))
+
+    def _to_gradient(self, work: Work, chunk: Any, wants_weight: bool) -> Factored:
+        terms = self.terms[:, work.tokens].clone(memory_format=torch.contiguous_format)
+        tilts = None if self.tilts is None else self.tilts[work.tokens]
+        if self.picked is None or not len(work.head.weight):
+            return chunk.to_gradient(terms, wants_weight, tilts)
+        # A picked column's two parts may nearly cancel, so they are added before they are rounded.
+        places, owned, logits = _pick(work, self.picked[work.tokens])
+        added = self.picked_grads[work.tokens].where(owned, 0)
+        # Other shards' columns stand at column 0, and must all write its true gradient.
+        added = added.where(places != 0, added.where(places == 0, 0).sum(1, keepdim=True))
+        grad = logit_gradient(logits, places == self.columns[work.tokens, None], terms, tilts) + added
+        factored = chunk.to_gradient(terms, wants_weight, tilts)
+        work.scratch.scatter_(1, places, (grad * transform_slope(logits, work.head)).to(work.scratch.dtype))
+        return factored
+
+
+def _pick(work: Work, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`columns` with 0 for those outside this shard, which are inside, and the logits there."""
+    width = len(work.head.weight)
+    owned = (columns >= 0) & (columns < width)
+    places = columns.where(owned, 0)
+    raw = work.scratch.gather(1, places) if width else work.x.new_zeros(places.shape)
+    return places, owned, transform_logits(raw.to(math_dtype(raw.dtype)), work.head.logit_scale, work.head.softcap)
 
 
 def _plain_terms(statistics: Tensor, token_weights: Tensor) -> Tensor:

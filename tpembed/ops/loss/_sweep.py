@@ -1,16 +1,16 @@
 """The one sweep over the logits, a chunk of tokens at a time. It gives an objective's losses and their gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from tpembed._dtypes import gradient_dtype, math_dtype
 from tpembed.distributed._collectives import all_gather
-from tpembed.ops.loss._chunks import Chunk, EpilogueChunk, Head, Statistics, Terms, stored_logits_chunk
-from tpembed.ops.loss._objectives import Objective
+from tpembed.ops.loss._chunks import Factored, Head
 from tpembed.ops.loss._token_count import TokenCount
 from tpembed.ops.matmul._alignment import padded
 from tpembed.ops.matmul._gemm import fits_epilogue_kernels, matmul_into
@@ -35,6 +35,8 @@ class Results(NamedTuple):
     """Each token's loss, and this shard's part of the gradients. One that is not wanted is empty."""
 
     losses: Tensor
+    # Whatever else the objective tells of each token, with a column for each.
+    report: Tensor
     # The input's gradient is `grad_x * row_factors[:, None]`.
     grad_x: Tensor
     row_factors: Tensor
@@ -42,15 +44,59 @@ class Results(NamedTuple):
     grad_bias: Tensor
 
     @classmethod
-    def empty(cls, x: Tensor, weight: Tensor, wanted: Wanted, weight_dtype: torch.dtype) -> "Results":
+    def empty(cls, x: Tensor, weight: Tensor, wanted: Wanted, weight_dtype: torch.dtype, report_rows: int) -> "Results":
         wide = math_dtype(x.dtype)
         return cls(
             losses=x.new_empty(x.shape[0], dtype=wide),
+            report=x.new_empty((report_rows, x.shape[0]), dtype=wide),
             grad_x=x.new_empty(x.shape if wanted.x else 0),
             row_factors=x.new_empty(x.shape[0], dtype=wide),
             grad_weight=x.new_empty(weight.shape if wanted.weight else 0, dtype=weight_dtype),
             grad_bias=x.new_empty(weight.shape[0] if wanted.bias else 0, dtype=wide),
         )
+
+
+class Work(NamedTuple):
+    """One chunk of tokens, as an objective gets it."""
+
+    # Which of the sweep's tokens these are, and their inputs and weights.
+    tokens: Tensor | slice
+    x: Tensor
+    weights: Tensor
+    head: Head
+    # For the logits, and then their gradient. In the epilogue it is `None` unless gradients are wanted.
+    scratch: Any
+    in_epilogue: bool
+    only_above: tuple[Tensor, int] | None
+    group: dist.ProcessGroup | None
+
+
+class Outcome(NamedTuple):
+    losses: Tensor | float
+    report: Tensor | None
+    # Leaves the logits' gradient in the scratch matrix. Its argument is whether the weight's gradient is wanted.
+    to_gradient: Callable[[bool], Factored]
+
+
+class Objective(Protocol):
+    @property
+    def report_rows(self) -> int: ...
+
+    @property
+    def fits_epilogue(self) -> bool: ...
+
+    @property
+    def logit_matrices(self) -> int:
+        """A chunk's memory, in matrices like the scratch."""
+
+    def start(self, work: Work) -> Any:
+        """Queue this shard's matmuls, with no collective. The sweep may yet drop the result."""
+
+    def finish(self, work: Work, started: Any) -> Outcome: ...
+
+
+def from_all_shards(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    return rows[None] if group is None else all_gather(rows, group, group.size())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,9 +107,7 @@ class Sweep:
     x: Tensor
     head: Head
     objective: Objective
-    # Each token's label as a column of this shard. It lies outside the shard if another one has the label.
-    columns: Tensor
-    # Whether each token's label counts. The others get a loss of 0, and must have a weight of 0.
+    # Whether each token counts. The others get a loss and a report of 0, and must have a weight of 0.
     counted: Tensor
     token_weights: Tensor
     wanted: Wanted
@@ -79,7 +123,8 @@ class Sweep:
             results = self._over(count.counted_tokens(), None)
         assert results is not None
         grad_weight = results.grad_weight.to(self._weight_dtype)
-        return results._replace(losses=results.losses.where(self.counted, 0), grad_weight=grad_weight)
+        report = results.report.where(self.counted, 0) if len(results.report) else results.report
+        return results._replace(losses=results.losses.where(self.counted, 0), report=report, grad_weight=grad_weight)
 
     @property
     def _weight_dtype(self) -> torch.dtype:
@@ -87,37 +132,39 @@ class Sweep:
 
     @cached_property
     def _cast_head(self) -> Head:
-        weight, bias, dtype = self.head.weight, self.head.bias, self.x.dtype
-        return self.head._replace(weight=weight.to(dtype), bias=None if bias is None else bias.to(dtype))
+        return self.head.to(self.x.dtype)
 
     @cached_property
     def _in_epilogue(self) -> bool:
-        plain = self.head.bias is None and not self.objective.needs_logit_sum
+        plain = self.head.bias is None and self.objective.fits_epilogue
         return plain and fits_epilogue_kernels(self.x, self._cast_head.weight)
 
     def _over(self, chosen: Tensor | None, count: TokenCount | None) -> Results | None:
         """Sweep the `chosen` tokens, or all. Returns `None` if `count` turns out to leave tokens out."""
         total, width = len(self.x if chosen is None else chosen), len(self.head.weight)
-        step = chunk_tokens(self.x, self.longest_shard, None if chosen is None else total)
+        step = chunk_tokens(
+            self.x, self.longest_shard * self.objective.logit_matrices, None if chosen is None else total
+        )
         results = self._start_results(total, step)
         keeps_logits = any(self.wanted) or not self._in_epilogue
         buffer = self.x.new_empty((min(step, total), padded(width) if keeps_logits else 0))
         for first in range(0, total, step):
             tokens = slice(first, first + step) if chosen is None else chosen[first : first + step]
             scratch = buffer[: total - first, :width]
-            chunk = self._chunk(tokens, scratch, None if first else count)
-            if chunk is None:
+            outcome = self._outcome(tokens, scratch if keeps_logits else None, None if first else count)
+            if outcome is None:
                 return None
-            terms = self.objective.terms(self._from_all_shards(chunk.statistics), self.token_weights[tokens])
-            results.losses[tokens] = terms[Terms._fields.index("loss")]
+            results.losses[tokens] = outcome.losses
+            if outcome.report is not None:
+                results.report[:, tokens] = outcome.report
             if any(self.wanted):
-                self._add_gradients(results, chunk, terms, tokens, scratch, accumulate=first > 0)
-            del chunk
+                self._add_gradients(results, outcome, tokens, scratch, accumulate=first > 0)
+            del outcome
         return results
 
     def _start_results(self, total: int, step: int) -> Results:
         sum_dtype = self._weight_dtype if total <= _MOST_CHUNKS_IN_16_BITS * step else math_dtype(self.x.dtype)
-        results = Results.empty(self.x, self.head.weight, self.wanted, sum_dtype)
+        results = Results.empty(self.x, self.head.weight, self.wanted, sum_dtype, self.objective.report_rows)
         results.row_factors.fill_(1)
         results.grad_bias.zero_()
         if total < len(self.x):
@@ -126,24 +173,20 @@ class Sweep:
             results.grad_weight.zero_()
         return results
 
-    def _chunk(self, tokens: Tensor | slice, scratch: Tensor, count: TokenCount | None) -> Chunk | None:
-        x, columns, head = self.x[tokens], self.columns[tokens], self._cast_head
-        if not self._in_epilogue:
-            return None if count and count.leaves_out() else stored_logits_chunk(x, head, columns, scratch)
-        # The device skips this matmul if it is in vain, and otherwise works on it while the host waits for the count.
+    def _outcome(self, tokens: Tensor | slice, scratch: Tensor | None, count: TokenCount | None) -> Outcome | None:
+        if count and not self._in_epilogue and count.leaves_out():
+            return None
+        # In the epilogue, the device skips the matmul if it is in vain, or else works while the host awaits the count.
         only_above = (count.total, count.most) if count else None
-        chunk = EpilogueChunk(x, head, columns, scratch if any(self.wanted) else None, only_above)
-        return None if count and count.leaves_out() else chunk
-
-    def _from_all_shards(self, statistics: Tensor) -> Tensor:
-        if not self.objective.needs_logit_sum:
-            statistics = statistics[: Statistics._fields.index("logit_sum")]
-        return statistics[None] if self.group is None else all_gather(statistics, self.group, self.group.size())
+        x, weights = self.x[tokens], self.token_weights[tokens]
+        work = Work(tokens, x, weights, self._cast_head, scratch, self._in_epilogue, only_above, self.group)
+        started = self.objective.start(work)
+        return None if count and count.leaves_out() else self.objective.finish(work, started)
 
     def _add_gradients(
-        self, results: Results, chunk: Chunk, terms: Tensor, tokens: Tensor | slice, scratch: Tensor, accumulate: bool
+        self, results: Results, outcome: Outcome, tokens: Tensor | slice, scratch: Tensor, accumulate: bool
     ) -> None:
-        factored, weight, grad_x = chunk.to_gradient(terms, self.wanted.weight), self._cast_head.weight, results.grad_x
+        factored, weight, grad_x = outcome.to_gradient(self.wanted.weight), self._cast_head.weight, results.grad_x
         if factored.row_factors is not None:
             results.row_factors[tokens] = factored.row_factors
         if self.wanted.x and isinstance(tokens, slice):
