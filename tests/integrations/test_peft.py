@@ -206,9 +206,7 @@ def condition(model):
 
 
 REFUSED = [
-    (lambda: lora(target_modules=["q_proj", "lm_head"]), "PEFT adapts lm_head"),
-    (lambda: lora(target_modules=["embed_tokens"]), r"PEFT adapts model\.embed_tokens"),
-    (lambda: lora(modules_to_save=["lm_head"]), "PEFT adapts lm_head"),
+    (lambda: lora(target_modules=["embed_tokens"], ensure_weight_tying=True), "sharding would untie"),
     (lambda: lora(target_modules=["q_proj"], modules_to_save=["mlp"]), r"layers\.0\.mlp"),
     (lambda: lora(use_dora=True), "DoraLinearVariant, but only plain LoRA"),
     (lambda: peft.IA3Config(), "only LoRA, not IA3Config"),
@@ -229,16 +227,14 @@ def test_refusals_in_either_order(config, message):
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "changes", "message"),
+    ("family", "changes", "message"),
     [
-        ("phi3", {}, {}, "gate_up_proj has been split in two.* before tpembed.parallelize"),
-        ("llama", {}, {"init_lora_weights": "pissa"}, "'pissa' needs whole weights"),
-        ("llama", {}, {"layer_replication": [(0, 2), (0, 1)]}, "layer_replication"),
-        ("llama", {"fp8": True}, {}, "no fp8=True"),
+        ("phi3", {}, "gate_up_proj has been split in two.* before tpembed.parallelize"),
+        ("llama", {"layer_replication": [(0, 2), (0, 1)]}, "layer_replication"),
     ],
 )
-def test_refusals_after_parallelize(family, options, changes, message):
-    model = tpembed.parallelize(tiny_model(family), **options)
+def test_refusals_after_parallelize(family, changes, message):
+    model = tpembed.parallelize(tiny_model(family))
     before = condition(model)
     with pytest.raises(NotImplementedError, match=message):
         sharded_peft.get_peft_model(model, lora(**changes))
@@ -255,34 +251,57 @@ def test_peft_alone_does_not_pass_over_a_projection_that_has_been_split(targets)
     assert late(target_modules=targets, exclude_modules=r".*\.mlp\..*")(**batch("cpu")).loss > 0
 
 
-def added_by_peft_alone():
+def added_by_peft_alone(folder, order):
+    """As TRL makes a reference adapter. The ranks' seeds differ."""
     mesh, device = seeded_mesh()
-    inputs, base, targets = batch(device), tiny_model(), {"target_modules": ["q_proj", "o_proj"]}
-
-    def late(mesh, **options):
-        return peft.get_peft_model(tpembed.parallelize(copy.deepcopy(base), mesh, **options), lora(**targets))
-
-    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**targets))).to(device)
-    dense(**inputs).loss.backward()
-    for model in (late(None).to(device), late(mesh, attention=False)):
-        model.load_state_dict(dense.state_dict())
-        model(**inputs).loss.backward()
+    inputs, base = batch(device), tiny_model("qwen3", num_hidden_layers=1)
+    first, wider = {"target_modules": ["q_proj", "down_proj"]}, {"r": 2, "trainable_token_indices": [7, 99]}
+    dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora(**first))).to(device)
+    torch.manual_seed(dist.get_rank())
+    if order == "adapter first":
+        model = adapted(order, base, mesh, lora(**first))
+    else:
+        model = peft.get_peft_model(tpembed.parallelize(base, mesh), lora(**first))
+    model.load_state_dict(dense.state_dict())
+    for each in (model, dense):
+        each.add_adapter("ref", each.peft_config["default"])
+        for name, parameter in each.named_parameters():
+            if ".default." in name:
+                each.get_parameter(name.replace(".default.", ".ref.")).data.copy_(parameter.data)
+        each.add_adapter("wider", lora(**wider, init_lora_weights=False))
+    for name, parameter in model.named_parameters():
+        if "wider" in name:
+            assert_equal_across_ranks(parameter)
+    model.save_pretrained(folder, selected_adapters=["wider"], is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    for each in (model, dense):
+        each.load_adapter(folder / "wider", "loaded")
+    for name in ("ref", "loaded", "default"):
+        for each in (model, dense):
+            each.zero_grad()
+            each.set_adapter(name)
+        losses = [each(**inputs).loss for each in (model, dense)]
+        torch.autograd.backward(losses)
+        close(*losses)
         close(gradients(model), gradients(dense))
 
-    second = adapted("adapter first", tiny_model(), mesh, lora())
-    second.add_adapter("other", lora())
-    torch.manual_seed(dist.get_rank())
-    for model, why in ((late(mesh), "is sharded"), (second, "is sharded"), (late(mesh, attention=False), "differs")):
-        with pytest.raises(NotImplementedError, match=rf"added after tpembed\.parallelize.*{why}.*integrations\.peft"):
-            model(**inputs)
+    before = condition(model), list(model.peft_config)
+    with pytest.raises(ValueError, match=r"peft_config\.other\.r is 1 on rank 0, but 2 on rank 1"):
+        model.add_adapter("other", lora(r=1 + dist.get_rank()))
+    for changes, message in (({"init_lora_weights": "pissa"}, "needs whole weights"), ({"use_dora": True}, "Dora")):
+        with pytest.raises(NotImplementedError, match=message):
+            model.add_adapter("other", lora(**first, **changes))
+    assert (condition(model), list(model.peft_config)) == before
+    close(model(**inputs).loss, losses[0])
 
 
 @pytest.mark.ranks
-def test_peft_alone_adapts_only_replicated_layers():
-    run_ranks(added_by_peft_alone, 2)
+@pytest.mark.parametrize("order", ORDERS)
+def test_peft_alone_adds_adapters_to_a_sharded_model(order, tmp_path):
+    run_ranks(added_by_peft_alone, 2, args=[tmp_path, order])
 
 
-def test_without_a_mesh_peft_alone_adapts_the_mlp_but_not_the_vocabulary():
+def test_without_a_mesh_peft_alone_adapts_a_model_but_no_vocabulary_layer_of_your_own():
     base, inputs = tiny_model(), batch("cpu")
     dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora()))
     model = peft.get_peft_model(tpembed.parallelize(base), lora())
@@ -308,13 +327,17 @@ def adapted_outside_the_layers():
         with pytest.raises(NotImplementedError, match="not prompt or prefix tuning"):
             peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
     assert condition(model) == before
-    model = peft.get_peft_model(model, lora(target_modules=["q_proj"], target_parameters=["lm_head.weight"]))
-    with pytest.raises(NotImplementedError, match="lm_head is sharded"):
-        model(**batch(device))
+    with pytest.raises(NotImplementedError, match="lm_head has PEFT's ParamWrapper"):
+        peft.get_peft_model(model, lora(target_modules=["q_proj"], target_parameters=["lm_head.weight"]))
+    assert condition(model) == before
+    with pytest.raises(NotImplementedError, match="down_proj has PEFT's Linear"):
+        peft.get_peft_model(model, peft.IA3Config(target_modules=["down_proj"], feedforward_modules=[]))(
+            **batch(device)
+        )
 
 
 @pytest.mark.ranks
-def test_peft_alone_adds_no_prompt_and_adapts_no_head():
+def test_peft_alone_adds_nothing_but_lora_to_sharded_layers():
     run_ranks(adapted_outside_the_layers, 2)
 
 

@@ -166,9 +166,7 @@ def lora_on_fused_layers():
         return randomised(peft.get_peft_model(base, peft.LoraConfig(target_modules=list(targets))))
 
     mesh, device = seeded_mesh()
-    with pytest.raises(NotImplementedError, match="PEFT adapts lm_head"):
-        tpembed.parallelize(adapted("gate_proj", "lm_head"), mesh)
-    dense, inputs = adapted("gate_proj"), batch(device)
+    dense, inputs = adapted("gate_proj", "lm_head"), batch(device)
     model = tpembed.parallelize(copy.deepcopy(dense), mesh)
     losses = model(**inputs).loss, dense.to(device)(**inputs).loss
     close(*losses)
@@ -177,7 +175,7 @@ def lora_on_fused_layers():
 
 
 @pytest.mark.ranks
-def test_lora_on_the_gate_runs_and_on_the_head_is_refused():
+def test_lora_on_the_gate_and_on_the_head_runs():
     pytest.importorskip("peft")
     run_ranks(lora_on_fused_layers, 2)
 

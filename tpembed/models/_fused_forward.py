@@ -13,6 +13,7 @@ from torch import nn
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
+from tpembed.models._adapters import AdaptedHead
 from tpembed.models._decoder import reading_only
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
@@ -92,7 +93,7 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
 def head_is_unwatched(head: nn.Module) -> bool:
     """Whether no code of the user's, on this rank, could tell that the head computes a loss and no logits."""
     plain: Any = unwrapped(head)
-    is_own = type(plain).forward is VocabParallelLMHead.forward
+    is_own = isinstance(plain, AdaptedHead) or type(plain).forward is VocabParallelLMHead.forward
     return is_own and not (plain._change() or has_hooks(head) or global_hook())
 
 
@@ -125,4 +126,4 @@ def _logit_transform(plan: ModelPlan, config: Any) -> dict[str, Any]:
 def _expects_logits(head: nn.Module) -> bool:
     """Whether a wrapper or a hook might rely on the head giving logits, and not a loss."""
     plain = unwrapped(head)
-    return not isinstance(plain, VocabParallelLMHead) or plain._is_changed() or has_hooks(head)
+    return not isinstance(plain, VocabParallelLMHead | AdaptedHead) or plain._is_changed() or has_hooks(head)

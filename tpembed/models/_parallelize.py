@@ -70,14 +70,14 @@ def parallelize(
                 plan = families.plan_for(base)
             else:
                 plan = families.with_known_parts(plan_from_names(base, embedding, mlps, head, projections), base)
-            adapters = _adapters.library.find_adapters(base, plan, fp8)
+            adapters = _adapters.library.find_adapters(base, plan)
             settings.update(attention=attention, fuse_layers=fuse_layers)
             settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
             lifted.enter_context(replacing_parameters(base))
-            lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             lifted.enter_context(adapters.lifted())
+            lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             plan = replace(adapters.plan, fuse_layers=fuse_layers)
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
@@ -90,7 +90,7 @@ def parallelize(
         _mlp.shard(base, plan, layout, activations, recompute=recompute, fp8=fp8)
         for path in plan.attentions:
             _attention.shard(base.get_submodule(path), plan.attention_roles, layout)
-    adapters.fit_to_shards(layout)
+    _adapters.library.fit(model, layout)
     ParallelState(layout, plan, logits).install(base, Ranks.replicas(mesh))
     if debug_requested():
         check_ranks(model, mesh)

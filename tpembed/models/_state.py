@@ -41,7 +41,7 @@ class ParallelState:
         # The model's children when it was last looked over, by id.
         self._children: list[int] | None = None
         self.exchange: GradientExchange | None = None
-        self._guards: list[object] = []
+        self._guards: list[object] = [_adapters.library.guard()]
         #: Why the decoder's layers are not fused, if they are not.
         self.unfused: str | None = None
 
@@ -72,7 +72,6 @@ class ParallelState:
         _methods.install(model, self.plan, self.layout)
         if self.layout.size > 1:
             self.exchange, self.compares_weights = GradientExchange(model, self.layout), True
-            self._guards.append(_adapters.library.guard())
             for path in {"", self.plan.decoder or ""}:
                 model.get_submodule(path).register_forward_hook(self.exchange.watch_outputs)
         if self.layout.size > 1 or replicas.size > 1:
@@ -136,6 +135,7 @@ class ParallelState:
 
     def _include_new_modules(self, model: nn.Module) -> None:
         if self.plan is not None:
+            _adapters.library.fit(model, self.layout)
             seed_replicated_dropout(model, self.plan, self.layout)
             guard_plain_linears(model)
             adopt_parameters(model)

@@ -34,6 +34,8 @@ class ShardedLinear(Part, Layer, nn.Linear):
     _dim = 0
     # Set where a rank computes with other rows than it stores, as when attention's heads do not divide evenly.
     _redistribution: Redistribution | None = None
+    # During a call through an adapter: the weight and the bias to use in place of this rank's shards.
+    _stand_ins: tuple[torch.Tensor, torch.Tensor | None] | None = None
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool, layout: Layout, device: Device, dtype: torch.dtype | None
@@ -84,6 +86,8 @@ class ShardedLinear(Part, Layer, nn.Linear):
 
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The weight and the bias that this rank stores."""
+        if self._stand_ins is not None:
+            return self._stand_ins
         shape, layout = (self.out_features, self.in_features), self._layout
         weight, bias = checked_shard("the weight", self.weight, shape, self._dim, layout), self.bias
         return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_split(), layout)

@@ -1,10 +1,10 @@
-"""PEFT's LoRA layers around sharded projections. PEFT's own `forward` runs them.
+"""PEFT's LoRA layers around sharded projections.
 
 Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
 projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
 
-This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
-`get_delta_weight` and `_mixed_batch_forward`.
+This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`, `scaling`,
+`update_layer`, `get_delta_weight`, `_get_in_out_features` and `_mixed_batch_forward`.
 """
 
 from typing import Any
@@ -18,17 +18,20 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans, take_spans
+from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.models._attention import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
-from tpembed.nn._region import HasPartialGradients, Part, mix_in
+from tpembed.nn._region import HasPartialGradients, Part, mix_in, unmixed
 from tpembed.nn._replicated import linear
+
+ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
 
 
 def is_plain_lora(layer: Any) -> bool:
-    import peft
+    from peft.tuners import lora
 
-    return (type(layer) is peft.tuners.lora.Linear or isinstance(layer, _ShardedLora)) and not layer.lora_variant
+    return unmixed(type(layer)) in (lora.Linear, lora.Embedding) and not layer.lora_variant
 
 
 def check_plain_lora(layer: Any, path: str) -> None:
@@ -37,52 +40,80 @@ def check_plain_lora(layer: Any, path: str) -> None:
         raise NotImplementedError(f"{path} has PEFT's {kinds[0].__name__}, but only plain LoRA can be sharded")
 
 
+def plain_parts(layer: Any) -> list[nn.Module]:
+    kinds = (unmixed(type(layer)), nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict, nn.ParameterDict)
+    return [each for each in layer.modules() if unmixed(type(each)) in kinds]
+
+
 def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
-    """Make a LoRA layer right for the sharded projection that it wraps."""
+    """Make a LoRA layer, with the adapters that it has now, right for the sharded projection that it wraps."""
     import peft
 
-    mark_fitted(layer.modules())
+    base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
+    mark_fitted((base, *plain_parts(layer)))
     for sibling in parent.children():
         # Its copy of a norm is as fit as the original.
         if isinstance(sibling, peft.utils.ModulesToSaveWrapper):
             mark_fitted((sibling, sibling.modules_to_save))
-    if layout.mesh is None or isinstance(layer, _ShardedLora):
-        return
-    base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
-    mix_in(layer, _ShardedLora)._layout = layout
+    ShardedLora.put_on(layer, layout)
     for name in layer.lora_A if layout.size > 1 else ():
         factor, kind = (layer.lora_B[name], _OwnOutputs) if by_output else (layer.lora_A[name], _OwnInputs)
-        vars(mix_in(factor, kind)).update(_layout=layout, _spans=base._spans())
-        if isinstance(dropout := layer.lora_dropout[name], nn.Dropout):
+        if unmixed(type(factor)) is nn.Linear and not isinstance(factor, kind):
+            vars(mix_in(factor, kind)).update(_layout=layout, _spans=base._spans())
+        if type(dropout := layer.lora_dropout[name]) is nn.Dropout:
             # Not a submodule: through `vars`.
             vars(mix_in(dropout, _SeededDropout)).update(_layout=layout, _sharded=not by_output, _parent=parent)
 
 
-class _ShardedLora(nn.Module):
-    _layout: Layout
+def whole_features(layer: Any) -> tuple[int, int]:
+    """The sizes of a layer's input and output over all ranks."""
+    if isinstance(layer, nn.Embedding):
+        return layer.num_embeddings, layer.embedding_dim
+    return layer.in_features, layer.out_features
+
+
+class ShardedLora(PeftMixin):
+    """A LoRA layer around any of tpembed's layers."""
+
     base_layer: Any
     lora_A: Any
     lora_B: Any
+    lora_dropout: Any
+    scaling: dict[str, float]
+    active_adapters: list[str]
+    disable_adapters: bool
+    merged: bool
+
+    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+        # PEFT would size the factors for one rank's shard.
+        return whole_features(module)
+
+    def update_layer(self, *args: Any, config: Any, **kwargs: Any) -> None:
+        if self._layout.size > 1 and config.init_lora_weights not in (True, False, "gaussian"):
+            raise NotImplementedError(
+                f"init_lora_weights={config.init_lora_weights!r} needs whole weights; {ADAPT_FIRST}"
+            )
+        super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
 
     def get_delta_weight(self, adapter: str) -> torch.Tensor:
         """What merging adds to the base weight."""
-        if isinstance(self.lora_A[adapter].weight, DTensor):
+        if self._layout.mesh is None:
+            return super().get_delta_weight(adapter)  # type: ignore[misc]
+        if any(isinstance(each, DTensor) for name, each in self.named_parameters() if name.startswith("lora_")):
             raise NotImplementedError(
                 "adapters cannot be merged after data_parallel; save them, and merge them elsewhere"
             )
-        if self.lora_B[adapter].bias is not None:
+        if adapter in self.lora_B and self.lora_B[adapter].bias is not None:
             raise NotImplementedError(
                 "lora_bias cannot be merged into shards; save the adapter, and merge it elsewhere"
             )
         return shard_like(super().get_delta_weight(adapter), self.base_layer.weight)  # type: ignore[misc]
 
-    def _mixed_batch_forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # PEFT walks a set of the names, whose order differs between processes, so ranks would sum different adapters.
-        if self._layout.size > 1:
-            raise NotImplementedError(
-                "adapter_names is not supported on sharded projections; use set_adapter for each batch"
-            )
-        return super()._mixed_batch_forward(*args, **kwargs)  # type: ignore[misc]
+    def _applied(self) -> list[str]:
+        """The adapters that a call adds to the base layer's result."""
+        if self.disable_adapters or self.merged:
+            return []
+        return [name for name in self.active_adapters if name in self.lora_A]
 
 
 class _Factor(HasPartialGradients):
