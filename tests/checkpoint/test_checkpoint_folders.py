@@ -29,7 +29,7 @@ def save_steps(run, *steps, **options):
 
 
 def make_newer(folder):
-    (folder / MANIFEST).write_text(json.dumps({"format": "tpembed-checkpoint", "version": 2}))
+    (folder / MANIFEST).write_text(json.dumps({"format": "tpembed-checkpoint", "version": 3}))
 
 
 def test_a_run_keeps_its_last_steps(tmp_path):
@@ -83,7 +83,7 @@ def test_a_run_with_nothing_readable_is_not_mistaken_for_a_new_one(tmp_path):
     save_steps(tmp_path, 1, 2)
     make_newer(tmp_path / "step-00000002")
     for call in (lambda: checkpoint.latest(tmp_path), lambda: save_steps(tmp_path, 2)):
-        with pytest.raises(ValueError, match="format version 2"):
+        with pytest.raises(ValueError, match="format version 3"):
             call()
 
 

@@ -133,7 +133,7 @@ def pieces(index):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest, index: manifest.update(version=2), "format version 2.*upgrade tpembed"),
+        (lambda manifest, index: manifest.update(version=3), "format version 3.*upgrade tpembed"),
         (lambda manifest, index: manifest["files"].update({"../other": {"bytes": 0, "sha256": ""}}), "is damaged"),
         (lambda manifest, index: pieces(index)[0].update(file="../other"), "file that the manifest does not list"),
         (lambda manifest, index: pieces(index).pop(), "pieces of model/embedding.weight do not cover"),

@@ -154,6 +154,73 @@ def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
     torch.testing.assert_close(dict(loaded.state_dict()), run["weights"], rtol=0, atol=0)
 
 
+def resume_lora(folder):
+    changes = {"lora": True, "max_steps": 3, "save_steps": 1}
+    first = new_trainer(folder / "first", (2, 1), **changes)
+    first.train()
+    saved = str(folder / "first/checkpoint-2")
+    with pytest.raises(ValueError, match="other base weights"):
+        new_trainer(folder / "other", (2, 1), seed=1, **changes).train(saved)
+    second = new_trainer(folder / "second", (2, 1), **changes)
+    second.save_frozen_weights = True
+    second.train(saved)
+    torch.testing.assert_close(tpembed.full_state_dict(second.model), tpembed.full_state_dict(first.model))
+
+
+@pytest.mark.ranks
+def test_lora_checkpoints_hold_no_base_weights_and_resume_only_on_the_same(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(resume_lora, 2, args=[tmp_path])
+    for run, is_small in (("first", True), ("second", False)):
+        names = [name for file in (tmp_path / run).glob("checkpoint-3/tpembed-*-model-*") for name in load_file(file)]
+        assert names and all("lora_" in name for name in names) == is_small
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("saving", "resuming"),
+    [((2, (2, 1)), None), pytest.param((4, (2, 2)), (4, (2, 1)), marks=pytest.mark.slow)],
+    ids=["tp2", "shard2_tp2_then_replicate2_tp2"],
+)
+def test_neftune_and_adafactor_match_one_process(tmp_path, saving, resuming):
+    changes = {"optim": "adafactor", "max_steps": 6 if resuming else 3}
+    # A GPU draws other noise than the stock run on the CPU.
+    changes["neftune_noise_alpha"] = None if torch.cuda.is_available() else 5.0
+    stock = stock_run(tmp_path / "stock", **changes)
+    for run in run_ranks(train, saving[0], args=[tmp_path, saving[1]], kwargs=changes):
+        assert_same_results(run, stock)
+    if resuming:
+        saved = str(tmp_path / f"checkpoint-{SAVED_STEP}")
+        for run in run_ranks(train, resuming[0], args=[tmp_path / "resumed", resuming[1], saved], kwargs=changes):
+            assert_same_results(run, stock, SAVED_STEP)
+
+
+def noise_in_two_steps(folder):
+    trainer, seen = new_trainer(folder, (2, 1), neftune_noise_alpha=5.0, max_steps=2, save_strategy="no"), []
+    embedding = trainer.model.get_input_embeddings()
+
+    def before_noise(module, args, output):
+        # Peers fall out of step when one draws alone, as a callback might.
+        torch.rand(dist.get_rank() % 2, device=output.device)
+        seen.append(-output.detach().cpu())
+
+    def after_noise(module, args):
+        seen[-1] += args[0].detach().cpu()
+
+    embedding.register_forward_hook(before_noise)
+    trainer.model.model.layers[0].register_forward_pre_hook(after_noise)
+    trainer.train()
+    trainer.model(torch.ones(2, 12, dtype=torch.long, device=embedding.weight.device))
+    return torch.stack(seen)
+
+
+@pytest.mark.ranks
+def test_peers_share_neftunes_noise_and_replicas_do_not(tmp_path):
+    first, peer, second, _ = run_ranks(noise_in_two_steps, 4, args=[tmp_path])
+    assert torch.equal(first, peer) and not torch.allclose(first, second, atol=0.01)
+    assert first[:-1].abs().max().item() == pytest.approx(5 / (12 * 32) ** 0.5, rel=0.01) and not first[-1].any()
+
+
 def save_an_added_adapter(folder):
     import peft
 
@@ -542,8 +609,7 @@ def test_a_subclass_that_counts_with_the_accelerator_matches_one_process(tmp_pat
 def refuse(folder):
     model = tpembed.parallelize(new_model(), tpembed.init_mesh(2))
     for name, value in {
-        "optim": "adafactor",
-        "neftune_noise_alpha": 5.0,
+        "optim": "adamw_bnb_8bit",
         "use_liger_kernel": True,
         "auto_find_batch_size": True,
         "save_on_each_node": True,
@@ -558,6 +624,8 @@ def refuse(folder):
         ScalesItsLoss(model, arguments(folder), train_dataset=samples()).train()
     with pytest.raises(NotImplementedError, match=r"compute_loss computes with all_reduce.*accelerator\.reduce"):
         MixesCounts(model, arguments(folder), train_dataset=samples()).train()
+    with pytest.raises(NotImplementedError, match=r"Adafactor .* splits gate_up_proj"):
+        Trainer(tpembed.parallelize(tiny_model("phi3"), tpembed.init_mesh(2)), arguments(folder, optim="adafactor"))
     with pytest.raises(NotImplementedError, match="model_init"):
         Trainer(model_init=new_model, args=arguments(folder))
     with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):

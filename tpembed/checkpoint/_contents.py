@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _copies, _model, _optimizer, _rank_state
+from tpembed.checkpoint import _copies, _frozen, _model, _optimizer, _rank_state
 from tpembed.checkpoint._engine import EngineSave
 from tpembed.checkpoint._storage import _values
 from tpembed.checkpoint._storage._files import DTYPE_NAMES, bytes_of
@@ -27,10 +27,14 @@ class Contents:
         self._fingerprints: dict[str, tuple[str, int]] = {}
         self.shards: dict[str, torch.Tensor] = {}
         self._tensors: dict[str, dict[str, Any]] = {}
+        # For each tensor that is left out, this rank's share of its checksum.
+        self._shares: dict[str, list[Any]] = {}
         # Stored names by tensor id. The tensors are kept alive too, so that Python cannot reuse an id.
         self._seen: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def describe(self, model: nn.Module, optimizers: list[Optimizer], extra: Any) -> dict[str, Any]:
+    def describe(
+        self, model: nn.Module, optimizers: list[Optimizer], extra: Any, trainable_only: bool
+    ) -> dict[str, Any]:
         model = _model.unwrapped(model)
         # `state_dict` comes first, since it makes FSDP put its shards back in place of all-gathered weights.
         state = {_model.plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
@@ -38,6 +42,10 @@ class Contents:
         for key, values in self._engine.weights.items() if self._engine else ():
             # An engine's fp32 weights stand in for the model's, which are rounded from them.
             self._seen[id(state[key])] = self._add_flattened(f"model/{key}", state[key], values), state[key]
+        left_out = _frozen.keys_to_leave_out(model, optimizers) if trainable_only else ()
+        for key, value in state.items():
+            if key in left_out:
+                self._leave_out(f"model/{key}", value)
         return {
             "model": {key: self._of_model(value, f"model/{key}") for key, value in state.items()},
             "optimizers": self._describe_optimizers(optimizers, model, state),
@@ -47,6 +55,7 @@ class Contents:
             "first_tp_peer": _model.first_tp_peer(model),
             "tensors": self._tensors,
             "fingerprints": self._fingerprints,
+            "shares": self._shares,
         }
 
     def _describe_optimizers(self, optimizers: list[Optimizer], model: nn.Module, state: dict[str, Any]) -> list[Any]:
@@ -78,6 +87,13 @@ class Contents:
             self._seen[id(tensor)] = name, tensor
             self._add_shard(name, tensor, tensor.dtype, local(tensor.detach()))
         return self._seen[id(tensor)][0]
+
+    def _leave_out(self, name: str, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self._seen:
+            _check_storable(name, tensor)
+            self._seen[id(tensor)] = name, tensor
+            self._add_shard(name, tensor, tensor.dtype, None)
+            self._shares[name] = _frozen.own_share(tensor, self._ranks.heartbeat)
 
     def _add_compared(self, name: str, tensor: torch.Tensor) -> str:
         is_new = id(tensor) not in self._seen
@@ -128,7 +144,9 @@ def join(descriptions: list[dict[str, Any]], token: str) -> tuple[dict[str, Any]
                 duties[rank].setdefault(file, []).append(name)
     _check_copies(descriptions)
     for name, entry in tensors.items():
-        if not covers_once(entry["shape"], [(piece["offset"], piece["shape"]) for piece in entry["pieces"]]):
+        if name in first["shares"]:
+            entry["checksum"] = _frozen.checksum_of(name, (each["shares"][name] for each in descriptions))
+        elif not covers_once(entry["shape"], [(piece["offset"], piece["shape"]) for piece in entry["pieces"]]):
             raise ValueError(f"the ranks' shards of {name} do not make up the whole of it")
     replicas = _rank_state.replica_numbers([each["first_tp_peer"] for each in descriptions])
     ranks = [
@@ -145,6 +163,8 @@ def _check_alike(first: dict[str, Any], other: dict[str, Any], rank: int) -> Non
         raise ValueError(f"only one of ranks 0 and {rank} passed an optimizer")
     if [each["class"] for each in first["optimizers"]] != [each["class"] for each in other["optimizers"]]:
         raise ValueError(f"ranks 0 and {rank} passed different optimizers")
+    if odd := first["shares"].keys() ^ other["shares"].keys():
+        raise ValueError(f"only one of ranks 0 and {rank} would leave out {min(odd)}, as frozen")
     pairs = [("model", first["model"], other["model"])]
     for ours, theirs in zip(first["optimizers"], other["optimizers"], strict=True):
         pairs.append(("optimizer", ours["state"], theirs["state"]))

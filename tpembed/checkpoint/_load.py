@@ -9,9 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tpembed.checkpoint import _background, _model, _optimizer, _rank_state, _runs
+from tpembed.checkpoint import _background, _frozen, _model, _optimizer, _rank_state, _runs
 from tpembed.checkpoint._engine import EngineLoad, engine_of, sole_optimizer
 from tpembed.checkpoint._storage import _folder, _values
+from tpembed.checkpoint._storage._files import DTYPES
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.checkpoint._storage._stored import Stored, check_layout
 from tpembed.distributed.agreement._protocol import agree
@@ -22,7 +23,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: _optimizer.O
     """Restore the model, the optimizer and the random state in place, and return `extra`. Call it on every rank.
 
     The layout may differ from the one that saved. If the checkpoint is damaged or is another model's, every rank raises
-    and nothing has changed. Gradients are dropped.
+    and nothing has changed. Gradients are dropped. After a save with `trainable_only`, that includes a model whose
+    frozen weights are not those that were left out.
 
     Build a learning-rate scheduler before this call, and restore its state after it.
     Several optimizers are passed as a list, in the order in which they were saved.
@@ -33,6 +35,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: _optimizer.O
     agree(ranks, lambda: _look_for(_folder.expanded(path)), _check_all_found)
     replicas = agree(ranks, lambda: loading.verify(_folder.expanded(path)), _replicas_of_ranks)
     agree(ranks, lambda: loading.plan(replicas))
+    if loading.left_out:
+        agree(ranks, loading.shares_of_left_out, loading.check_left_out)
     agree(ranks, loading.apply)
     return loading.extra
 
@@ -68,6 +72,8 @@ class _Loading:
         self._optimizer_states: list[tuple[Optimizer, dict[str, Any]]] = []
         self._fills: list[tuple[Stored, torch.Tensor]] = []
         self._engine_load: EngineLoad | None = None
+        # For each key that the checkpoint leaves out: its stored name, and the model's own tensor.
+        self.left_out: dict[str, tuple[str, torch.Tensor]] = {}
 
     def verify(self, folder: Path) -> dict[str, Any]:
         """Verify the checksums of this rank's share of the files, and report which checkpoint it sees."""
@@ -114,20 +120,38 @@ class _Loading:
                 continue
             if (name := _values.tensor_name(value)) is None:
                 raise ValueError(f"{key} is a tensor in the model, but not in the checkpoint")
-            stored = reader.tensor(name)
             check_layout(key, tensor)
-            stored.check_fits(key, tensor)
             first_key, first_name = sources.setdefault(id(tensor), (key, name))
             if first_name != name:
                 raise ValueError(f"{first_key} and {key} are tied in the model, but not in the checkpoint")
             if first_key != key:
                 state[key] = state[first_key]
                 continue
+            if reader.checksum(name) is not None:
+                if (shape := tuple(reader.index["tensors"][name]["shape"])) != tensor.shape:
+                    raise ValueError(f"{key} had shape {shape} at the save, but has {tuple(tensor.shape)} in the model")
+                self.left_out[key] = name, tensor
+                continue
+            stored = reader.tensor(name)
+            stored.check_fits(key, tensor)
             # Parameters and DTensors are filled in place. Other buffers go through a copy, since a module's load
             # hooks may check them or compare them with its own.
             if not isinstance(tensor, nn.Parameter | DTensor):
                 tensor = state[key] = torch.empty_like(tensor, device="cpu")
             self._fills.append((stored, tensor))
+
+    def shares_of_left_out(self) -> dict[str, list[Any]]:
+        return {key: _frozen.own_share(tensor, self._ranks.heartbeat) for key, (_, tensor) in self.left_out.items()}
+
+    def check_left_out(self, shares: dict[int, Any]) -> None:
+        for key, (name, tensor) in self.left_out.items():
+            if _frozen.checksum_of(key, (each[key] for each in shares.values())) != self._reader.checksum(name):
+                dtype = DTYPES[self._reader.index["tensors"][name]["dtype"]]
+                cast = "" if dtype == tensor.dtype else f", in {dtype} and not {tensor.dtype}"
+                raise ValueError(
+                    f"{self._reader.folder} holds only what was trained, and the model has other base weights than "
+                    f"that run had: {key} differs. Load the same base model{cast}"
+                )
 
     def apply(self) -> None:
         for stored, tensor in self._fills:

@@ -33,6 +33,7 @@ def save(
     step: int | None = None,
     keep: int | None = None,
     background: bool = False,
+    trainable_only: bool = False,
 ) -> None:
     """Save the model, the optimizer, the random state and `extra` in the folder `path`. Call it on every rank.
 
@@ -46,6 +47,8 @@ def save(
         keep: With `step`, then delete earlier steps, so that this many checkpoints remain.
         background: Return once this rank's shards are copied to CPU memory, and write them in a thread. If that fails,
             `wait` raises the error, as does the next `save`, `load`, `latest` or `export_hf`.
+        trainable_only: Store only checksums of the base model's frozen parameters. `load` then needs a model that has
+            the same values in them.
     """
     _background.wait()
 
@@ -61,7 +64,7 @@ def save(
         if keep is not None:
             _runs.prune(saved, int(keep))
 
-    saving = Saving(store_group("checkpoint.save", model), folder, model, optimizer, extra)
+    saving = Saving(store_group("checkpoint.save", model), folder, model, optimizer, extra, trainable_only)
     if background:
         saving.copy_to_cpu()
         _background.start(lambda: saving.write(prune))
@@ -98,7 +101,13 @@ class Saving:
     """A save that the ranks have agreed on. Whatever can fail on one rank alone runs inside `agree`."""
 
     def __init__(
-        self, ranks: StoreGroup, folder: Callable[[], Path], model: nn.Module, optimizer: Optimizers, extra: Any
+        self,
+        ranks: StoreGroup,
+        folder: Callable[[], Path],
+        model: nn.Module,
+        optimizer: Optimizers,
+        extra: Any,
+        trainable_only: bool = False,
     ) -> None:
         self._ranks, optimizers = ranks, listed(optimizer)
         # What the first rank holds until the save ends: its claims, and the duty to delete unused files.
@@ -107,12 +116,13 @@ class Saving:
 
         def describe() -> dict[str, Any]:
             self.folder = folder()
-            return {"folder": str(self.folder.resolve()), **contents.describe(model, optimizers, extra)}
+            return {"folder": str(self.folder.resolve()), **contents.describe(model, optimizers, extra, trainable_only)}
 
         def assign(descriptions: dict[int, Any]) -> list[dict[str, list[str]]]:
             if len(folders := sorted({each["folder"] for each in descriptions.values()})) > 1:
                 raise ValueError(f"all ranks must save to one folder, not to {folders[0]} and {folders[1]}")
             index, duties = join(list(descriptions.values()), ranks.token)
+            self._version = _folder.version_for(index)
             self._index = json.dumps(index).encode()
             check_index_size(self.folder, len(self._index), sum(map(len, duties)))
             for each in dict.fromkeys([_runs.run_of(self.folder), self.folder]):
@@ -150,7 +160,8 @@ class Saving:
 
         def commit(records: dict[int, Any]) -> None:
             files = {file: record for each in records.values() for file, record in each.items()}
-            _folder.commit(self.folder, self._ranks.token, self._index, files, _runs.place_in_run(self.folder))
+            fields = {"version": self._version, **_runs.place_in_run(self.folder)}
+            _folder.commit(self.folder, self._ranks.token, self._index, files, fields)
             _folder.sweep(self.folder)
             afterwards(self.folder)
             self._held.close()

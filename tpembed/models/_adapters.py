@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from tpembed.checkpoint import _frozen
 from tpembed.distributed._layout import Layout
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._base import ShardedModule
@@ -54,6 +55,9 @@ class AdapterLibrary(Protocol):
     def plain_parts(self, module: nn.Module) -> list[nn.Module]:
         """If `module` is an adapted `nn.Linear` that treats each token alone, the modules that it is made of."""
 
+    def own_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """The parameters that the library has made or changed, which loading the base model would not bring back."""
+
     def guard(self) -> object:
         """While the result lives, adapters that the library adds to a sharded model are fitted to it, or refused."""
 
@@ -64,3 +68,4 @@ library: AdapterLibrary
 def register(implementation: AdapterLibrary) -> None:
     global library
     library = implementation
+    _frozen.FINDERS_OF_OWN.append(implementation.own_parameters)

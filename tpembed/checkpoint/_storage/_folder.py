@@ -15,7 +15,7 @@ from tpembed.checkpoint._storage._claim import CLAIM, ClaimedError, blaming_anot
 from tpembed.checkpoint._storage._files import sync_folder, write_bytes
 from tpembed.checkpoint._storage._limits import check_manifest_size, read_json
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "tpembed-checkpoint.json"
 _FORMAT = "tpembed-checkpoint"
 # Each save has a token of its own, so it never writes to a file of the checkpoint that it replaces.
@@ -58,7 +58,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise NewerFormatError(
                 f"{path} has format version {version}, but this tpembed reads up to {VERSION}; upgrade tpembed"
             )
-        case {"format": "tpembed-checkpoint", "version": 1, "index": str(index), "files": dict(files)}:
+        case {"format": "tpembed-checkpoint", "version": 1 | 2, "index": str(index), "files": dict(files)}:
             abandons = manifest.get("abandons", [])
             lists_names = isinstance(abandons, list) and all(isinstance(name, str) for name in abandons)
             if lists_names and index in files and all(_is_record(name, record) for name, record in files.items()):
@@ -88,12 +88,18 @@ def prepare(folder: Path, token: str) -> None:
         _draft(folder, token).touch()
 
 
-def commit(folder: Path, token: str, index: bytes, files: dict[str, Any], place_in_run: dict[str, Any]) -> None:
+def version_for(index: dict[str, Any]) -> int:
+    """The earliest format that can hold this index. Version 2 added tensors that are left out."""
+    return 2 if any("checksum" in fields for fields in index["tensors"].values()) else 1
+
+
+def commit(folder: Path, token: str, index: bytes, files: dict[str, Any], fields: dict[str, Any]) -> None:
+    """`fields` are the manifest's others: its version, and its place in a run."""
     index_name, draft = f"tpembed-{token}-index.json", _draft(folder, token)
     try:
         check_sizes(folder, files)
         files = {index_name: write_bytes(folder / index_name, [index]), **files}
-        manifest = {"format": _FORMAT, "version": VERSION, "index": index_name, "files": files, **place_in_run}
+        manifest = {"format": _FORMAT, **fields, "index": index_name, "files": files}
         text = json.dumps(manifest, indent=2).encode()
         check_manifest_size(folder / MANIFEST, len(text))
         # This mode does not create the draft again if another writer has deleted it.

@@ -39,6 +39,11 @@ class Reader:
         if name not in self.index["tensors"]:
             raise ValueError(f"{self.folder / self.index_name} refers to the tensor {name}, but does not list it")
         fields = self.index["tensors"][name]
+        if self.checksum(name) is not None:
+            raise ValueError(
+                f"{self.folder} was saved with trainable_only=True, so it lacks {name.removeprefix('model/')}; load it "
+                "into the base model with tpembed.checkpoint.load"
+            )
         dtype, pieces = DTYPES[fields["dtype"]], {}
         for piece in fields["pieces"]:
             if piece["file"] not in self._headers:
@@ -50,6 +55,10 @@ class Reader:
                 )
             pieces[tuple(piece["offset"])] = entry
         return Stored(name, dtype, tuple(fields["shape"]), pieces)
+
+    def checksum(self, name: str) -> str | None:
+        """What is stored in place of a tensor that was left out."""
+        return self.index["tensors"][name].get("checksum") if self.version > 1 else None
 
     def value(self, encoded: Any) -> Any:
         """A decoded value, with its tensors whole and on the CPU."""
@@ -85,7 +94,7 @@ class Reader:
             sizes = [*fields["shape"], *(size for offset, shape in pieces for size in (*offset, *shape))]
             if fields["dtype"] not in DTYPES or not all(type(size) is int and size >= 0 for size in sizes):
                 raise ValueError(f"{name} has a bad dtype or shape")
-            if not covers_once(fields["shape"], pieces):
+            if self.checksum(name) is None and not covers_once(fields["shape"], pieces):
                 raise ValueError(f"the pieces of {name} do not cover it exactly once")
             if not all(piece["file"] in self.files for piece in fields["pieces"]):
                 raise ValueError(f"{name} lies in a file that the manifest does not list")

@@ -3,6 +3,7 @@
 This uses a `PeftModel`'s private `_is_prompt_learning`, and the `peft_config` that PEFT leaves on an adapted model.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -15,8 +16,10 @@ from tpembed.distributed.agreement._weights import unequal_copy
 from tpembed.integrations.peft import _layers, _lora
 from tpembed.integrations.peft._injection import ShardedTuner, check_no_split_projection
 from tpembed.integrations.peft._layers import check_method, is_adapted
+from tpembed.integrations.peft._vocabulary import wrapped_by
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
+from tpembed.nn._base import ShardedModule
 from tpembed.nn._region import unmixed
 
 configs, find_adapters = _layers.configs, _layers.LayersToShard
@@ -52,6 +55,24 @@ def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: La
 
 def plain_parts(module: Any) -> list[nn.Module]:
     return _lora.plain_parts(module) if is_adapted(module) and _lora.is_plain_lora(module) else []
+
+
+def own_parameters(model: nn.Module) -> list[nn.Parameter]:
+    methods = [getattr(each, "init_lora_weights", True) for module in model.modules() for each in _own_configs(module)]
+    # Such as PiSSA, which takes its factors out of the weights.
+    changes_weights = any(each not in (True, False, "gaussian", "eva", "orthogonal") for each in methods)
+    found: list[nn.Parameter] = []
+    for _, _, layer in _layers.adapted_layers(model):
+        base = wrapped_by(layer)
+        # What `modules_to_save` copies may be new and random, as a classifier is.
+        is_loaded = isinstance(base, ShardedModule) or "modules_to_save" not in layer._modules
+        theirs = set(map(id, base.parameters())) if is_loaded and not changes_weights else set()
+        found += [each for each in layer.parameters() if id(each) not in theirs]
+    return found
+
+
+def _own_configs(module: nn.Module) -> Iterable[Any]:
+    return vars(module).get("peft_config", {}).values()
 
 
 def guard() -> ProcessHook:

@@ -18,8 +18,9 @@ from tpembed.integrations.accelerate._mesh import mesh_of
 from tpembed.integrations.accelerate._replication import replicate
 from tpembed.integrations.accelerate._streams import DispatchedStream
 from tpembed.integrations.transformers._evaluation import RealSamplesLoss
+from tpembed.integrations.transformers._neftune import neftune
 from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens, has_own_adapter
-from tpembed.integrations.transformers._settings import accelerator_options, check_arguments
+from tpembed.integrations.transformers._settings import accelerator_options, check_arguments, check_optimizer_fits
 from tpembed.integrations.transformers._subclasses import check_subclass
 from tpembed.models._scope import attributes
 
@@ -40,6 +41,7 @@ class Trainer(PrivateOverrides):
         if self.model is None:
             raise NotImplementedError("tpembed's Trainer does not support model_init; pass a sharded model")
         check_arguments(self.args)
+        check_optimizer_fits(self.args, self.model)
         self.accelerator = Accelerator(mesh=mesh_of(self.model), **accelerator_options(self.args))
         # Some versions of the stock trainer divide by its TP size, in place of `get_tp_size`.
         self.accelerator._config = None
@@ -48,6 +50,12 @@ class Trainer(PrivateOverrides):
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         self.is_deepspeed_enabled = self.is_fsdp_enabled = False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if (alpha := self.neftune_noise_alpha) is None:
+            return super().train(*args, **kwargs)
+        with attributes(self, neftune_noise_alpha=None), neftune(unwrapped(self.model), alpha, self.accelerator.mesh):
+            return super().train(*args, **kwargs)
 
     def get_tp_size(self) -> int:
         """Always 1. Trainers divide the accelerator's counts by it, and those leave out the TP peers already."""

@@ -56,6 +56,8 @@ def _is_causal_by_default(model: Any) -> bool:
 class PrivateOverrides(transformers.Trainer):
     __resuming_mid_epoch = __has_own_callbacks = False
     label_smoother: Any
+    #: Whether the checkpoints of a model with adapters hold its base weights too.
+    save_frozen_weights = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -130,14 +132,19 @@ class PrivateOverrides(transformers.Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.save_only_model and self.args.load_best_model_at_end:
             folder = os.path.join(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-            checkpoint.save(folder, self.model)
+            checkpoint.save(folder, self.model, trainable_only=self.__saves_only_adapters())
         super()._save_checkpoint(model, trial)
         # The first rank writes the trainer's state last, and the others may be about to read it.
         self.accelerator.wait_for_everyone()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict()}
-        checkpoint.save(output_dir, self.model, self.optimizer.optimizer, extra=extra)
+        small = self.__saves_only_adapters()
+        checkpoint.save(output_dir, self.model, self.optimizer.optimizer, extra=extra, trainable_only=small)
+
+    def __saves_only_adapters(self) -> bool:
+        """As the stock trainer does. Without adapters, a frozen weight may be one that was trained earlier."""
+        return not self.save_frozen_weights and bool(getattr(unwrapped(self.model), "peft_config", None))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         try:

@@ -3,16 +3,18 @@
 from typing import Any
 
 from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin, TorchDynamoPlugin
+from torch import nn
 
-# The allowed optimizers: they update each element independently, so a rank needs only its own shards.
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad")
+from tpembed.nn._base import ShardedModule
+
+# The allowed optimizers, which are known to be right on sharded tensors. All but Adafactor need only a rank's shards.
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad", "adafactor")
 _REFUSED_IF_SET = {
     "fsdp": "dp_shard in the mesh shards the weights",
     "deepspeed": "use tpembed.integrations.deepspeed",
     "fp16_full_eval": "load the model in that dtype",
     "bf16_full_eval": "load the model in that dtype",
     "use_liger_kernel": "it would replace the sharded layers' kernels",
-    "neftune_noise_alpha": "TP peers could draw different noise",
     "auto_find_batch_size": "ranks would not run out of memory together",
     "enable_jit_checkpoint": "ranks would not start the save together",
     "save_on_each_node": "all ranks must share one filesystem",
@@ -41,6 +43,16 @@ def check_arguments(args: Any) -> None:
         )
     if args.n_gpu > 1:
         raise ValueError(f"this process sees {args.n_gpu} GPUs; start a rank for each, or set CUDA_VISIBLE_DEVICES")
+
+
+def check_optimizer_fits(args: Any, model: nn.Module) -> None:
+    for layer in model.modules() if args.optim == "adafactor" else ():
+        for joined, parts in layer._joins().items() if isinstance(layer, ShardedModule) else ():
+            if layer.get_parameter(parts[0]).requires_grad:
+                raise NotImplementedError(
+                    f"Adafactor keeps statistics of whole matrices, and tpembed splits {joined} in two, so its steps "
+                    "would not be the stock trainer's; use another optim"
+                )
 
 
 def accelerator_options(args: Any) -> dict[str, Any]:
