@@ -17,6 +17,7 @@ FAMILIES = (
     "odd_sizes",
     "whole_step",
     "training_loop",
+    "lora",
 )
 
 

@@ -9,7 +9,12 @@ from torch.utils._pytree import tree_map_only
 import tpembed
 from support import ACTIVATIONS
 from support.layer_problems import VARIANTS, variant
+from tpembed.distributed._layout import Layout
 from tpembed.functional import linear_cross_entropy, sharded_embedding, swiglu
+from tpembed.ops.matmul._factors import Adapter, Matmul, Projection, enter
+from tpembed.ops.matmul._lora import adapted_linear
+from tpembed.ops.matmul._sharded import Edges
+from tpembed.ops.mlp._lora import adapted_mlp
 
 MODULES = tuple(f"tpembed.ops.{name}" for name in ("activation", "loss", "matmul", "mlp", "lookup._rows"))
 # On the CPU these are plain PyTorch, with no operator.
@@ -32,6 +37,24 @@ class Calls(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+def run_adapters(device, fp8, recompute):
+    def leaf(*shape):
+        return torch.randn(shape, device=device, requires_grad=True)
+
+    def mask(shape, device):
+        return torch.rand(shape, device=device) < 0.5
+
+    def projection(inputs, outputs):
+        adapter = Adapter(leaf(2, inputs), leaf(outputs, 2), 0.5, None if recompute else mask)
+        return Projection([adapter], ((0, inputs),), ((0, outputs),))
+
+    gate, up, down = (torch.randn(shape, device=device) for shape in ((7, 8), (7, 8), (8, 7)))
+    adapters, edges = (projection(8, 7), projection(8, 7), projection(7, 8)), Edges(Layout(), False, False)
+    x = adapted_mlp(leaf(1, 3, 8), (gate, up, down), [None] * 3, adapters, "silu", recompute, fp8, edges)
+    x, (factors,) = enter(x, [Matmul(adapters[:1], 8, [7])], Layout())
+    adapted_linear(x, [gate], [None], factors, fp8, edges).sum().backward()
+
+
 def test_every_operator_passes_opcheck(backend, device, monkeypatch):
     # Triton's interpreter rounds fp8 wrongly.
     with_fp8 = backend == "torch" or device == "cuda"
@@ -45,6 +68,8 @@ def test_every_operator_passes_opcheck(backend, device, monkeypatch):
             if name in ("mlp, recomputed", "mlp, fp8", "mean loss"):
                 problem.module.requires_grad_(False)
             problem.results(problem.upstream(), torch.autocast(device, torch.float16)(problem.forward))
+        run_adapters(device, with_fp8, recompute=False)
+        run_adapters(device, False, recompute=True)
         x, (scale, amax) = torch.randn(6, 3, device=device).T, torch.ones(2, 1, device=device)
         swiglu(x.requires_grad_(), out_dtype=torch.float16).sum().backward()
         swiglu(x.detach(), out_dtype=torch.float8_e4m3fn, scale=scale, amax=amax)

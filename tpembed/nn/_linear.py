@@ -22,7 +22,9 @@ from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_
 from tpembed.nn._region import Part, SharesInput
 from tpembed.nn._source import check_plain
 from tpembed.ops._checks import checked_shard
+from tpembed.ops.matmul._factors import Factors
 from tpembed.ops.matmul._linear import sharded_linear
+from tpembed.ops.matmul._lora import adapted_linear
 from tpembed.ops.matmul._sharded import Edges
 
 _Linear = TypeVar("_Linear", bound="ShardedLinear")
@@ -202,7 +204,7 @@ class RowParallelLinear(ShardedLinear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._project(input, self.fp8)
 
-    def _project(self, input: torch.Tensor, fp8: bool) -> torch.Tensor:
+    def _project(self, input: torch.Tensor, fp8: bool, factors: Factors | None = None) -> torch.Tensor:
         if self._gathered:
             if input.shape[-1] != self.in_features:
                 raise ValueError(
@@ -214,7 +216,12 @@ class RowParallelLinear(ShardedLinear):
             # This rank has only repeated another one's attention head.
             input = input[..., :0]
         edges = Edges(self._layout, enters=False, leaves=True, broadcasts_bias_gradient=self._exchange is None)
-        return self._watched(watch_parameters(sharded_linear(input, *self._operands(input), fp8, edges), [self]))
+        weight, bias = self._operands(input)
+        if factors is None:
+            out = sharded_linear(input, weight, bias, fp8, edges)
+        else:
+            out = adapted_linear(input, [weight], [bias], factors, fp8, edges)
+        return self._watched(watch_parameters(out, [self]))
 
 
 def _check_arguments(

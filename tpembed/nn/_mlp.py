@@ -15,9 +15,12 @@ from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
+from tpembed.nn._projections import split_off_adapters
 from tpembed.nn._region import run_region
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
+from tpembed.ops.matmul._factors import Projection
 from tpembed.ops.matmul._sharded import Edges
+from tpembed.ops.mlp._lora import adapted_mlp
 from tpembed.ops.mlp._mlp import swiglu_mlp
 
 _KINDS = (ColumnParallelLinear, RowParallelLinear)
@@ -145,11 +148,17 @@ class SwiGLUMLP(Block):
             return down(getattr(self, self._activation_name, ACTIVATIONS[self.activation])(gate(x)) * up(x))
         if not has_patched_forward(self):
             self._set_way(gathered=False)
+        adapters: list[Projection] = []
         if not all(type(projection) in _KINDS for projection in projections):
-            return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
+            if (parts := split_off_adapters(projections)) is None or not all(type(it) in _KINDS for it in parts[0]):
+                return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
+            projections, adapters = parts
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
         edges = Edges(self._layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
-        out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, edges)
+        if adapters:
+            out = adapted_mlp(x, weights, biases, adapters, self.activation, self.recompute, self.fp8, edges)
+        else:
+            out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, edges)
         return self._watched(watch_parameters(out, projections))
 
     def _change(self) -> str | None:
@@ -161,7 +170,7 @@ class SwiGLUMLP(Block):
         return change_within(parts, _KINDS) or global_hook() or patch
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
-        """Call the projections one at a time, so that their adapters run."""
+        """Call the projections one at a time, for adapters that cannot run in the fused matmuls."""
         self._set_way(gathered=False)
         gate, up, down = (getattr(self, name) for name in self._names)
         return run_region(self, lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x, self._layout)

@@ -16,7 +16,7 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.integrations.peft import _layers
-from tpembed.integrations.peft._lora import ADAPT_FIRST, ShardedLora
+from tpembed.integrations.peft._lora import ADAPT_FIRST, LoraProjection, ShardedLora
 from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.integrations.peft._vocabulary import LoraEmbedding, LoraHead
 from tpembed.models._configs import config_settings
@@ -98,7 +98,7 @@ def _prepare_lora_layer(parent: nn.Module, name: str, child: nn.Module | None) -
     from peft.tuners import lora
 
     if name == "base_layer" and isinstance(child, ShardedModule) and type(parent) in (lora.Linear, lora.Embedding):
-        kind: type[ShardedLora] = LoraEmbedding if isinstance(child, VocabParallelEmbedding) else ShardedLora
+        kind: type[ShardedLora] = LoraEmbedding if isinstance(child, VocabParallelEmbedding) else LoraProjection
         (LoraHead if isinstance(child, VocabParallelLMHead) else kind).put_on(parent, child._layout)
 
 

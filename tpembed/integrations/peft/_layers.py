@@ -15,6 +15,7 @@ from tpembed.models._plan import ModelPlan
 from tpembed.nn import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelLMHead
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import Block
+from tpembed.nn._region import unmixed
 
 _VOCABULARY, _PROJECTIONS = (VocabParallelEmbedding, VocabParallelLMHead), (ColumnParallelLinear, RowParallelLinear)
 
@@ -122,3 +123,6 @@ def fit(model: nn.Module, layout: Layout) -> None:
             _vocabulary.fit(layer, layout)
         elif isinstance(base, _PROJECTIONS) and _lora.is_plain_lora(layer):
             _lora.fit(layer, parent, layout)
+        elif unmixed(type(base)) is nn.Linear and _lora.is_plain_lora(layer):
+            # Attention that is not sharded fuses its adapters too.
+            _lora.FusableLora.put_on(layer, Layout())

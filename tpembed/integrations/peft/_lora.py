@@ -1,18 +1,22 @@
 """PEFT's LoRA layers around sharded projections.
 
 Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
-projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
+projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks. Fused
+attention and the MLP take the factors into their own matmuls; elsewhere PEFT's `forward` runs them.
 
 This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`, `scaling`,
 `update_layer`, `get_delta_weight`, `_get_in_out_features` and `_mixed_batch_forward`.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed._provenance import is_from
 from tpembed.distributed._collectives import CopyToShards, ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
@@ -22,10 +26,15 @@ from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.models._attention import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
+from tpembed.nn._projections import AdaptedLinear
 from tpembed.nn._region import HasPartialGradients, Part, mix_in, unmixed
 from tpembed.nn._replicated import linear
+from tpembed.ops._dispatch import PLAIN_TYPES
+from tpembed.ops.matmul._factors import Adapter
 
 ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
+# The `forward` methods of a LoRA layer and its parts that have been found to be their libraries' own.
+_stock_forwards: set[tuple[object, ...]] = set()
 
 
 def is_plain_lora(layer: Any) -> bool:
@@ -55,7 +64,7 @@ def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
         # Its copy of a norm is as fit as the original.
         if isinstance(sibling, peft.utils.ModulesToSaveWrapper):
             mark_fitted((sibling, sibling.modules_to_save))
-    ShardedLora.put_on(layer, layout)
+    LoraProjection.put_on(layer, layout)
     for name in layer.lora_A if layout.size > 1 else ():
         factor, kind = (layer.lora_B[name], _OwnOutputs) if by_output else (layer.lora_A[name], _OwnInputs)
         if unmixed(type(factor)) is nn.Linear and not isinstance(factor, kind):
@@ -72,9 +81,7 @@ def whole_features(layer: Any) -> tuple[int, int]:
     return layer.in_features, layer.out_features
 
 
-class ShardedLora(PeftMixin):
-    """A LoRA layer around any of tpembed's layers."""
-
+class _Lora(PeftMixin):
     base_layer: Any
     lora_A: Any
     lora_B: Any
@@ -83,6 +90,50 @@ class ShardedLora(PeftMixin):
     active_adapters: list[str]
     disable_adapters: bool
     merged: bool
+    lora_variant: dict[str, object]
+
+    def _applied(self) -> list[str]:
+        """The adapters that a call adds to the base layer's result."""
+        if self.disable_adapters or self.merged:
+            return []
+        return [name for name in self.active_adapters if name in self.lora_A]
+
+
+class FusableLora(_Lora, AdaptedLinear):
+    """A LoRA layer around a linear layer, sharded or not."""
+
+    def _fusable_adapters(self) -> list[Adapter] | None:
+        # PEFT's `forward` unmerges a layer that is both merged and disabled.
+        if (self.disable_adapters and self.merged) or self.lora_variant or not _has_stock_code(type(self)):
+            return None
+        adapters = []
+        for name in self._applied():
+            first, second, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
+            a, b, scale = first.weight, second.weight, self.scaling[name]
+            rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0
+            if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES or not isinstance(scale, int | float):
+                return None
+            if first.bias is not None or second.bias is not None or rate == 1:
+                return None
+            adapters.append(Adapter(a, b, scale / (1 - rate), partial(_draw_mask, dropout) if rate else None))
+        return adapters
+
+
+@torch.compiler.assume_constant_result
+def _has_stock_code(kind: type[nn.Module]) -> bool:
+    forwards = kind.forward, nn.Linear.forward, nn.Dropout.forward
+    if forwards not in _stock_forwards and all(is_from(each, ("peft", "torch")) for each in forwards):
+        _stock_forwards.add(forwards)
+    return forwards in _stock_forwards
+
+
+def _draw_mask(dropout: nn.Dropout, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    with dropout._seeding() if isinstance(dropout, _SeededDropout) else nullcontext():
+        return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - dropout.p)
+
+
+class ShardedLora(_Lora):
+    """A LoRA layer around any of tpembed's layers."""
 
     def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
         # PEFT would size the factors for one rank's shard.
@@ -109,11 +160,9 @@ class ShardedLora(PeftMixin):
             )
         return shard_like(super().get_delta_weight(adapter), self.base_layer.weight)  # type: ignore[misc]
 
-    def _applied(self) -> list[str]:
-        """The adapters that a call adds to the base layer's result."""
-        if self.disable_adapters or self.merged:
-            return []
-        return [name for name in self.active_adapters if name in self.lora_A]
+
+class LoraProjection(ShardedLora, FusableLora):
+    pass
 
 
 class _Factor(HasPartialGradients):
@@ -148,9 +197,12 @@ class _SeededDropout(Part):
     _parent: nn.Module
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with self._seeding():
+            return super().forward(input)
+
+    def _seeding(self) -> AbstractContextManager[None]:
         # A replicated input needs the same mask on all ranks. They draw the same numbers, except within attention that
         # has dropout of its own.
         if not (self._sharded or has_dropout(self._parent)):
-            return super().forward(input)
-        with Seeding(self._layout, self._sharded and not self._gathered).during(self):
-            return super().forward(input)
+            return nullcontext()
+        return Seeding(self._layout, self._sharded and not self._gathered).during(self)

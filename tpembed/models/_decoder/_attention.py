@@ -8,7 +8,7 @@ from tpembed.models._decoder._batch import CausalMask
 from tpembed.models._decoder._family import Family, OfFamily
 from tpembed.nn._block import TwoWays, change_within
 from tpembed.nn._hooks import global_hook
-from tpembed.nn._projections import is_joinable, project_in, project_out
+from tpembed.nn._projections import is_joinable, project_in, project_out, with_adapters
 from tpembed.nn._region import run_region
 from tpembed.ops._dispatch import needs_grad
 from tpembed.ops.attention._causal import causal_attention
@@ -71,14 +71,17 @@ def can_fuse(attention: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str,
 def attend(attention: Any, x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     """What the module's own `forward` returns."""
     family: Family = attention._family
-    projections = [attention._modules[name] for name in family.projections]
+    modules = attention._modules
+    projections, output = with_adapters([modules[name] for name in family.projections], modules[family.output])
     if family.head_norms or family.joint_norms or not is_joinable(projections):
         # Their gradients join the input's all-reduce.
-        return run_region(attention, lambda x: _attend(attention, projections, x, kwargs), x, attention._layout)
-    return _attend(attention, projections, x, kwargs)
+        return run_region(attention, lambda x: _attend(attention, projections, output, x, kwargs), x, attention._layout)
+    return _attend(attention, projections, output, x, kwargs)
 
 
-def _attend(attention: Any, projections: list[Any], x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+def _attend(
+    attention: Any, projections: list[Any], output: Any, x: Tensor, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
     family: Family = attention._family
     kwargs = dict(kwargs)
     angles, mask = kwargs.pop("position_embeddings"), kwargs.pop("attention_mask", None)
@@ -100,7 +103,7 @@ def _attend(attention: Any, projections: list[Any], x: Tensor, kwargs: dict[str,
         out, maps = _chosen_function(attention)(
             attention, *heads, mask, dropout=dropout, scaling=attention.scaling, **_options(attention), **kwargs
         )
-    return project_out(attention._modules[family.output], out.reshape(*x.shape[:2], -1), attention._fp8), maps
+    return project_out(output, out.reshape(*x.shape[:2], -1), attention._fp8), maps
 
 
 def _heads(attention: Any, qkv: Tensor, angles: Any) -> tuple[Tensor, Tensor, Tensor]:

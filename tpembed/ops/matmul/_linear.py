@@ -81,7 +81,7 @@ class _Joined(NamedTuple):
 
     def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
         *weights, bias = parameters
-        return _forward(x, _stack(weights, x.dtype), bias, self.precision)
+        return _forward(x, stack_weights(weights, x.dtype), bias, self.precision)
 
     def backward(
         self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
@@ -90,7 +90,7 @@ class _Joined(NamedTuple):
         cast = PRECISIONS[precision].cast_gradient(grad, scales)
 
         def of_input() -> Tensor:
-            return input_gradient(cast, [_stack(weights, grad.dtype)], scales, grad.dtype, precision)
+            return input_gradient(cast, [stack_weights(weights, grad.dtype)], scales, grad.dtype, precision)
 
         def of_parameters() -> list[Tensor | None]:
             found: list[Any] = [None] * len(weights)
@@ -108,7 +108,7 @@ def _empty_stack(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 @operator("stack_weights", fake=_empty_stack)
-def _stack(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+def stack_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat(weights, out=_empty_stack(weights, dtype))
 
 

@@ -40,12 +40,16 @@ def swiglu_mlp(
     """`down(activation(gate(x)) * up(x))`, given this rank's shards in the order gate, up, down."""
     check_activation(activation)
     check_hidden_states(x, *weights, *biases)
-    gate, up, down = weights
-    if not gate.shape == up.shape == down.shape[::-1]:
-        raise ValueError(f"the MLP's projections do not fit together: {[tuple(each.shape) for each in weights]}")
+    check_projections(weights)
     x = x.to(matmul_dtype(x, *weights, *biases))
     step = _MLP(choose_precision(fp8, x), activation, keep=not recompute and needs_grad(x, *weights, *biases))
     return sharded_matmul(step, edges, x, (*weights, *biases[:2]), biases[2], x.shape[-1])
+
+
+def check_projections(weights: Sequence[Tensor]) -> None:
+    gate, up, down = weights
+    if not gate.shape == up.shape == down.shape[::-1]:
+        raise ValueError(f"the MLP's projections do not fit together: {[tuple(each.shape) for each in weights]}")
 
 
 class _MLP(NamedTuple):
@@ -109,39 +113,39 @@ class _MLP(NamedTuple):
         return Gradients(of_input, of_parameters)
 
 
-def _in_epilogue(x: Tensor, width: int, biased: bool, precision: str) -> bool:
+def in_epilogue(x: Tensor, width: int, biased: bool, precision: str) -> bool:
     if precision != "native" or biased or x.shape[0] * width < SMALLEST_FOR_EPILOGUE:
         return False
     return width % ALIGNMENT == x.shape[1] % ALIGNMENT == 0 and _gemm.has_epilogue_kernels(x)
 
 
-def _width(x: Tensor, gate: Tensor) -> int:
+def computed_width(x: Tensor, gate: Tensor) -> int:
     """The number of features to compute."""
     return padded(gate.shape[0]) if pays_to_pad(x, gate.shape[0]) else gate.shape[0]
 
 
-def _widened(parameter: Any, dim: int, width: int, dtype: torch.dtype) -> Any:
+def widened(parameter: Any, dim: int, width: int, dtype: torch.dtype) -> Any:
     """The parameter itself, or a padded copy if it has fewer features."""
     fits = parameter is None or parameter.shape[dim] == width
     return parameter if fits else padded_copy([parameter], dim, width, dtype)[0]
 
 
 def _empty_kept(x: Tensor, gate: Tensor, precision: str) -> Tensor:
-    return x.new_empty((x.shape[0], 2 * _width(x, gate)), dtype=PRECISIONS[precision].result_dtype(x.dtype))
+    return x.new_empty((x.shape[0], 2 * computed_width(x, gate)), dtype=PRECISIONS[precision].result_dtype(x.dtype))
 
 
 def _project_up(
     x: Tensor, weights: list[Tensor], biases: list[Any], activation: str, keep: bool, precision: str
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """The matrix to keep, h if the epilogue has computed it, and the scales."""
-    (gate, up), steps, width = weights, PRECISIONS[precision], _width(x, weights[0])
-    if _in_epilogue(x, width, biases[0] is not None or biases[1] is not None, precision):
+    (gate, up), steps, width = weights, PRECISIONS[precision], computed_width(x, weights[0])
+    if in_epilogue(x, width, biases[0] is not None or biases[1] is not None, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
         kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep, width)
         return kept, kept[:, -width:], []
     if width != gate.shape[0]:
-        weights, biases = ([_widened(each, 0, width, x.dtype) for each in kind] for kind in (weights, biases))
+        weights, biases = ([widened(each, 0, width, x.dtype) for each in kind] for kind in (weights, biases))
     both = _empty_kept(x, gate, precision)
     return both, None, steps.forward(both, steps.cast_input(x), weights, biases)
 
@@ -162,7 +166,7 @@ def _forward(
     operand = steps.cast_input(kept, activation) if hidden is None else steps.cast_input(hidden)
     if not keep:
         kept = x.new_empty(0)
-    down = _widened(weights[2], 1, operand[0].shape[1], x.dtype)
+    down = widened(weights[2], 1, operand[0].shape[1], x.dtype)
     out, *down_scales = multiply(x, operand, down, None, precision)
     return [out, kept, *up_scales, *down_scales]
 
@@ -199,8 +203,8 @@ def _backward_through_down(
     """The gradients of the down weight and of the two biases, empty unless wanted, then the cast one of `[a | b]`."""
     steps, width, dtype = PRECISIONS[precision], kept.shape[1] // 2, gradient_dtype(grad.dtype, down.dtype)
     cast, features = steps.cast_gradient(grad, down_scales), down.shape[1]
-    down = _widened(down, 1, width, grad.dtype)
-    if _in_epilogue(grad, width, biased, precision):
+    down = widened(down, 1, width, grad.dtype)
+    if in_epilogue(grad, width, biased, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
         grad_both = [swiglu_matmuls.project_down_backward(grad, down.to(grad.dtype), kept, activation)]
