@@ -37,5 +37,5 @@ $(VENV)/runnable: pyproject.toml constraints.txt
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) '.[transformers,accelerate,deepspeed,peft,dev]'
+	$(INSTALL) '.[transformers,accelerate,deepspeed,peft,trl,dev]'
 	touch $@ $(VENV)/runnable

@@ -11,6 +11,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Inductor takes longer to probe for the CPU's vector instructions, and to compile their headers, than its tests run.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# TRL reports each trainer that is built.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 startup = str(Path(__file__).parent / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
