@@ -18,6 +18,7 @@ FAMILIES = (
     "odd_sizes",
     "whole_step",
     "training_loop",
+    "lora",
 )
 
 

@@ -86,14 +86,14 @@ def parallelize(
             _check_options(
                 plan, logits, recompute=recompute, fp8=fp8, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation
             )
-            adapters = _adapters.library.find_adapters(base, plan, fp8)
+            adapters = _adapters.library.find_adapters(base, plan)
             settings.update(attention=attention, fuse_layers=fuse_layers)
             settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
             lifted.enter_context(replacing_parameters(base))
-            lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             lifted.enter_context(adapters.lifted())
+            lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
             plan = replace(adapters.plan, fuse_layers=fuse_layers)
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
@@ -109,7 +109,7 @@ def parallelize(
                 base, path, SwiGLUExperts.from_module(base.get_submodule(path), recompute=recompute, mesh=layout.mesh)
             )
         _shard_blocks(base, plan, layout)
-    adapters.fit_to_shards(layout)
+    _adapters.library.fit(model, layout)
     ParallelState(layout, plan, logits).install(base, Ranks.replicas(mesh))
     if debug_requested():
         check_ranks(model, mesh)

@@ -1,34 +1,46 @@
-"""PEFT's LoRA layers around sharded projections. PEFT's own `forward` runs them.
+"""PEFT's LoRA layers around sharded projections.
 
 Both factors stay whole on every TP rank, so PEFT saves and loads them as ever. The factor on the sharded side of its
-projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks.
+projection uses only this rank's slice, and gradients that cover part of the work are summed over the ranks. Fused
+attention and the MLP take the factors into their own matmuls; elsewhere PEFT's `forward` runs them.
 
-This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`,
-`get_delta_weight` and `_mixed_batch_forward`.
+This uses the inside of PEFT's layers: `base_layer`, `lora_A`, `lora_B`, `lora_dropout`, `lora_variant`, `scaling`,
+`update_layer`, `get_delta_weight`, `_get_in_out_features` and `_mixed_batch_forward`.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed._provenance import is_from
 from tpembed.distributed._collectives import CopyToShards, ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._redistribution import Spans, take_spans
+from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.models._blocks import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
-from tpembed.nn._region import HasPartialGradients, Part, mix_in
+from tpembed.nn._projections import AdaptedLinear
+from tpembed.nn._region import HasPartialGradients, Part, mix_in, unmixed
 from tpembed.nn._replicated import linear
+from tpembed.ops._dispatch import PLAIN_TYPES
+from tpembed.ops.matmul._factors import Adapter
+
+ADAPT_FIRST = "add the adapter with PEFT before tpembed.parallelize"
+# The `forward` methods of a LoRA layer and its parts that have been found to be their libraries' own.
+_stock_forwards: set[tuple[object, ...]] = set()
 
 
 def is_plain_lora(layer: Any) -> bool:
-    import peft
+    from peft.tuners import lora
 
-    return (type(layer) is peft.tuners.lora.Linear or isinstance(layer, _ShardedLora)) and not layer.lora_variant
+    return unmixed(type(layer)) in (lora.Linear, lora.Embedding) and not layer.lora_variant
 
 
 def check_plain_lora(layer: Any, path: str) -> None:
@@ -37,52 +49,120 @@ def check_plain_lora(layer: Any, path: str) -> None:
         raise NotImplementedError(f"{path} has PEFT's {kinds[0].__name__}, but only plain LoRA can be sharded")
 
 
+def plain_parts(layer: Any) -> list[nn.Module]:
+    kinds = (unmixed(type(layer)), nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict, nn.ParameterDict)
+    return [each for each in layer.modules() if unmixed(type(each)) in kinds]
+
+
 def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
-    """Make a LoRA layer right for the sharded projection that it wraps."""
+    """Make a LoRA layer, with the adapters that it has now, right for the sharded projection that it wraps."""
     import peft
 
-    mark_fitted(layer.modules())
+    base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
+    mark_fitted((base, *plain_parts(layer)))
     for sibling in parent.children():
         # Its copy of a norm is as fit as the original.
         if isinstance(sibling, peft.utils.ModulesToSaveWrapper):
             mark_fitted((sibling, sibling.modules_to_save))
-    if layout.mesh is None or isinstance(layer, _ShardedLora):
-        return
-    base, by_output = layer.base_layer, isinstance(layer.base_layer, ColumnParallelLinear)
-    mix_in(layer, _ShardedLora)._layout = layout
+    LoraProjection.put_on(layer, layout)
     for name in layer.lora_A if layout.size > 1 else ():
         factor, kind = (layer.lora_B[name], _OwnOutputs) if by_output else (layer.lora_A[name], _OwnInputs)
-        vars(mix_in(factor, kind)).update(_layout=layout, _spans=base._spans())
-        if isinstance(dropout := layer.lora_dropout[name], nn.Dropout):
+        if unmixed(type(factor)) is nn.Linear and not isinstance(factor, kind):
+            vars(mix_in(factor, kind)).update(_layout=layout, _spans=base._spans())
+        if type(dropout := layer.lora_dropout[name]) is nn.Dropout:
             # Not a submodule: through `vars`.
             vars(mix_in(dropout, _SeededDropout)).update(_layout=layout, _sharded=not by_output, _parent=parent)
 
 
-class _ShardedLora(nn.Module):
-    _layout: Layout
+def whole_features(layer: Any) -> tuple[int, int]:
+    """The sizes of a layer's input and output over all ranks."""
+    if isinstance(layer, nn.Embedding):
+        return layer.num_embeddings, layer.embedding_dim
+    return layer.in_features, layer.out_features
+
+
+class _Lora(PeftMixin):
     base_layer: Any
     lora_A: Any
     lora_B: Any
+    lora_dropout: Any
+    scaling: dict[str, float]
+    active_adapters: list[str]
+    disable_adapters: bool
+    merged: bool
+    lora_variant: dict[str, object]
+
+    def _applied(self) -> list[str]:
+        """The adapters that a call adds to the base layer's result."""
+        if self.disable_adapters or self.merged:
+            return []
+        return [name for name in self.active_adapters if name in self.lora_A]
+
+
+class FusableLora(_Lora, AdaptedLinear):
+    """A LoRA layer around a linear layer, sharded or not."""
+
+    def _fusable_adapters(self) -> list[Adapter] | None:
+        # PEFT's `forward` unmerges a layer that is both merged and disabled.
+        if (self.disable_adapters and self.merged) or self.lora_variant or not _has_stock_code(type(self)):
+            return None
+        adapters = []
+        for name in self._applied():
+            first, second, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
+            a, b, scale = first.weight, second.weight, self.scaling[name]
+            rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0
+            if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES or not isinstance(scale, int | float):
+                return None
+            if first.bias is not None or second.bias is not None or rate == 1:
+                return None
+            adapters.append(Adapter(a, b, scale / (1 - rate), partial(_draw_mask, dropout) if rate else None))
+        return adapters
+
+
+@torch.compiler.assume_constant_result
+def _has_stock_code(kind: type[nn.Module]) -> bool:
+    forwards = kind.forward, nn.Linear.forward, nn.Dropout.forward
+    if forwards not in _stock_forwards and all(is_from(each, ("peft", "torch")) for each in forwards):
+        _stock_forwards.add(forwards)
+    return forwards in _stock_forwards
+
+
+def _draw_mask(dropout: nn.Dropout, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    with dropout._seeding() if isinstance(dropout, _SeededDropout) else nullcontext():
+        return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - dropout.p)
+
+
+class ShardedLora(_Lora):
+    """A LoRA layer around any of tpembed's layers."""
+
+    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+        # PEFT would size the factors for one rank's shard.
+        return whole_features(module)
+
+    def update_layer(self, *args: Any, config: Any, **kwargs: Any) -> None:
+        if self._layout.size > 1 and config.init_lora_weights not in (True, False, "gaussian"):
+            raise NotImplementedError(
+                f"init_lora_weights={config.init_lora_weights!r} needs whole weights; {ADAPT_FIRST}"
+            )
+        super().update_layer(*args, config=config, **kwargs)  # type: ignore[misc]
 
     def get_delta_weight(self, adapter: str) -> torch.Tensor:
         """What merging adds to the base weight."""
-        if isinstance(self.lora_A[adapter].weight, DTensor):
+        if self._layout.mesh is None:
+            return super().get_delta_weight(adapter)  # type: ignore[misc]
+        if any(isinstance(each, DTensor) for name, each in self.named_parameters() if name.startswith("lora_")):
             raise NotImplementedError(
                 "adapters cannot be merged after data_parallel; save them, and merge them elsewhere"
             )
-        if self.lora_B[adapter].bias is not None:
+        if adapter in self.lora_B and self.lora_B[adapter].bias is not None:
             raise NotImplementedError(
                 "lora_bias cannot be merged into shards; save the adapter, and merge it elsewhere"
             )
         return shard_like(super().get_delta_weight(adapter), self.base_layer.weight)  # type: ignore[misc]
 
-    def _mixed_batch_forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # PEFT walks a set of the names, whose order differs between processes, so ranks would sum different adapters.
-        if self._layout.size > 1:
-            raise NotImplementedError(
-                "adapter_names is not supported on sharded projections; use set_adapter for each batch"
-            )
-        return super()._mixed_batch_forward(*args, **kwargs)  # type: ignore[misc]
+
+class LoraProjection(ShardedLora, FusableLora):
+    pass
 
 
 class _Factor(HasPartialGradients):
@@ -117,9 +197,12 @@ class _SeededDropout(Part):
     _parent: nn.Module
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with self._seeding():
+            return super().forward(input)
+
+    def _seeding(self) -> AbstractContextManager[None]:
         # A replicated input needs the same mask on all ranks. They draw the same numbers, except within attention that
         # has dropout of its own.
         if not (self._sharded or has_dropout(self._parent)):
-            return super().forward(input)
-        with Seeding(self._layout, self._sharded and not self._gathered).during(self):
-            return super().forward(input)
+            return nullcontext()
+        return Seeding(self._layout, self._sharded and not self._gathered).during(self)
