@@ -301,6 +301,25 @@ def test_peft_alone_adds_adapters_to_a_sharded_model(order, tmp_path):
     run_ranks(added_by_peft_alone, 2, args=[tmp_path, order])
 
 
+def added_by_transformers(folder):
+    mesh, device = seeded_mesh()
+    base, ids = tiny_model(num_hidden_layers=1), batch(device)["input_ids"]
+    model = tpembed.parallelize(copy.deepcopy(base), mesh)
+    dense = randomised(peft.get_peft_model(base, lora())).to(device)
+    model.add_adapter(lora(), "new")
+    model.load_state_dict({key.replace(".default.", ".new."): value for key, value in base.state_dict().items()})
+    close(model(ids).logits, dense(ids).logits)
+    dense.save_pretrained(folder / str(dist.get_rank()))
+    model.load_adapter(str(folder / str(dist.get_rank())), "loaded")
+    model.set_adapter("loaded")
+    close(model(ids).logits, dense(ids).logits)
+
+
+@pytest.mark.ranks
+def test_transformers_own_methods_add_adapters_to_a_sharded_model(tmp_path):
+    run_ranks(added_by_transformers, 2, args=[tmp_path])
+
+
 def test_without_a_mesh_peft_alone_adapts_a_model_but_no_vocabulary_layer_of_your_own():
     base, inputs = tiny_model(), batch("cpu")
     dense = randomised(peft.get_peft_model(copy.deepcopy(base), lora()))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tpembed
-from support import seeded_mesh
+from support import relative_error, seeded_mesh
 from support.tiny_models import VOCAB, batch, tiny_model
 from support.training_oracle import assert_trains_alike, gradients
 from tpembed.distributed._collectives import GatherColumns
@@ -95,6 +95,29 @@ def test_without_a_mesh_and_after_pickling(case, adapter_first):
     model, inputs = pickle.loads(stored), batch("cpu")
     torch.autograd.backward([model(**inputs).loss, dense(**inputs).loss])
     close(gradients(model), gradients(dense))
+
+
+def mixed_precision_and_generation(case):
+    mesh, device = seeded_mesh()
+    model, dense, _ = models(case, False, mesh)
+    inputs = batch(device)
+    prompt = {"input_ids": inputs["input_ids"][:1, :4], "max_new_tokens": 3}
+    assert torch.equal(model.eval().generate(**prompt), dense.eval().generate(**prompt))
+    dense.train()(**inputs).loss.backward()
+    with torch.autocast(device, torch.bfloat16):
+        loss = model.train()(**inputs).loss
+    loss.backward()
+    found = [gradients(model)]
+    model.zero_grad()
+    tpembed.data_parallel(model, mesh, param_dtype=torch.bfloat16)(**inputs).loss.backward()
+    for each in (*found, gradients(model)):
+        assert all(relative_error(each[name], exact) < 0.1 for name, exact in gradients(dense).items())
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("case", ["lora", "copies", "tied rows"])
+def test_mixed_precision_and_generation(case):
+    run_ranks(mixed_precision_and_generation, 2, args=[case])
 
 
 def new_tokens(folder):

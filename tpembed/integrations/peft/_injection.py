@@ -57,6 +57,9 @@ class ShardedTuner(PeftMixin):
 def _check(model: nn.Module, state: Any, config: Any, options: dict[str, Any]) -> None:
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("add the adapter before tpembed.data_parallel, or its gradients would not be averaged")
+    # DeepSpeed is shown plain shards, through a mapping of another class.
+    if any(type(module._parameters) is not dict for module in model.modules() if isinstance(module, ShardedModule)):
+        raise ValueError("add the adapter before DeepSpeed takes the model, or it would not be trained")
     if config.layer_replication:
         raise NotImplementedError("layer_replication is not supported on a parallelized model")
     if options.get("low_cpu_mem_usage") and state.layout.size > 1:
