@@ -102,7 +102,7 @@ def _tile_summary_kernel(
 ) -> None:
     token = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     present = token < tokens
-    size = tokens.to(tl.int64) * tiles_across
+    size = tl.cast(tokens, tl.int64) * tiles_across
     sums = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
     moments = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)
     totals = tl.zeros((BLOCK_TILES, BLOCK_ROWS), tl.float32)

@@ -118,9 +118,9 @@ class Export:
         # That key would point transformers to the source's name for its weights.
         self._config = {key: value for key, value in self._settings["config"].items() if key != "transformers_weights"}
         files = _format.current(self._config, model)
-        tensors, names = {}, self._without_ties(reader.model_tensors(), files.ties())
+        tensors, keys = {}, self._without_ties(reader.model_tensors(), files.ties())
         exceptions = {} if dtype is None else files.dtype_exceptions(dtype)
-        for key, parts in grouped(names, joins).items():
+        for key, parts in grouped(keys, joins).items():
             if _REPLACED_LAYER.search(key):
                 raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
             tensor = concatenated([reader.tensor(each) for each in parts], 0)

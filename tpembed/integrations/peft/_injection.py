@@ -108,7 +108,7 @@ def _prepare_lora_layer(parent: nn.Module, name: str, child: nn.Module | None) -
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[None]:
     """PEFT freezes and replaces as it goes, and most refusals come to light only afterwards."""
-    tables = [vars(module) for module in model.modules()]
+    tables: list[Any] = [vars(module) for module in model.modules()]
     tables += [each for table in tables for each in table.values() if isinstance(each, dict | set)]
     before = [(table, table.copy()) for table in tables]
     parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]

@@ -38,12 +38,12 @@ class Sharded(_TRLTrainer):
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         _settings.check_options(type(self).__name__, given)
         teachers = given.get("teacher_model")
-        models = [
+        named = [
             given["model"],
             given.get("ref_model"),
             *(teachers.values() if isinstance(teachers, dict) else [teachers]),
         ]
-        models = [each for each in models if isinstance(each, nn.Module)]
+        models = [each for each in named if isinstance(each, nn.Module)]
         mesh = next((each for each in map(mesh_of, models) if each is not None), None)
         if mesh is None:
             device = {"device_type": "cpu"} if getattr(given.get("args"), "use_cpu", False) else {}

@@ -20,7 +20,7 @@ def split_units(plan: BlockPlan, ranks: int) -> list[Heads]:
     if plan.is_attention:
         return split_heads(plan.units, plan.groups, ranks)
     spans = [Layout(None, rank, ranks).span(plan.units) for rank in range(ranks)]
-    return [Heads(*[range(start, start + length)] * 2) for start, length in spans]
+    return [Heads(range(start, start + length), range(start, start + length)) for start, length in spans]
 
 
 def spans_of(runs: tuple[Run, ...], plan: BlockPlan, own: Heads) -> Spans:

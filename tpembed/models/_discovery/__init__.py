@@ -61,7 +61,8 @@ def with_vocabulary(plan: ModelPlan, model: Any) -> ModelPlan:
             alone.check_ties(model)
         except NotImplementedError as refusal:
             reasons = dict.fromkeys(alone.paths(), str(refusal))
-            plan = replace(plan, replicated=plan.replicated | reasons, **dict.fromkeys(fields))
+            dropped: dict[str, Any] = dict.fromkeys(fields)
+            plan = replace(plan, replicated=plan.replicated | reasons, **dropped)
     return plan
 
 

@@ -110,7 +110,7 @@ def _twin(config: dict[str, Any], model: Any) -> Any:
         return None
     names = [*(config.get("architectures") or ()), *(each.__name__ for each in type(model).__mro__)]
     known = (getattr(transformers, name, None) for name in map(str, names) if not name.endswith("PreTrainedModel"))
-    kind = next(
+    kind: Any = next(
         (each for each in known if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)), None
     )
     if kind is None or config.get("model_type") not in transformers.CONFIG_MAPPING:

@@ -20,7 +20,7 @@ class Unread(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Stored) -> "Unread":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, stored.shape, dtype=stored.dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, stored.shape, dtype=stored.dtype, device=torch.device("cpu"))
         tensor.stored = stored
         return tensor
 

@@ -65,7 +65,8 @@ def _check(x: Tensor, ids: Tensor, scales: Tensor, parameters: Sequence[Tensor |
 
 def _operands(form: Form, dtype: torch.dtype, parameters: Sequence[Any]) -> tuple[Any, ...]:
     """The parameters as the steps take them. Each pass casts them, so that no copy is kept between the two."""
-    up, down, *biases = (each if each is None else each.to(dtype) for each in parameters)
+    up, down = (each.to(dtype) for each in parameters[:2])
+    biases = [each if each is None else each.to(dtype) for each in parameters[2:]]
     return (up.mT, down.mT, *biases) if form.transposed else (up, down, *biases)
 
 
@@ -77,10 +78,10 @@ class _Experts(torch.autograd.Function):
         ctx.form, ctx.scales_dtype = form, scales.dtype
         scales = all_gather_sequence(scales, layout).to(math_dtype(x.dtype)).contiguous()
         first, count = layout.span(form.num_experts)
-        routing = _steps.sort_slots(all_gather_sequence(ids, layout), first, count, form.num_experts)
-        hidden, pre = _steps.project_up(all_gather_sequence(x, layout), up, up_bias, *routing, keep, *form.gate)
-        ctx.save_for_backward(x, scales, pre if keep else None, *routing, *parameters)
-        return reduce(_steps.project_to_tokens(hidden, down, down_bias, scales, *routing), layout)
+        order, offsets = _steps.sort_slots(all_gather_sequence(ids, layout), first, count, form.num_experts)
+        hidden, pre = _steps.project_up(all_gather_sequence(x, layout), up, up_bias, order, offsets, keep, *form.gate)
+        ctx.save_for_backward(x, scales, pre if keep else None, order, offsets, *parameters)
+        return reduce(_steps.project_to_tokens(hidden, down, down_bias, scales, order, offsets), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

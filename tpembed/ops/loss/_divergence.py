@@ -59,7 +59,7 @@ class DivergenceOptions(NamedTuple):
     def sweep(
         self, x: Tensor, shard: Tensor, bias: Tensor | None, weights: Tensor, wanted: Wanted, layout: Layout, *rest: Any
     ) -> Results:
-        tensors = all_rows(x, layout), shard, bias, weights.reshape(-1), *rest
+        tensors: Any = all_rows(x, layout), shard, bias, weights.reshape(-1), *rest
         return Results(*_sweep_operator(*tensors, wanted=list(wanted), group_name=group_name(layout), **self._asdict()))
 
 

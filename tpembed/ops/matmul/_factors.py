@@ -67,7 +67,8 @@ class Factors(NamedTuple):
 def enter(x: Tensor, matmuls: Sequence[Matmul], layout: Layout) -> tuple[Tensor, list[Factors]]:
     """Enter a block with its input, which is in the dtype of compute, and the adapters of its matmuls."""
     factors: list[Tensor] = []
-    scales, pieces, sizes, all_bounds = [], [], [], []
+    sizes: list[int] = []
+    scales, pieces, all_bounds = [], [], []
     for matmul in matmuls:
         bounds = [0]
         for adapter in (each for projection in matmul.projections for each in projection.adapters):
@@ -178,7 +179,7 @@ def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     for pair in pairs:
         groups.setdefault(pair[0].is_contiguous() and pair[1].is_contiguous(), []).append(pair)
     for group in groups.values():
-        torch._foreach_copy_(*zip(*group, strict=True))
+        torch._foreach_copy_([target for target, _ in group], [source for _, source in group])
 
 
 @operator("pack_factors", fake=lambda factors, _, size, dtype: factors[0].new_empty(size, dtype=dtype))
