@@ -30,12 +30,14 @@ ONE_BATCH = {"scripted": True, "gradient_accumulation_steps": 1}
 WITH_PEERS = {
     "SFT": ("SFT", {"assistant_only_loss": True}),
     "DPO": ("DPO", {"lora": "adapter", "use_weighting": True}),
-    "KTO": ("KTO", {"precompute_ref_log_probs": True}),
+    "KTO": ("KTO", {"policy": "cohere2", "precompute_ref_log_probs": True}),
     "GRPO": ("GRPO", {"beta": 0.1, "entropy_coef": 0.05}),
     "RLOO": ("RLOO", {"lora": "config"}),
-    "distillation": ("Distillation", {"given": TEACHER, "beta": 0.5}),
+    "distillation": ("Distillation", {"policy": "cohere2", "given": {"teacher_model": "gemma4_text"}, "beta": 0.5}),
 }
 MORE_WITH_PEERS = {
+    "SFT, experts": ("SFT", {"policy": "qwen3_moe", "router_aux_loss_coef": 0.1}),
+    "DPO, capped logits": ("DPO", {"policy": "gemma4_text"}),
     "SFT, packed": ("SFT", {"packing": True, "max_length": 24, "lora": "config"}),
     "SFT, padding-free dft": ("SFT", {"padding_free": True, "max_length": None, "loss_type": "dft"}),
     "DPO, precomputed": ("DPO", {"given": {"ref_model": "other"}, "precompute_ref_log_probs": True}),

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tpembed
+from support.all_types import tiny_model_of
 from support.stacks import forget_accelerate
 from support.tiny_models import VOCAB, tiny_model, transformers
 
@@ -39,6 +40,10 @@ def save_models(folder):
     for name, family in families.items():
         layers = {"num_hidden_layers": 1, "hidden_size": 32 if family == "llama" else 48}
         tiny_model(family, **layers).save_pretrained(Path(folder, name))
+        tokenizer().save_pretrained(Path(folder, name))
+    # Types whose parts, and whose scale or cap on the logits, are found by trial.
+    for name, changes in {"cohere2": {}, "gemma4_text": {"final_logit_softcapping": 1.5}, "qwen3_moe": {}}.items():
+        tiny_model_of(name, **changes).save_pretrained(Path(folder, name))
         tokenizer().save_pretrained(Path(folder, name))
 
 
@@ -84,7 +89,9 @@ def with_scripted_completions(base):
     return Scripted
 
 
-def new_trainer(kind, models, output, layout, lora=None, scripted=False, given=(), eval_samples=8, **changes):
+def new_trainer(
+    kind, models, output, layout, policy="policy", lora=None, scripted=False, given=(), eval_samples=8, **changes
+):
     """`layout` is `(tp, dp_shard)`, or `None` for TRL's own trainer. `given` names further models by their folders."""
     import tpembed.integrations.trl as ours
 
@@ -114,7 +121,7 @@ def new_trainer(kind, models, output, layout, lora=None, scripted=False, given=(
             return transformers.AutoModelForCausalLM.from_pretrained(Path(models, name))
         return tpembed.from_pretrained(Path(models, name), mesh)
 
-    model, options = load("policy"), {"reward_funcs": reward} if kind in SAMPLING[:2] else {}
+    model, options = load(policy), {"reward_funcs": reward} if kind in SAMPLING[:2] else {}
     for name, folder in dict(given).items():
         # Of several teachers, one goes by its name.
         options[name] = (

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
 from tpembed.models._adapters import AdaptedHead
-from tpembed.models._decoder import reading_only
+from tpembed.models._head_input import head_input
 from tpembed.models._pending_logits import PendingLogits, pending_logits
-from tpembed.models._plan import ModelPlan
 from tpembed.nn import VocabParallelLMHead
 from tpembed.nn._hooks import global_hook, has_hooks
 from tpembed.ops._dispatch import is_traced
@@ -67,12 +65,9 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
             defers = isinstance(fields.get("logits"), DeferredTensor)
         else:
             kwargs.pop("logits_to_keep", None)
-            decoder, kind = self.get_submodule(plan.decoder), getattr(modeling_outputs, plan.output_class)
+            kind = getattr(modeling_outputs, plan.output_class)
             # Deferred logits may be read at any position, the padding's too.
-            drops_padding = not defers and plan.layer is not None and plan.fuse_layers
-            with reading_only(decoder, kwargs, targets != ignore_index, layout) if drops_padding else nullcontext():
-                fields = dict(decoder(return_dict=True, **kwargs))
-            hidden, transform = fields.pop("last_hidden_state"), _logit_transform(plan, self.config)
+            hidden, transform, fields = head_input(self, kwargs, None if defers else targets != ignore_index)
             fields.update(
                 _loss_from_head(head, hidden, targets, divisor, defers, ignore_index=ignore_index, **transform)
             )
@@ -162,14 +157,6 @@ def _defers_logits(head: Any, targets: torch.Tensor, layout: Layout) -> bool:
     is_compiled = unwrapped(head) is not head or head._compiled_call_impl is not None
     plain = head_is_unwatched(head) and not is_compiled
     return on_every_peer(plain and pays_to_defer(targets.numel(), head.in_features), layout)
-
-
-def _logit_transform(plan: ModelPlan, config: Any) -> dict[str, Any]:
-    """What the model does between its head and its loss, as arguments for the fused loss."""
-    return {
-        "logit_scale": None if plan.logit_divisor is None else 1 / getattr(config, plan.logit_divisor),
-        "softcap": None if plan.logit_softcap is None else getattr(config, plan.logit_softcap),
-    }
 
 
 def _expects_logits(head: nn.Module) -> bool:

@@ -1,9 +1,9 @@
 """Sharded models in the roles that TRL gives them, with its per-token outputs and its distillation loss."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate._mesh import check_sharded_on
-from tpembed.models._decoder import reading_only
-from tpembed.models._fused_forward import _logit_transform
+from tpembed.models._head_input import head_input
 from tpembed.models._loading import from_pretrained
 from tpembed.models._parallelize import parallelize
 from tpembed.models._patches import surround
@@ -23,26 +22,15 @@ from tpembed.models._state import ParallelState
 Tensor = torch.Tensor
 
 
-class Parts(NamedTuple):
-    decoder: nn.Module
-    head: nn.Module
-    # What the model does to its logits, as arguments for the head.
-    transform: dict[str, Any]
-    # From the decoder's arguments and the positions whose output is used, a context in which it may drop padding.
-    reading: Callable[[dict[str, Any], Tensor], AbstractContextManager[None]]
-
-
-def parts_of(model: nn.Module) -> Parts:
+def _head_of(model: nn.Module) -> nn.Module:
     model = _base_model(model)
     state = ParallelState.of(model)
     if state is None or (plan := state.plan) is None or plan.decoder is None or plan.head is None:
         raise NotImplementedError(
-            f"TRL's trainers need a causal language model of a family that tpembed.parallelize knows, and this "
-            f"{type(model).__name__} is none: its decoder and what it does to its logits are unknown"
+            f"TRL's trainers need one of transformers' language models with a sharded head, and this "
+            f"{type(model).__name__} is none; tpembed.summary(model) says what is sharded"
         )
-    decoder, drops_padding = model.get_submodule(plan.decoder), plan.layer is not None and plan.fuse_layers
-    reading = partial(reading_only, decoder, layout=state.layout) if drops_padding else lambda *_: nullcontext()
-    return Parts(decoder, model.get_submodule(plan.head), _logit_transform(plan, model.config), reading)
+    return model.get_submodule(plan.head)
 
 
 def _base_model(model: nn.Module) -> Any:
@@ -55,7 +43,7 @@ def put_on_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
     if ParallelState.of(_base_model(model)) is None:
         parallelize(model, mesh)
     check_sharded_on(model, mesh)
-    parts_of(model)
+    _head_of(model)
 
 
 def load(mesh: DeviceMesh, name: str, /, **options: Any) -> Any:
@@ -89,13 +77,13 @@ def _forward(options: dict[str, Any], model: Any, forward: Callable[..., Any], /
     if targets is None:
         targets = F.pad(labels[:, 1:], (0, 1), value=-100)
         ids = {name: value.roll(-1, 1) for name, value in ids.items()}
-    config, parts, counted = model.config.get_text_config(), parts_of(model), targets != -100
-    kwargs.update(use_cache=False, return_dict=True)
+    config, counted = model.config.get_text_config(), targets != -100
+    kwargs.update(zip(list(inspect.signature(type(model).forward).parameters)[1:], args, strict=False), use_cache=False)
+    kwargs.pop("return_dict", None)
     if getattr(config, "output_router_logits", False):
         kwargs.setdefault("output_router_logits", True)
-    with parts.reading(kwargs, counted):
-        decoded = parts.decoder(*args, **kwargs)
-    found = parts.head(decoded.last_hidden_state, targets, **ids, **options, **parts.transform)
+    hidden, transform, decoded = head_input(model, kwargs, counted)
+    found = _head_of(model)(hidden, targets, **ids, **options, **transform)
     fields = {name: value[:, kept] for name, value in found._asdict().items() if value is not None}
 
     loss = -found.log_probs.sum() / (counted.sum().clamp(min=1) if divisor is None else divisor)
@@ -106,31 +94,43 @@ def _forward(options: dict[str, Any], model: Any, forward: Callable[..., Any], /
     return FusedCausalLMOutput(loss=loss, label_mask=counted[:, kept], **fields)
 
 
-def _balancing_loss(decoded: Any, config: Any, mask: Tensor | None) -> Any:
+def _balancing_loss(decoded: dict[str, Any], config: Any, mask: Tensor | None) -> Any:
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-    routed = decoded.router_logits
+    routed = decoded.get("router_logits")
     return load_balancing_loss_func(routed, routed[0].shape[-1], config.num_experts_per_tok, mask) if routed else 0
 
 
-def divergence(
-    student: nn.Module,
-    teachers: Iterable[nn.Module],
-    x: Tensor,
-    teacher_x: Tensor,
-    _weight: Tensor,
-    teacher_weight: Tensor,
-    mask: Tensor,
-    beta: float,
-    *,
-    num_items_in_batch: Any,
-    temperature: float,
-    **_known_from_the_models: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, the sum of the student's entropies, and the number of tokens. TRL names a teacher by its weight."""
-    own = parts_of(student)
-    theirs = next(parts for parts in map(parts_of, teachers) if parts.head.weight is teacher_weight)
-    teacher = theirs.head(teacher_x, as_teacher=True, **theirs.transform)
-    options = {"beta": beta, "temperature": temperature, "reduction": "sum", "report": True}
-    total, report = own.head(x, teacher=teacher, mask=mask, **options, **own.transform)
-    return total / num_items_in_batch, report.entropy, mask.count_nonzero()
+class Divergence:
+    """TRL's distillation loss, in its two steps: each model's hidden states, and then the divergence of the logits."""
+
+    def __init__(self) -> None:
+        # For each model that has run, the student first: its head, with what the model does to its logits.
+        self._heads: list[Callable[..., Any]] = []
+
+    def hidden_states(self, model: nn.Module, last: int, **kwargs: Any) -> Tensor:
+        """The states from which the `last` tokens of each row are predicted."""
+        mask = kwargs["attention_mask"]
+        read = F.pad(mask[:, -last:] != 0, (mask.shape[1] - last - 1, 1))
+        found = head_input(_base_model(model), {**kwargs, "use_cache": False}, read)
+        self._heads.append(partial(_head_of(model), **found.transform))
+        return found.hidden[:, -last - 1 : -1]
+
+    def loss(
+        self,
+        x: Tensor,
+        teacher_x: Tensor,
+        _weight: Tensor,
+        _teacher_weight: Tensor,
+        mask: Tensor,
+        beta: float,
+        *,
+        num_items_in_batch: Any,
+        temperature: float,
+        **_known_from_the_models: Any,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss against the teacher that ran last, the sum of the student's entropies, and the number of tokens."""
+        teacher = self._heads[-1](teacher_x, as_teacher=True)
+        options = {"beta": beta, "temperature": temperature, "reduction": "sum", "report": True}
+        total, report = self._heads[0](x, teacher=teacher, mask=mask, **options)
+        return total / num_items_in_batch, report.entropy, mask.count_nonzero()

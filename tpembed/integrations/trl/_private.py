@@ -14,7 +14,6 @@ from typing import Any
 
 import datasets
 import torch
-import torch.nn.functional as F
 from torch import nn
 from trl.extras.profiling import profiling_decorator
 
@@ -163,18 +162,17 @@ class Distilling(_Sampling):
     def _replacements(self) -> dict[str, Any]:
         def divergence(*args: Any, **kwargs: Any) -> Any:
             with self.accelerator.autocast():
-                return _models.divergence(self.model, self.teacher_models.values(), *args, **kwargs)
+                return self._divergence.loss(*args, **kwargs)
 
         return {**super()._replacements(), "_chunked_divergence_loss": divergence}
 
     def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        return self._rebound(super()._compute_loss)(*args, **kwargs)
+        with attributes(self, _divergence=_models.Divergence()):
+            return self._rebound(super()._compute_loss)(*args, **kwargs)
 
     def _get_last_hidden_state(
         self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int, **more: Any
     ) -> Any:
-        """Only the positions before a completion's tokens are used, so the decoder may drop the padding."""
-        read = F.pad(attention_mask[:, -logits_to_keep:] != 0, (input_ids.shape[1] - logits_to_keep - 1, 1))
-        arguments = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False, **more}
-        with _models.parts_of(model).reading(arguments, read):
-            return super()._get_last_hidden_state(model, input_ids, attention_mask, logits_to_keep, **more)
+        with self.accelerator.autocast():
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **more}
+            return self._divergence.hidden_states(model, logits_to_keep, **inputs)
