@@ -10,7 +10,9 @@
 I is the intermediate size. Without a gate, the first is `up_proj`, and half as large.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -45,6 +47,9 @@ class SwiGLUExperts(Layer):
         recompute: Keep only the input, and repeat the first matmul in the backward pass.
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
+
+    # For the length of a call, an adapter's tensors in place of this rank's shards.
+    _stand_ins: Mapping[str, torch.Tensor] = MappingProxyType({})
 
     def __init__(
         self,
@@ -105,6 +110,8 @@ class SwiGLUExperts(Layer):
         """
         options = check_experts(module, "the experts module")
         copy = cls(**options, sequence_parallel=sequence_parallel, recompute=recompute, mesh=mesh, device="meta")
+        # PEFT shapes its factors by this, which Llama 4's experts lack although they are transposed.
+        copy.is_transposed = getattr(module, "is_transposed", False)
         # In the module's own order, on which an optimizer's state depends.
         for name, source in module.named_parameters():
             del copy._parameters[name]
@@ -136,7 +143,7 @@ class SwiGLUExperts(Layer):
             raise NotImplementedError("SwiGLUExperts fuses its activation, and cannot call an act_fn; set .activation")
         if not self._layout.sequence_parallel:
             self._compare_inputs(hidden_states, top_k_index, top_k_weights)
-        parameters = [self._shard(name, shape) for name, shape in self._shapes().items()]
+        parameters = [self._shard(name) for name in self._shapes()]
         if top_k_index is None and top_k_weights is None:
             top_k_index, top_k_weights = self._route_in_runs(hidden_states)
         if top_k_index is None or top_k_weights is None:
@@ -145,9 +152,11 @@ class SwiGLUExperts(Layer):
         out = routed_experts(form, hidden_states, top_k_index, top_k_weights, parameters)
         return self._watched(watch_parameters(out, [self]))
 
-    def _shard(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+    def _shard(self, name: str) -> torch.Tensor | None:
+        if name in self._stand_ins:
+            return self._stand_ins[name]
         parameter = getattr(self, name)
-        return None if parameter is None else checked_shard(name, parameter, shape, 0, self._layout)
+        return None if parameter is None else checked_shard(name, parameter, self._shapes()[name], 0, self._layout)
 
     def _route_in_runs(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         check_float("the input", x)

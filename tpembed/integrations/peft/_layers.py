@@ -9,10 +9,16 @@ from torch import nn
 
 from tpembed._optional import is_instance
 from tpembed.distributed._layout import Layout
-from tpembed.integrations.peft import _lora, _vocabulary
+from tpembed.integrations.peft import _experts, _lora, _vocabulary
 from tpembed.integrations.peft._vocabulary import slot_of, wrapped_by
 from tpembed.models._plan import ModelPlan
-from tpembed.nn import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.nn import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    SwiGLUExperts,
+    VocabParallelEmbedding,
+    VocabParallelLMHead,
+)
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import Block
 from tpembed.nn._region import unmixed
@@ -63,6 +69,8 @@ class LayersToShard:
         for path, layer in layers.items():
             if path in projections:
                 _lora.check_plain_lora(layer, path)
+            elif path in plan.experts:
+                _experts.check(layer, path)
             elif path in (plan.embedding, plan.head):
                 _vocabulary.check(layer, path, configs(model))
             else:
@@ -107,6 +115,8 @@ def check_sharded(model: nn.Module, adapter_configs: dict[str, Any], layout: Lay
             raise NotImplementedError(
                 f"modules_to_save would copy {path}, but the only sharded modules it takes are the embedding and head"
             )
+        elif isinstance(base, SwiGLUExperts):
+            _experts.check(layer, path)
         else:
             _lora.check_plain_lora(layer, path)
             if not isinstance(base, _PROJECTIONS) or (layout.size > 1 and not isinstance(parent, Block)):
@@ -121,6 +131,9 @@ def fit(model: nn.Module, layout: Layout) -> None:
     for _, parent, layer in adapted_layers(model) if configs(model) else ():
         if isinstance(base := wrapped_by(layer), _VOCABULARY):
             _vocabulary.fit(layer, layout)
+        elif isinstance(base, SwiGLUExperts):
+            for each in _experts.nested(layer):
+                _experts.LoraExperts.put_on(each, layout)
         elif isinstance(base, _PROJECTIONS) and _lora.is_plain_lora(layer):
             _lora.fit(layer, parent, layout)
         elif unmixed(type(base)) is nn.Linear and _lora.is_plain_lora(layer):

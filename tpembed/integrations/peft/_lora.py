@@ -26,6 +26,7 @@ from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.models._blocks import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
+from tpembed.nn._conv1d import Transposed
 from tpembed.nn._projections import AdaptedLinear
 from tpembed.nn._region import HasPartialGradients, Part, mix_in, unmixed
 from tpembed.nn._replicated import linear
@@ -65,6 +66,8 @@ def fit(layer: Any, parent: nn.Module, layout: Layout) -> None:
         if isinstance(sibling, peft.utils.ModulesToSaveWrapper):
             mark_fitted((sibling, sibling.modules_to_save))
     LoraProjection.put_on(layer, layout)
+    # PEFT takes a sharded `Conv1D` for the `nn.Linear` that it subclasses.
+    layer.fan_in_fan_out = isinstance(base, Transposed)
     for name in layer.lora_A if layout.size > 1 else ():
         factor, kind = (layer.lora_B[name], _OwnOutputs) if by_output else (layer.lora_A[name], _OwnInputs)
         if unmixed(type(factor)) is nn.Linear and not isinstance(factor, kind):

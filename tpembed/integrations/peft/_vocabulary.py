@@ -20,6 +20,7 @@ from tpembed.distributed._collectives import CopyToShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import copy_parameter
 from tpembed.distributed.tensor._parts import whole
+from tpembed.integrations.peft._experts import nested
 from tpembed.integrations.peft._lora import ShardedLora, check_plain_lora
 from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.models._adapters import AdaptedHead
@@ -34,7 +35,7 @@ Tensor = torch.Tensor
 
 def slot_of(layer: Any) -> tuple[dict[str, Any], str]:
     """Where one of PEFT's layers holds the model's own: a module's children, and the key."""
-    children = layer._modules
+    children = [layer, *nested(layer)][-1]._modules
     if "token_adapter" in children:
         return children["token_adapter"]._modules, "base_layer"
     return children, "original_module" if "modules_to_save" in children else "base_layer"

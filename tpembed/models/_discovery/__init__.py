@@ -39,9 +39,12 @@ _GATED = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 def without_adapters(model: nn.Module) -> Any:
     """A view of the model as `parallelize` sees it while it has lifted the adapters."""
-    return structural_copy(
-        model, lambda each: each._modules.get("base_layer") or each._modules.get("original_module") or each
-    )
+    return structural_copy(model, _innermost)
+
+
+def _innermost(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("base_layer") or module._modules.get("original_module")
+    return module if inner is None else _innermost(inner)
 
 
 def with_vocabulary(plan: ModelPlan, model: Any) -> ModelPlan:
