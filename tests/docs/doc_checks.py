@@ -103,7 +103,7 @@ def weights_are_sharded_both_ways(model, mesh):
     assert 4 * weight.to_local().numel() == weight.numel()
 
 
-@after("docs/models.md", "LoRA with PEFT")
+@after("docs/lora.md", "LoRA")
 def plain_peft_loads_the_adapter(model, mesh, ids, peft):
     dist.barrier()
     dense = peft.PeftModel.from_pretrained(stock(mesh), "adapter")
@@ -145,7 +145,7 @@ def a_second_run_resumes(model, __sample__):
     torch.testing.assert_close(tpembed.full_state_dict(again["model"]), tpembed.full_state_dict(model))
 
 
-@after("docs/checkpoints.md", "Format, version 1")
+@after("docs/checkpoints.md", "Format")
 def the_recipe_reads_the_run(model, read_weights):
     torch.testing.assert_close(read_weights(tpembed.checkpoint.latest("run")), tpembed.full_state_dict(model))
 

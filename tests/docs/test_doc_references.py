@@ -54,6 +54,9 @@ def signatures(name, value):
     if name in ("ParallelState", "Unpickler"):
         # Only pickle and torch.load call these.
         return [name]
+    if any(base.__module__.startswith("trl.") for base in value.__mro__):
+        # Their arguments are TRL's.
+        return [name]
     is_layer = hasattr(value, "forward")
     implied = KEYWORDS_OF_EVERY_MODULE if is_layer else ()
     factories = [key for key in vars(value) if key.startswith("from_")]

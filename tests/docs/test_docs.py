@@ -18,11 +18,12 @@ from doc_checks import CHECKS, PRETRAINED
 from doc_pages import PAGES, blocks, samples
 from support import ROOT, whole
 from support.tiny_models import tiny_model, transformers
+from support.word_tokenizer import word_tokenizer
 from tpembed._cli import main as command_line
 from tpembed.testing import run_ranks
 
-RANKS = {"docs/models.md": 4}
-OPTIONAL_PACKAGES = ("accelerate", "deepspeed", "peft")
+RANKS = {"docs/models.md": 4, "docs/lora.md": 4}
+OPTIONAL_PACKAGES = ("accelerate", "deepspeed", "peft", "trl")
 
 
 def forget_accelerate():
@@ -70,6 +71,7 @@ def run_page(page, folder):
 def offline(tmp_path):
     """A folder in which the samples' pretrained model is a tiny one, since a local path comes before the hub."""
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / PRETRAINED)
+    word_tokenizer().save_pretrained(tmp_path / PRETRAINED)
     return tmp_path
 
 

@@ -13,24 +13,10 @@ import tpembed
 from support.all_types import tiny_model_of
 from support.stacks import forget_accelerate
 from support.tiny_models import VOCAB, tiny_model, transformers
+from support.word_tokenizer import WORDS, word_tokenizer
 
 trl = pytest.importorskip("trl")
 SAMPLING = ("GRPO", "RLOO", "Distillation")
-WORDS = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant", *(f"w{number}" for number in range(6, VOCAB))]
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content }} </s> "
-    "{% endgeneration %}{% else %}{{ m.content }} </s> {% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}assistant {% endif %}"
-)
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE, **special)
 
 
 def save_models(folder):
@@ -40,11 +26,11 @@ def save_models(folder):
     for name, family in families.items():
         layers = {"num_hidden_layers": 1, "hidden_size": 32 if family == "llama" else 48}
         tiny_model(family, **layers).save_pretrained(Path(folder, name))
-        tokenizer().save_pretrained(Path(folder, name))
+        word_tokenizer().save_pretrained(Path(folder, name))
     # Types whose parts, and whose scale or cap on the logits, are found by trial.
     for name, changes in {"cohere2": {}, "gemma4_text": {"final_logit_softcapping": 1.5}, "qwen3_moe": {}}.items():
         tiny_model_of(name, **changes).save_pretrained(Path(folder, name))
-        tokenizer().save_pretrained(Path(folder, name))
+        word_tokenizer().save_pretrained(Path(folder, name))
 
 
 def dataset(kind, count):
