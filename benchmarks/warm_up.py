@@ -29,7 +29,10 @@ MOST_SECONDS = 90.0
 SHARES: list[tuple[str, tuple[str, ...]]] = [
     ("tpembed", ("step", "loop")),
     ("tpembed", ("lookup", "ragged", "quantized", "swiglu", "mlp", "loss")),
+    ("tpembed", ("experts", "statistics", "distillation")),
+    ("TRL", ("statistics", "distillation")),
     ("compile", ("step Llama", "step-padded")),
+    ("compile", ("step-lora", "step-experts")),
     ("compile", ("step Qwen3", "step-packed")),
     ("compile", ("loop",)),
     ("compile", ("lookup",)),

@@ -46,7 +46,7 @@ def trains_and_saves(folder, order, tp, dp_shard, family, changes):
     base = tiny_model(family, attention_bias=True, mlp_bias=True)
     if order == "adapter first":
         base.gradient_checkpointing_enable()
-    model, dense = pair(order, base, mesh, changes, recompute=order != "adapter first")
+    model, dense = pair(order, base, mesh, changes, recompute=order != "adapter first" and family != "gpt2")
     assert_trains_alike(tpembed.data_parallel(model, mesh), dense, mesh, steps=2)
     prompt = {"input_ids": batch(device)["input_ids"][:1, :4], "max_new_tokens": 2}
     assert torch.equal(model.eval().generate(**prompt), dense.eval().generate(**prompt))

@@ -179,10 +179,15 @@ def habits_equal_dense(model_type):
     dense, inputs = tiny_model_of(model_type).to(device).train(), batch(device)
     dense.set_attn_implementation("eager")
     model, found = tpembed.parallelize(copy.deepcopy(dense), mesh), []
+    if first := {"output_attentions": True} if model_type == "deepseek_v3" else {}:
+        cache = model(inputs["input_ids"], use_cache=True).past_key_values
+        with pytest.raises(NotImplementedError, match="cannot train through a cache"):
+            model(inputs["input_ids"], past_key_values=cache, **first)
     for each in (model, dense):
         linears = [module for name, module in each.named_modules() if re.search(r"\.0\..*(proj|fc\d?)$", name)]
         seen = list(each(inputs["input_ids"], output_attentions=True).attentions)
-        cache = each(inputs["input_ids"][:, :5], use_cache=True).past_key_values
+        cache = each(inputs["input_ids"][:, :4], use_cache=True, **first).past_key_values
+        seen.append(each(inputs["input_ids"][:, 4:5], past_key_values=cache).logits)
         for linear in linears:
             linear.register_forward_hook(lambda _, args, out, seen=seen: seen.append(out))
         seen.append(each(inputs["input_ids"][:, 5:], past_key_values=cache).logits)

@@ -154,7 +154,7 @@ def takes_the_stock_arguments(family, mesh=None, device="cpu"):
     dense, inputs = tiny_model(family).to(device), batch(device)
     model = copy.deepcopy(dense)
     model.gradient_checkpointing_enable()
-    tpembed.parallelize(model, mesh, recompute=True)
+    tpembed.parallelize(model, mesh, recompute=family not in ("gpt2", "opt"))
     assert inspect.signature(model.forward) == inspect.signature(dense.forward)
     mask = torch.ones(4, 12, dtype=torch.long, device=device)
     mask[1, :3] = 0

@@ -51,6 +51,7 @@ _CHANGES = {
     "llama4": {"vision_config": {"intermediate_size": 128}},
     "mamba2": {"num_heads": 8},
     "marian": {"decoder_vocab_size": VOCAB},
+    "mistral3": {"vision_config": {"image_size": 8}},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_vl": {"text_config": _MROPE, "vision_config": {"embed_dim": 32}},

@@ -48,7 +48,7 @@ class BlockPlan:
     # The block's own parameters with a row for each head. They stay replicated.
     per_head: tuple[str, ...] = ()
     # What the code must be told about a rank's units. Each level includes those before it.
-    settings: Literal["counts", "widths", "config"] = "counts"
+    settings: Literal["counts", "widths", "config", "input"] = "counts"
     # Whether a cache gets a rank's own heads, and whether the units draw random numbers in training.
     caches_heads: bool = True
     draws: bool = False

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.utils.stateless import _reparametrize_module
 
 from tpembed._optional import is_instance
 from tpembed.distributed._collectives import CopyToShards
@@ -55,4 +56,20 @@ class LoraExperts(PeftMixin):
             with torch.autocast(weight.device.type, enabled=False):
                 weight = torch.baddbmm(weight, left, right, alpha=scale)
         with attributes(experts, _stand_ins={**experts._stand_ins, name: weight}):
+            yield
+
+
+class LoraParameter(PeftMixin):
+    """For a replicated parameter, such as a router's. PEFT's own way counts as an edit of FSDP's gathered copy."""
+
+    parameter_name: str
+    lora_A: Any
+    get_base_layer: Any
+    get_param: Any
+    get_delta_weight: Any
+
+    @contextmanager
+    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
+        deltas = (self.get_delta_weight(each) for each in active_adapters if each in self.lora_A)
+        with _reparametrize_module(self.get_base_layer(), {self.parameter_name: sum(deltas, self.get_param())}):
             yield

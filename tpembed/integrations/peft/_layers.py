@@ -131,9 +131,11 @@ def fit(model: nn.Module, layout: Layout) -> None:
     for _, parent, layer in adapted_layers(model) if configs(model) else ():
         if isinstance(base := wrapped_by(layer), _VOCABULARY):
             _vocabulary.fit(layer, layout)
-        elif isinstance(base, SwiGLUExperts):
+        elif _experts.wraps_a_parameter(layer):
             for each in _experts.nested(layer):
-                _experts.LoraExperts.put_on(each, layout)
+                (_experts.LoraExperts if isinstance(base, SwiGLUExperts) else _experts.LoraParameter).put_on(
+                    each, layout
+                )
         elif isinstance(base, _PROJECTIONS) and _lora.is_plain_lora(layer):
             _lora.fit(layer, parent, layout)
         elif unmixed(type(base)) is nn.Linear and _lora.is_plain_lora(layer):

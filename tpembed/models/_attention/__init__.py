@@ -1,8 +1,10 @@
 """Sharding a model's attention by heads. The fused code, or else the model's own, then runs it on this rank's heads."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from tpembed.distributed._random import Seeding
 from tpembed.models import _blocks
 from tpembed.models._attention import _cache
 from tpembed.models._blocks import SplitBlock, _norms, has_dropout
-from tpembed.models._blocks._units import RankConfig
+from tpembed.models._blocks._units import RankConfig, call_on_narrow_input
 from tpembed.models._decoder._attention import attend, can_fuse, with_square_mask
 from tpembed.models._decoder._family import Family
 from tpembed.models._plan import LINEAR_ROLES, BlockPlan, ModelPlan, Role, Run
@@ -64,11 +66,15 @@ class ShardedAttention(SplitBlock):
             if self._gathered:
                 self._gather_cache(cache)
                 return stock_forward(hidden_states, *args, **kwargs)
+            if self._plan.settings == "input":
+                stock_forward = partial(call_on_narrow_input, self, self._plan, self._heads, stock_forward)
             with _reparametrize_module(self, self._own_rows()) if self._plan.per_head else nullcontext():
                 output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
         has_sole_head = self._plan.groups == 1 and torch.is_grad_enabled()
         if has_sole_head and (layer := self._cached(cache)) is not None:
             _cache.share_gradient(layer, self._layout)
+        if (layer := self._trained_latents(cache)) is not None:
+            layer._sums_gradient = True
         return output
 
     def _own_rows(self) -> dict[str, torch.Tensor]:
@@ -80,7 +86,17 @@ class ShardedAttention(SplitBlock):
         """This module's layer of the cache, if that has heads."""
         return _cache.filled_layer(cache, self.__dict__.get("layer_idx")) if self._plan.caches_heads else None
 
+    def _trained_latents(self, cache: Any) -> Any:
+        """Latent attention's layer of the cache, if a gradient flows into it. Only the sharded way sums that."""
+        layer = _cache.filled_layer(cache, self.__dict__.get("layer_idx")) if self._plan.shared_from else None
+        return layer if layer is not None and _cache.gets_gradient(layer) else None
+
     def _gather_cache(self, cache: Any) -> None:
+        if hasattr(self._trained_latents(cache), "_sums_gradient"):
+            raise NotImplementedError(
+                "latent attention that is hooked or changed cannot train through a cache from before that change; "
+                "fill the cache again, or parallelize with attention=False"
+            )
         if self._plan.caches_heads:
             _cache.gather_heads(cache, self.__dict__.get("layer_idx"), self._heads, self._plan.groups, self._layout)
 
@@ -92,6 +108,8 @@ class ShardedAttention(SplitBlock):
             # Without attention maps, a hook on the block itself sees only what is replicated.
             if has_hooks(self):
                 return "it has a hook, which sees the attention maps"
+            if self._code is not None and _maps_are_collected():
+                return "the call returns the attention maps"
         elif function != "sdpa" and not any(part in function for part in _WITHOUT_MAPS):
             return f"its attention function is {function!r}"
         return super()._change() or (None if self._family is None else self._family.attention_code.patch())
@@ -106,6 +124,8 @@ class ShardedAttention(SplitBlock):
         layer = self._cached(cache)
         if layer is not None and _cache.needs_all_heads(layer, self._plan.groups):
             return True
+        if (layer := self._trained_latents(cache)) is not None and not hasattr(layer, "_sums_gradient"):
+            return True
         return torch.is_grad_enabled() and _any_requires_grad((*args, *kwargs.values()))
 
 
@@ -119,6 +139,12 @@ def _setting(attention: nn.Module, name: str) -> Any:
         return object.__getattribute__(config, name)
     except AttributeError:
         return None
+
+
+def _maps_are_collected() -> bool:
+    """GPT-2 keeps `output_attentions` from its layers, so ask the private collector that transformers' hooks fill."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return capturing is not None and "attentions" in (capturing._active_collector.get() or ())
 
 
 def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

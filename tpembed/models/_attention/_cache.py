@@ -27,6 +27,10 @@ def needs_all_heads(layer: Any, key_value_heads: int) -> bool:
     if key_value_heads > 1:
         return layer.keys.shape[1] == key_value_heads
     # Every rank has the only head, but the sharded way would give it only a part of its gradient.
+    return gets_gradient(layer)
+
+
+def gets_gradient(layer: Any) -> bool:
     return torch.is_grad_enabled() and (layer.keys.requires_grad or layer.values.requires_grad)
 
 

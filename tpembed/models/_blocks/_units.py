@@ -1,10 +1,15 @@
 """Which units of a block each rank computes, and what the block's own code must be told about them."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+from torch import Tensor
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import Spans
 from tpembed.models._plan import BlockPlan, Run
+from tpembed.nn._hooks import BlindHook
 from tpembed.ops.attention._heads import Heads, split_heads
 
 # The attributes in which models keep their numbers of units and of key-value heads, and the features of all of those.
@@ -51,9 +56,28 @@ def own_settings(block: Any, plan: BlockPlan, own: Heads) -> dict[str, Any]:
         settings["num_key_value_groups"] = units[0] // groups[0]
     if plan.settings != "counts":
         settings |= scaled(block, _UNIT_WIDTHS, *units, False) | scaled(block, _GROUP_WIDTHS, *groups, False)
-    if plan.settings == "config" and hasattr(block, "config"):
+    if plan.settings in ("config", "input") and hasattr(block, "config"):
         settings["config"] = RankConfig(block.config, counts(block.config))
     return settings
+
+
+def call_on_narrow_input(
+    block: Any, plan: BlockPlan, own: Heads, forward: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For code that takes the width of all heads from its input, as nanoGPT's does. Its projections get all of `x`."""
+    widening = _Widening(x[..., : x.shape[-1] // plan.units * len(own.queries)], x)
+    with ExitStack() as hooks:
+        for name in plan.columns:
+            hooks.enter_context(getattr(block, name).register_forward_pre_hook(widening))
+        return forward(widening.narrow, *args, **kwargs)
+
+
+class _Widening(BlindHook):
+    def __init__(self, narrow: Tensor, whole: Tensor) -> None:
+        self.narrow, self._whole = narrow, whole
+
+    def __call__(self, _: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self._whole if each is self.narrow else each for each in args)
 
 
 class RankConfig:

@@ -141,7 +141,8 @@ def _options(attention: Any) -> dict[str, Any]:
     """What the family passes to an attention function, for one that makes no use of the mask."""
     plan, options = attention._family.plan, {}
     if plan.windows != "none":
-        options["sliding_window"] = (attention.config if plan.windows == "all" else attention).sliding_window
+        owner = attention.config if plan.windows == "all" else attention
+        options["sliding_window"] = getattr(owner, "sliding_window", None)
     if plan.softcap is not None:
         options["softcap"] = getattr(attention, plan.softcap)
     return options

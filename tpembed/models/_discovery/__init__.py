@@ -43,7 +43,8 @@ def without_adapters(model: nn.Module) -> Any:
 
 
 def _innermost(module: nn.Module) -> nn.Module:
-    inner = module._modules.get("base_layer") or module._modules.get("original_module")
+    children = map(module._modules.get, ("token_adapter", "base_layer", "original_module"))
+    inner = next((each for each in children if each is not None), None)
     return module if inner is None else _innermost(inner)
 
 

@@ -8,6 +8,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from tpembed.distributed._redistribution import take_spans
 from tpembed.models._attention import _cache
 from tpembed.models._blocks._norms import check_norm_over_heads
-from tpembed.models._blocks._units import HEAD_COUNTS, own_settings, spans_of, split_units
+from tpembed.models._blocks._units import HEAD_COUNTS, call_on_narrow_input, own_settings, spans_of, split_units
 from tpembed.models._discovery._skeleton import Call, StandIn, is_cache
 from tpembed.models._plan import BlockPlan, Run
 
@@ -159,7 +160,7 @@ def _read_dependencies(block: nn.Module, trace: _Trace, units: int, is_attention
     inside = _reached([joined], leaves)
     outside = _reached([*trace.results, *(trace.linears[name][0] for name in others)], leaves)
     of_first = _reached([joined[..., : joined.shape[-1] // units]], leaves)
-    columns, shared_from, partial, per_head = {}, {}, [], []
+    columns, shared_from, per_unit, per_head = {}, {}, [], []
     for name in inside:
         if name in others and "." not in name and name not in outside:
             columns[name] = _runs(name, _columns(of_first[name]))
@@ -174,7 +175,7 @@ def _read_dependencies(block: nn.Module, trace: _Trace, units: int, is_attention
                 f"{name} is not used for separate {'heads' if is_attention else 'features'} alone"
             )
         elif "." in name:
-            partial.append(name.partition(".")[0])
+            per_unit.append(name.partition(".")[0])
         elif is_attention and parameters[name].shape[:1] == (units,):
             per_head.append(name)
         else:
@@ -190,7 +191,7 @@ def _read_dependencies(block: nn.Module, trace: _Trace, units: int, is_attention
         columns=columns,
         output=output,
         shared_from=shared_from,
-        partial=tuple(dict.fromkeys(partial)),
+        partial=tuple(dict.fromkeys(per_unit)),
         per_head=tuple(per_head),
     )
 
@@ -210,7 +211,7 @@ def _runs(name: str, of_first: Tensor) -> tuple[Run, ...]:
 
 def _tried_on_ranks(block: Any, calls: list[Call], whole: list[_Trace], plan: BlockPlan, ranks: int) -> BlockPlan:
     """The plan with the fewest changed settings by which every rank computes its part of the whole."""
-    for level in ("counts", "widths", "config"):
+    for level in ("counts", "widths", "config", "input")[: 3 + plan.is_attention]:
         plan = replace(plan, settings=level)  # type: ignore[arg-type]
         split = [own for own in dict.fromkeys(split_units(plan, ranks)) if own.queries]
         for own in split:
@@ -233,6 +234,8 @@ def _tried_on_ranks(block: Any, calls: list[Call], whole: list[_Trace], plan: Bl
 def _on_a_rank(block: Any, calls: list[Call], plan: BlockPlan, own: Any) -> list[_Trace] | None:
     before = dict(vars(block))
     vars(block).update(own_settings(block, plan, own))
+    if plan.settings == "input":
+        vars(block)["forward"] = partial(call_on_narrow_input, block, plan, own, block.forward)
     for name, runs in plan.columns.items():
         getattr(block, name).spans = spans_of(runs, plan, own)
     try:
@@ -243,6 +246,7 @@ def _on_a_rank(block: Any, calls: list[Call], plan: BlockPlan, own: Any) -> list
     except Exception:
         return None
     finally:
+        vars(block).clear()
         vars(block).update(before)
         for name in plan.columns:
             getattr(block, name).spans = None
