@@ -9,7 +9,17 @@ from pathlib import Path
 import torch
 
 RESULTS_DIRECTORY = Path(__file__).parent / "results"
-PACKAGES = ("triton", "transformers", "liger-kernel", "megatron-core", "cut-cross-entropy", "deepspeed", "torchao")
+PACKAGES = (
+    "triton",
+    "transformers",
+    "liger-kernel",
+    "megatron-core",
+    "cut-cross-entropy",
+    "deepspeed",
+    "torchao",
+    "peft",
+    "trl",
+)
 
 
 def device_name(device: torch.device) -> str:

@@ -29,8 +29,8 @@ def liger(model: Any, batch: Batch) -> Loss:
     family, prefix = model.config.model_type, type(model).__name__.removesuffix("ForCausalLM")
     apply = getattr(import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{family}")
     modeling = import_module(type(model).__module__)
-    patched = ("apply_rotary_pos_emb", f"{prefix}RMSNorm", f"{prefix}MLP")
-    with mock.patch.multiple(modeling, **{name: getattr(modeling, name) for name in patched}):
+    patched = ("apply_rotary_pos_emb", f"{prefix}RMSNorm", f"{prefix}MLP", f"{prefix}Experts")
+    with mock.patch.multiple(modeling, **{name: vars(modeling)[name] for name in patched if name in vars(modeling)}):
         apply(model=model)
         rope = modeling.apply_rotary_pos_emb
     _choose_attention(model, batch)

@@ -33,12 +33,9 @@ def scene(name: str, heading: str, shape: LlamaShape, build: Callable[[LlamaShap
 
 def checked_weights(shape: LlamaShape) -> list[str]:
     """The weights whose gradients are compared."""
-    return [
-        "model.embed_tokens.weight",
-        "model.layers.0.self_attn.v_proj.weight",
-        "model.layers.0.mlp.gate_proj.weight",
-        f"model.layers.{shape.layers - 1}.mlp.down_proj.weight",
-    ]
+    mlps = ["model.layers.0.mlp.gate_proj.weight", f"model.layers.{shape.layers - 1}.mlp.down_proj.weight"]
+    # Rounding sends some tokens to other experts, which changes those experts' gradients.
+    return ["model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight", *([] if shape.experts else mlps)]
 
 
 def fp32_reference(

@@ -38,12 +38,12 @@ SHARES: list[tuple[str, tuple[str, ...]]] = [
     ("compile", ("lookup",)),
     ("compile", ("ragged", "quantized", "swiglu")),
     ("compile", ("mlp",)),
-    ("compile", ("loss",)),
+    ("compile", ("loss", "statistics", "distillation")),
     ("torchao (fp8)", ("mlp ",)),
     ("torchao (fp8, joined)", ("mlp ",)),
     ("torchao", ("step Llama",)),
     ("Megatron", ("swiglu", "mlp ", "loss")),
-    ("Liger", ("lookup", "swiglu", "mlp", "loss", "step", "loop")),
+    ("Liger", ("lookup", "swiglu", "mlp", "loss", "distillation", "step", "loop")),
     ("cut-cross-entropy", ("loss",)),
 ]
 SLOW_IMPORTS = {

@@ -15,6 +15,7 @@ FAMILIES = (
     "mlp_inference",
     "experts",
     "loss",
+    "post_training",
     "odd_sizes",
     "whole_step",
     "training_loop",

@@ -10,11 +10,21 @@ import tpembed
 from benchmarks import batches, data, model_rivals, scenes
 from benchmarks.batches import Batch
 from benchmarks.case import Case, Rivals, Step, Workload
-from benchmarks.llama import LLAMA_3_2_1B, QWEN3_0_6B, TINY_LLAMA, TINY_QWEN3, LlamaShape, sharing_weights
+from benchmarks.llama import (
+    LLAMA_3_2_1B,
+    QWEN3_0_6B,
+    QWEN3_30B_A3B,
+    TINY_LLAMA,
+    TINY_QWEN3,
+    TINY_QWEN3_MOE,
+    LlamaShape,
+    sharing_weights,
+)
 from benchmarks.records import FP8, OURS
 from benchmarks.steps import forward_backward
 
 WHOLE, PACKED, PADDED = (f"Whole model, {kind}" for kind in ("forward and backward", "packed row", "padded batch"))
+EXPERTS = "Whole model with experts, forward and backward"
 
 
 def cases(smoke: bool) -> list[Case]:
@@ -26,12 +36,14 @@ def cases(smoke: bool) -> list[Case]:
         return [
             case("step tiny T=2x16", WHOLE, TINY_LLAMA, partial(rows, 2, 16), fp8=True),
             case("step tiny Qwen3 T=2x16", WHOLE, TINY_QWEN3, partial(rows, 2, 16)),
+            case("step-experts tiny T=2x16", EXPERTS, TINY_QWEN3_MOE, partial(rows, 2, 16)),
             case("step-packed tiny T=1x48", PACKED, TINY_LLAMA, partial(packed, 48, 4, 16)),
             case("step-padded tiny T=4x32", PADDED, TINY_LLAMA, partial(padded, 4, 32)),
         ]
     return [
         case("step Llama-3.2-1B T=8x2048", WHOLE, LLAMA_3_2_1B, partial(rows, 8, 2048), fp8=True),
         case("step Qwen3-0.6B T=4x4096", WHOLE, QWEN3_0_6B, partial(rows, 4, 4096)),
+        case("step-experts Qwen3-30B-A3B, 4 layers T=4x2048", EXPERTS, QWEN3_30B_A3B, partial(rows, 4, 2048)),
         case("step-packed Llama-3.2-1B T=1x16384", PACKED, LLAMA_3_2_1B, partial(packed, 16384, 64, 1024)),
         case("step-padded Llama-3.2-1B T=16x1024", PADDED, LLAMA_3_2_1B, partial(padded, 16, 1024)),
     ]

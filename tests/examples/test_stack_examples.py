@@ -47,3 +47,17 @@ def test_both_examples_learn_and_save(both_examples):
     assert transformers.AutoModelForCausalLM.from_pretrained(folder / "trainer").config.vocab_size == 256
     for name in ("trainer/checkpoint-4", "accelerate/tpembed_0"):
         assert (folder / name / "tpembed-checkpoint.json").is_file()
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.hub
+@pytest.mark.parametrize(("example", "figure", "sign"), [("sft", "loss", -1), ("grpo", "reward", 1)])
+def test_the_trl_examples_learn_and_save(example, figure, sign, tmp_path):
+    pytest.importorskip("trl")
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    ranks = 1 if torch.cuda.device_count() == 1 else 2
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, "--"]
+    run = run_python(*launch, f"examples/{example}.py", "--output_dir", tmp_path)
+    assert run.returncode == 0, run.stderr
+    first, *_, last = map(float, re.findall(rf"'{figure}': '?(-?[0-9.e-]+)", run.stdout))
+    assert sign * (last - first) > 0.1 and (tmp_path / "adapter_model.safetensors").is_file()
