@@ -86,6 +86,8 @@ class LayerPlan:
     rope_by_type: bool = False
     # The decoder's attribute by which it multiplies the embeddings.
     embedding_multiplier: str | None = None
+    # Whether the decoder has code of its own around its layers, as for images' positions. That and its mask then stay.
+    has_own_decoder: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ class Family:
     """Built from a fresh decoder, whose classes are therefore transformers' own."""
 
     def __init__(self, decoder: Any, plan: ModelPlan) -> None:
+        from transformers import modeling_outputs
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
         assert plan.layer is not None
@@ -25,7 +26,7 @@ class Family:
         self.modeling: Any = sys.modules[type(decoder).__module__]
         self.layer_class, self.norm_class = type(decoder.layers[0]), type(decoder.norm)
         self.output_class = getattr(
-            self.modeling, "MoeModelOutputWithPast" if self.plan.has_experts else "BaseModelOutputWithPast"
+            modeling_outputs, "MoeModelOutputWithPast" if self.plan.has_experts else "BaseModelOutputWithPast"
         )
         self.rotary_class = type(decoder.rotary_emb)
         self.attention_class = type(getattr(decoder.layers[0], self.plan.attention))

@@ -121,6 +121,8 @@ def _learns(module: nn.Module) -> bool:
 
 def own_attention(decoder: Any, family: Family) -> str | None:
     """Why attention must be the function that transformers chooses, with its mask."""
+    if family.plan.has_own_decoder:
+        return "the decoder gives images their positions"
     if (name := decoder.config._attn_implementation) != "sdpa":
         return f"attn_implementation is {name!r}"
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:

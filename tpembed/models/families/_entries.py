@@ -34,6 +34,7 @@ _GLM = replace(_LLAMA, joined_gate_up="gate_up_proj", attentions=(), attention_r
 _GRANITE_LAYER = LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier")
 _OLMO = replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"})
 _OLMO_LAYER = LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False)
+_QWEN2_VL = replace(_LLAMA, layer=LayerPlan(windows="by_type", has_own_decoder=True))
 _VOCABULARY = ModelPlan(decoder="", embedding="embed_tokens", head="lm_head", loss="by_parts")
 
 
@@ -66,8 +67,12 @@ FAMILIES = {
         layer=LayerPlan(dropout=("resid_attn_dropout", "resid_mlp_dropout"), windows="all"),
     ),
     "qwen2": _QWEN2,
+    "qwen2_5_vl": _QWEN2_VL,
     "qwen2_moe": _with_experts(_QWEN2, LayerPlan(windows="by_type")),
+    "qwen2_vl": _QWEN2_VL,
     "qwen3": _QWEN3,
     "qwen3_moe": _with_experts(_QWEN3, LayerPlan(windows="all")),
+    "qwen3_vl": replace(_QWEN3, layer=LayerPlan(has_own_decoder=True)),
+    "qwen3_vl_moe": _with_experts(_QWEN3, LayerPlan(has_own_decoder=True)),
     "smollm3": replace(_LLAMA, layer=LayerPlan(windows="by_type", uses_rope="use_rope")),
 }
