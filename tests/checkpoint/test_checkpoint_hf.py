@@ -174,16 +174,20 @@ def test_every_rank_names_what_is_wrong_with_a_folder(tmp_path):
     check(FileNotFoundError, "neither a folder nor", tmp_path / "absent")
 
 
-def save_pretrained_is_refused(folder):
+def saves_pretrained(folder):
     model = tpembed.parallelize(tiny_model(), tpembed.init_mesh())
-    with pytest.raises(NotImplementedError, match=r"save_pretrained .*export_hf"):
-        model.save_pretrained(folder)
+    for options in ({"variant": "fp16"}, {"state_dict": model.state_dict()}):
+        with pytest.raises(NotImplementedError, match=r"save_pretrained .*export_hf"):
+            model.save_pretrained(folder, **options)
+    model.save_pretrained(folder, is_main_process=torch.distributed.get_rank() == 0, max_shard_size="20KB")
+    return tpembed.full_state_dict(model)
 
 
 @pytest.mark.ranks
-def test_save_pretrained_works_unsharded_and_otherwise_points_to_export_hf(tmp_path):
-    run_ranks(save_pretrained_is_refused, 2, args=[tmp_path])
-    assert files_in(tmp_path) == {}
+def test_save_pretrained_with_and_without_a_mesh(tmp_path):
+    state = run_ranks(saves_pretrained, 2, args=[tmp_path / "sharded"])[0]
+    assert_identical(dict(stock(tmp_path / "sharded").state_dict()), state)
+    assert len(list(tmp_path.glob("sharded/*.safetensors"))) > 1
     model = tpembed.parallelize(tiny_model())
     model.save_pretrained(tmp_path)
     assert_identical(dict(stock(tmp_path).state_dict()), state_of(model))

@@ -148,7 +148,9 @@ def refusals(folder):
     dense = qwen3()
     engine = engine_for(dense, mesh, zero_config(scheduler=WARMUP))
     model, before = engine.module, tpembed.full_state_dict(engine.module)
-    for save in (engine.save_16bit_model, model.save_pretrained, model.model.save_pretrained):
+    model.save_pretrained(folder / "saved")
+    torch.testing.assert_close(type(dense).from_pretrained(folder / "saved").state_dict(), before)
+    for save in (engine.save_16bit_model, model.model.save_pretrained):
         with pytest.raises(NotImplementedError, match="export_hf"):
             save(folder)
     with pytest.raises(ValueError, match=r"embed_tokens.weight has the shape \(101, 32\)"):

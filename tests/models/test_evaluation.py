@@ -270,3 +270,13 @@ def test_without_logits_no_other_field_takes_their_place(family, compiled):
         for use in (lambda x: x.shape, lambda x: x[:, :-1], lambda x: x / 2, lambda x: torch.softmax(x, -1)):
             with pytest.raises((RuntimeError, AttributeError), match='logits="always"'):
                 use(logits)
+
+
+def test_reading_absent_logits_says_why_once(caplog):
+    from tpembed.models._outputs import _explain_once
+
+    _explain_once.cache_clear()
+    output = accelerate.utils.convert_to_fp32(pair("llama")[0].train()(**batch("cpu")))
+    assert output.loss.isfinite() and len(output.to_tuple()) > 1 and not caplog.text
+    assert output.logits is None and output.logits is None
+    assert caplog.text.count('logits="always"') == 1

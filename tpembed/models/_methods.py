@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tpembed.checkpoint._export import MAX_FILE_BYTES, export_hf
 from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
-from tpembed.models import _generation, _initialization
+from tpembed.models import _adapters, _generation, _initialization
 from tpembed.models._decoder import decoder_forward
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
@@ -19,6 +20,8 @@ from tpembed.models._plan import ModelPlan
 from tpembed.models._resizing import resize_token_embeddings
 from tpembed.models._vocabulary import keep_tie_on_assignment
 from tpembed.nn._base import ShardedModule
+
+_EXPORT_OPTIONS = {"save_directory", "is_main_process", "max_shard_size", "safe_serialization", "save_function"}
 
 
 def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
@@ -82,13 +85,22 @@ def _set_only_sharded_embeddings(
     return set_embeddings(*args, **kwargs)
 
 
-def _save_unless_sharded(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+def _save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
     state = self.state_dict() if state_dict is None else state_dict
-    if any(isinstance(value, DTensor) for value in state.values()):
+    if not any(isinstance(value, DTensor) for value in state.values()):
+        return type(self).save_pretrained(self, *args, state_dict=join_parts(state, self), **kwargs)
+    from transformers.utils.hub import convert_file_size_to_int
+
+    options = dict(zip(("save_directory", "is_main_process", "more"), args, strict=False), **kwargs)
+    # An export is of a whole model without adapters, as it is now.
+    is_whole = state_dict is None and "_tpembed_state" in vars(self) and not _adapters.library.configs(self)
+    if not is_whole or options.keys() - _EXPORT_OPTIONS or not options.get("safe_serialization", True):
         raise NotImplementedError(
-            "save_pretrained cannot write a sharded model; call tpembed.checkpoint.export_hf(path, model) on every rank"
+            "save_pretrained cannot write a sharded model in part, with adapters, or with these arguments; call "
+            "tpembed.checkpoint.export_hf(path, model) on every rank"
         )
-    return type(self).save_pretrained(self, *args, state_dict=join_parts(state, self), **kwargs)
+    size = convert_file_size_to_int(options.get("max_shard_size", MAX_FILE_BYTES))
+    return export_hf(options["save_directory"], self, max_file_bytes=size)
 
 
 def _load_keeping_the_tie(self: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
@@ -103,5 +115,5 @@ _OVERRIDES: dict[str, Callable[..., Any]] = {
     "_init_weights": _initialization.init_weights,
     "_load_from_state_dict": _load_keeping_the_tie,
     "resize_token_embeddings": resize_token_embeddings,
-    "save_pretrained": _save_unless_sharded,
+    "save_pretrained": _save_pretrained,
 }

@@ -1,5 +1,7 @@
 """transformers' output classes, for a causal model whose logits are deferred or absent."""
 
+import functools
+import logging
 from typing import Any, NoReturn
 
 import torch
@@ -37,6 +39,11 @@ class _AbsentLogits:
 _ABSENT = _AbsentLogits()
 
 
+@functools.cache
+def _explain_once() -> None:
+    logging.getLogger("tpembed").warning("tpembed: output.logits is None, because %s", _NO_LOGITS)
+
+
 class _Variant(ModelOutput):
     """Comes before a stock class among an output's bases. A pickle or a copy is of that class."""
 
@@ -50,10 +57,26 @@ class _Variant(ModelOutput):
 class _WithoutLogits(_Variant):
     """Its fields keep their positions. The stock class skips a field that is `None`."""
 
+    def __post_init__(self) -> None:
+        self.__dict__["_is_building"] = True
+        super().__post_init__()
+        del self.__dict__["_is_building"]
+
+    @property
+    def logits(self) -> Any:
+        # Programs test it for `None`, so it cannot raise. One that uses it gets an error that names no cause.
+        if self.__dict__["logits"] is None and not ("_is_building" in self.__dict__ or torch.compiler.is_compiling()):
+            _explain_once()
+        return self.__dict__["logits"]
+
+    @logits.setter
+    def logits(self, value: Any) -> None:
+        self.__dict__["logits"] = value
+
     def to_tuple(self) -> tuple[Any, ...]:
         before = self._places_before_logits()
         others = [value for name, value in self.items() if name != "logits"]
-        return *others[:before], _ABSENT if self.logits is None else self.logits, *others[before:]
+        return *others[:before], _ABSENT if (logits := self.__dict__["logits"]) is None else logits, *others[before:]
 
     def _places_before_logits(self) -> int:
         """The loss, and in some models others, such as the routers'."""
@@ -61,9 +84,9 @@ class _WithoutLogits(_Variant):
         return sum(name in self for name in names[: names.index("logits")])
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int) and key == self._places_before_logits() and self.logits is None:
+        if isinstance(key, int) and key == self._places_before_logits() and self.__dict__["logits"] is None:
             raise RuntimeError(_NO_LOGITS)
-        if isinstance(key, str) and key == "logits" and self.logits is None:
+        if isinstance(key, str) and key == "logits" and self.__dict__["logits"] is None:
             raise KeyError(_NO_LOGITS)
         return super().__getitem__(key)
 
