@@ -706,3 +706,22 @@ def test_private_names_are_where_they_were():
     needed = {"epoch", "epochs_trained", "steps_trained_in_current_epoch"}
     assert needed <= set(inspect.signature(transformers.Trainer._run_epoch).parameters)
     assert "self._loss_shifts_labels =" in source and "self._globalstep_last_logged =" in source
+
+
+def classifier_step(folder, sharded):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_config(tiny_model(num_labels=3).config)
+    data = [{"input_ids": ids, "labels": int(ids[0]) % 3} for ids in torch.randint(4, VOCAB, (8, 6))]
+    whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    args = arguments(folder, 2, max_steps=1, save_strategy="no", **{} if sharded else whole)
+    if sharded:
+        model = tpembed.parallelize(model, tpembed.init_mesh(1))
+    trainer = (Trainer if sharded else transformers.Trainer)(model, args, train_dataset=data)
+    trainer.train()
+    return [trainer.state.log_history[0][name] for name in ("loss", "grad_norm")]
+
+
+@pytest.mark.ranks
+def test_a_classifiers_loss_is_the_mean_over_replicas_and_micro_batches(tmp_path):
+    found = run_ranks(classifier_step, 2, args=(tmp_path, True))[0]
+    assert found == pytest.approx(classifier_step(tmp_path, False), rel=1e-4)

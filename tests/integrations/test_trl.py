@@ -20,6 +20,7 @@ from support.trl_runs import (
     save_models,
     trl,
 )
+from support.word_tokenizer import word_tokenizer
 from tpembed.integrations import trl as ours
 from tpembed.integrations.transformers._subclasses import _methods, _names
 from tpembed.testing import run_ranks
@@ -196,6 +197,25 @@ def test_models_by_name_or_unsharded_and_trls_outputs(models, tmp_path):
     for actual, actual_losses, _ in run_ranks(by_name_in_bf16, 2, args=(models, tmp_path, True)):
         torch.testing.assert_close(actual, outputs, rtol=1e-4, atol=1e-5)
         assert actual_losses == pytest.approx(losses, rel=0.03)
+
+
+def classes_of_the_models(models, output):
+    mesh, folder, found = tpembed.init_mesh(2), str(models / "qwen3_5"), []
+    for policy in (folder, tpembed.from_pretrained(folder, mesh)):
+        forget_accelerate()
+        layout = accelerate.ParallelismConfig(tp_size=2)
+        args = ours.DPOConfig(str(output), use_cpu=not torch.cuda.is_available(), parallelism_config=layout)
+        trainer = ours.DPOTrainer(
+            policy, None, args, train_dataset=dataset("DPO", 4), processing_class=word_tokenizer()
+        )
+        found.append({type(each).__name__ for each in (trainer.model, trainer.ref_model)})
+    return found
+
+
+@pytest.mark.ranks
+def test_a_name_gives_the_stored_class_and_a_reference_that_of_its_policy(models, tmp_path):
+    found = run_ranks(classes_of_the_models, 2, args=(models, tmp_path))[0]
+    assert found == [{"Qwen3_5ForConditionalGeneration"}, {"Qwen3_5ForCausalLM"}]
 
 
 def refusals(models, output):

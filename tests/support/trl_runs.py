@@ -28,7 +28,12 @@ def save_models(folder):
         tiny_model(family, **layers).save_pretrained(Path(folder, name))
         word_tokenizer().save_pretrained(Path(folder, name))
     # Types whose parts, and whose scale or cap on the logits, are found by trial.
-    for name, changes in {"cohere2": {}, "gemma4_text": {"final_logit_softcapping": 1.5}, "qwen3_moe": {}}.items():
+    for name, changes in {
+        "cohere2": {},
+        "gemma4_text": {"final_logit_softcapping": 1.5},
+        "qwen3_moe": {},
+        "qwen3_5": {},
+    }.items():
         tiny_model_of(name, **changes).save_pretrained(Path(folder, name))
         word_tokenizer().save_pretrained(Path(folder, name))
 

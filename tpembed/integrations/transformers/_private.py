@@ -10,7 +10,11 @@ import torch.distributed as dist
 import transformers
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+)
 from transformers.trainer import DEFAULT_CALLBACKS, DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -40,14 +44,30 @@ def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
 
 def has_mean_over_tokens(trainer: Any) -> bool:
     """Whether a batch's loss is known to be a causal model's, which code of the user's own could change."""
+    return trainer._loss_shifts_labels and _takes_the_models_loss(trainer)
+
+
+def _takes_the_models_loss(trainer: Any) -> bool:
     is_stock = getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
-    return trainer._loss_shifts_labels and is_stock and trainer.compute_loss_func is None
+    return is_stock and trainer.compute_loss_func is None
+
+
+def _base_model(model: Any) -> Any:
+    model = unwrapped(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _is_classifier(model: Any) -> bool:
+    names = {
+        *MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.values(),
+        *MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES.values(),
+    }
+    return any(kind.__name__ in names for kind in type(_base_model(model)).__mro__)
 
 
 def _is_causal_by_default(model: Any) -> bool:
     """Whether the model gets the causal loss with no `loss_type`, as GPT-2 does. The stock trainer reads that type."""
-    model = unwrapped(model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = _base_model(model)
     kinds = type(model).__mro__ if isinstance(model, transformers.PreTrainedModel) else ()
     is_causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in kinds)
     return is_causal and not model.config.is_encoder_decoder and model.loss_function is ForCausalLMLoss
@@ -62,6 +82,9 @@ class PrivateOverrides(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loss_shifts_labels: bool = self._loss_shifts_labels or _is_causal_by_default(self.model)
+        if _is_classifier(self.model) and _takes_the_models_loss(self):
+            # It ignores `num_items_in_batch`, so its loss would grow with the replicas and the micro-batches.
+            self.model_accepts_loss_kwargs = False
         # The stock trainer knows a causal model by its class's name, which FSDP changes.
         if self.label_smoother is not None and self._loss_shifts_labels:
             self.label_smoother = functools.partial(self.label_smoother, shift_labels=True)

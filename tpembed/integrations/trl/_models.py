@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from trl.trainer.utils import FusedCausalLMOutput
@@ -46,10 +47,17 @@ def put_on_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
     _head_of(model)
 
 
-def load(mesh: DeviceMesh, name: str, /, **options: Any) -> Any:
-    """A model that TRL asks for by name. Like TRL's own, it is in fp32 unless the options have a dtype."""
+def load(mesh: DeviceMesh, trainer: Any, name: str, /, **options: Any) -> Any:
+    """A model that TRL asks for by name. Like TRL's own, it is of the stored class, and by default in fp32."""
     options.pop("device_map", None)
-    return from_pretrained(name, mesh, **{"dtype": torch.float32, **options})
+    policy = _base_model(trainer.model) if hasattr(trainer, "model") else None
+    if policy is not None and name == policy.config.name_or_path:
+        # A reference model. The policy may be only the language model of those files.
+        names = [kind.__name__ for kind in type(policy).__mro__]
+    else:
+        names = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("architectures") or ()
+    kind = next((getattr(transformers, each) for each in names if hasattr(transformers, each)), None)
+    return from_pretrained(name, mesh, model_class=kind, **{"dtype": torch.float32, **options})
 
 
 def add_statistics(

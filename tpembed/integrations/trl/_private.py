@@ -56,7 +56,7 @@ class Sharded(_TRLTrainer):
         """By their names in TRL's modules."""
         return {
             "add_fused_lm_head": _models.add_statistics,
-            "create_model_from_path": partial(_models.load, self._mesh),
+            "create_model_from_path": partial(_models.load, self._mesh, self),
             "gather": lambda tensor: self.accelerator.gather(tensor),
             "gather_object": partial(_ranks.gather_lists, self._mesh),
             "global_then_local_main_first": partial(_ranks.first_ranks_first, self._mesh),
