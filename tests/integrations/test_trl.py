@@ -51,7 +51,8 @@ MORE_WITH_PEERS = {
 # At dp=2 and TP=2. A sampling trainer's metrics depend on which samples share a micro-batch, so there is only one.
 WITH_REPLICAS = {
     "SFT": ("SFT", {}),
-    "DPO": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+    "DPO": ("DPO", {}),
+    "DPO, synced": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     "DPO, adapter": ("DPO", {"lora": "adapter"}),
     "DPO, precomputed": ("DPO", {"lora": "config", "precompute_ref_log_probs": True}),
     "KTO": ("KTO", {"scripted": True}),
@@ -103,7 +104,8 @@ def test_follows_trl_and_never_gathers_the_head(kind, options, layout, models, t
     for actual in ranks:
         assert_same_results(actual, expected)
         assert actual["completions"] == expected["completions"]
-        assert actual["whole"] == set()
+        # FSDP shards a policy and not its reference, so copying between them gathers each weight.
+        assert actual["whole"] == set() or (layout[1] > 1 and "sync_ref_model" in options)
     # The watch does see a whole head, and the runs do train.
     assert expected["whole"] and all(logs["grad_norm"] > 1e-3 for logs in expected["logs"][:-1])
     if kind == "GRPO" and layout[1] == 2:

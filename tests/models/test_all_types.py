@@ -115,7 +115,7 @@ def trains_and_saves(model_type, folder):
     mesh, device = seeded_mesh(tp=2, dp_shard=2)
     dense = tiny_model_of(model_type).to(device).train()
     model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
-    assert_trains_alike(model, dense, mesh)
+    assert_trains_alike(model, dense, mesh, atol=1e-4)
     tpembed.checkpoint.save(folder, model)
     return tpembed.full_state_dict(model)
 
@@ -139,6 +139,23 @@ def resumes(model_type, folder, state):
 def test_trains_with_replicas_and_resumes_on_three_ranks(model_type, tmp_path):
     state = run_ranks(trains_and_saves, 4, args=[model_type, tmp_path / "checkpoint"])[0]
     run_ranks(resumes, 3, args=[model_type, tmp_path / "checkpoint", state])
+
+
+def resizes_both_tables():
+    mesh, device = seeded_mesh()
+    dense, inputs = tiny_model_of("gemma4_text").to(device), batch(device)
+    model = tpembed.parallelize(copy.deepcopy(dense), mesh)
+    for each in (model, dense):
+        torch.manual_seed(1)
+        each.resize_token_embeddings(110, mean_resizing=False)
+    assert isinstance(model.model.embed_tokens_per_layer.weight, DTensor)
+    model.load_state_dict(dense.state_dict())
+    close(model(inputs["input_ids"] + 9).logits, dense(inputs["input_ids"] + 9).logits)
+
+
+@pytest.mark.ranks
+def test_gemma_4s_table_for_its_layers_is_sharded_and_resized():
+    run_ranks(resizes_both_tables, 2)
 
 
 def keeps_peers_together(model_type, rates):

@@ -20,7 +20,7 @@ def gradients(model):
     return found
 
 
-def assert_trains_alike(model, dense, mesh, steps=3, foreach=None):
+def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5):
     """Loss, gradients, their norm and the final weights, with clipping and two micro-batches a replica.
 
     `foreach` is the default on a GPU. On DTensors it takes seconds to plan for each new model, so few tests ask for it.
@@ -41,7 +41,7 @@ def assert_trains_alike(model, dense, mesh, steps=3, foreach=None):
         expected = dense(**inputs).loss
         expected.backward()
         close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0)
-        close(gradients(model), gradients(dense), rtol=1e-4, atol=1e-5)
+        close(gradients(model), gradients(dense), rtol=1e-4, atol=atol)
         norm = nn.utils.clip_grad_norm_(dense.parameters(), 0.1)
         assert norm > 0.1
         close(tpembed.clip_grad_norm_(model.parameters(), 0.1), norm)
@@ -49,4 +49,4 @@ def assert_trains_alike(model, dense, mesh, steps=3, foreach=None):
             optimizer.step()
             optimizer.zero_grad()
     expected = {key: value.cpu() for key, value in dense.state_dict().items()}
-    close(tpembed.full_state_dict(model), expected, rtol=1e-4, atol=1e-5)
+    close(tpembed.full_state_dict(model), expected, rtol=1e-4, atol=atol)

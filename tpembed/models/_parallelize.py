@@ -134,8 +134,6 @@ def _found_plan(model: nn.Module, layout: Layout, attention: bool) -> ModelPlan:
     plan, bare = families.plan_for(model), _discovery.without_adapters(model)
     if plan.embedding is None:
         plan = _discovery.with_vocabulary(plan, bare)
-    else:
-        plan = replace(plan, embedding_scale=_vocabulary.scale_of(bare.get_submodule(plan.embedding)))
     if not (plan.mlps and plan.attentions):
         plan = _discovery.with_layers(plan, bare, layout.size, attention)
     if plan.embedding is None and plan.head is None and not (plan.mlps or plan.experts):
@@ -149,8 +147,6 @@ def _found_plan(model: nn.Module, layout: Layout, attention: bool) -> ModelPlan:
 def _named_plan(model: nn.Module, plan: ModelPlan, layout: Layout) -> ModelPlan:
     """An MLP with the projections of a gated one is replaced. Any other block keeps its code."""
     plan, bare = families.with_known_parts(plan, model), _discovery.without_adapters(model)
-    if plan.embedding is not None:
-        plan = replace(plan, embedding_scale=_vocabulary.scale_of(bare.get_submodule(plan.embedding)))
     ungated = [path for path in plan.mlps if _discovery.has_two_projections(bare.get_submodule(path), plan)]
     blocks = _discovery.named_blocks(
         bare, dict.fromkeys(plan.attentions, True) | dict.fromkeys(ungated, False), layout.size
@@ -203,6 +199,7 @@ def _plan_settings(plan: ModelPlan, activations: dict[str, str]) -> dict[str, ob
     """What is about to be done, for the ranks to compare."""
     return {
         "embedding": plan.embedding,
+        "the other embeddings": plan.more_embeddings,
         "head": plan.head,
         "projections": plan.projections,
         **{f"the fused activation of {path}": name for path, name in activations.items()},

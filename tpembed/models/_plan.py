@@ -97,9 +97,8 @@ class ModelPlan:
     # The module that runs the embedding and the layers. Known only in transformers' models.
     decoder: str | None = None
     embedding: str | None = None
-    # For an embedding that multiplies its output: the names of its buffer with that scale, and of the same as a number.
-    # There may be no buffer.
-    embedding_scale: tuple[str | None, str] | None = None
+    # Further tables with a row for each token, such as Gemma 4's for its layers.
+    more_embeddings: tuple[str, ...] = ()
     head: str | None = None
 
     mlps: tuple[str, ...] = ()
@@ -132,9 +131,12 @@ class ModelPlan:
     # What stays replicated against expectation, and why, for `summary`.
     replicated: dict[str, str] = field(default_factory=dict)
 
+    def embeddings(self) -> list[str]:
+        return [path for path in (self.embedding, *self.more_embeddings) if path is not None]
+
     def paths(self) -> list[str]:
         parts = (
-            self.embedding,
+            *self.embeddings(),
             self.head,
             *self.mlps,
             *self.experts,

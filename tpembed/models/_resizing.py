@@ -18,7 +18,9 @@ from tpembed.training._data_parallel import is_data_parallel
 def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
     """Call it on every rank. The new rows are those that the first TP rank draws."""
     embedding, head = self.get_input_embeddings(), self.get_output_embeddings()
-    layers = [each for each in (embedding, head) if isinstance(each, VocabParallelEmbedding | VocabParallelLMHead)]
+    plan = getattr(vars(self).get("_tpembed_state"), "plan", None)
+    parts = embedding, head, *map(self.get_submodule, () if plan is None else plan.more_embeddings)
+    layers = [each for each in parts if isinstance(each, VocabParallelEmbedding | VocabParallelLMHead)]
     if not layers:
         return type(self).resize_token_embeddings(self, *args, **kwargs)
     layout = layers[0]._layout
@@ -39,7 +41,7 @@ def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
                 if id(value) not in copies:
                     copies[id(value)] = copy_parameter(value, 0, layout, value.device, None)
                 setattr(layer, name, copies[id(value)])
-            if layer is embedding:
+            if isinstance(layer, VocabParallelEmbedding):
                 layer.num_embeddings, layer.padding_idx = len(source.weight), source.padding_idx
             else:
                 layer.out_features = len(source.weight)

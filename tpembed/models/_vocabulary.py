@@ -21,36 +21,38 @@ from tpembed.nn._source import check_plain, check_unmodified
 
 
 def check(model: nn.Module, plan: ModelPlan) -> None:
-    if plan.embedding is not None:
-        check_embedding(_without_scale(model, plan.embedding, plan), plan.embedding)
+    for path in plan.embeddings():
+        check_embedding(_without_scale(model, path), path)
     if plan.head is not None:
         check_plain(model.get_submodule(plan.head), nn.Linear, plan.head)
 
 
 def shard(model: nn.Module, plan: ModelPlan, layout: Layout, **embedding_options: Any) -> None:
     tied = plan.is_tied(model)
-    if plan.embedding is not None:
-        source, plain = model.get_submodule(plan.embedding), _without_scale(model, plan.embedding, plan)
-        embedding = VocabParallelEmbedding.from_module(plain, mesh=layout.mesh, **embedding_options)
-        if plain is not source and plan.embedding_scale is not None:
-            name, initial = plan.embedding_scale[0], getattr(source, plan.embedding_scale[1])
+    for path in plan.embeddings():
+        source = model.get_submodule(path)
+        embedding = VocabParallelEmbedding.from_module(
+            _without_scale(model, path), mesh=layout.mesh, **embedding_options
+        )
+        if (names := _scale_of(source)) is not None:
+            name, initial = names[0], getattr(source, names[1])
             if name is None:
                 embedding.scale = float(initial)
             else:
                 buffer = getattr(source, name)
                 embedding._set_rounded_scale(initial if buffer.is_meta else buffer.item())
                 embedding._initial_scale = initial
-        replace_module(model, plan.embedding, embedding)
+        replace_module(model, path, embedding)
     if plan.head is not None:
         head = VocabParallelLMHead.from_module(model.get_submodule(plan.head), mesh=layout.mesh)  # type: ignore[arg-type]
         if tied:
-            head.weight = embedding.weight
+            head.weight = model.get_parameter(f"{plan.embedding}.weight")  # type: ignore[assignment]
         replace_module(model, plan.head, head)
 
 
 @torch.no_grad()
-def scale_of(embedding: Any) -> tuple[str | None, str] | None:
-    """Where one of transformers' scaled embeddings has its scale, as in `ModelPlan.embedding_scale`."""
+def _scale_of(embedding: Any) -> tuple[str | None, str] | None:
+    """For one of transformers' scaled embeddings: the names of its buffer with the scale, if any, and of the number."""
     if not isinstance(embedding, nn.Embedding) or not hasattr(embedding, "embed_scale") or embedding._modules:
         return None
     has_buffer = "embed_scale" in embedding._buffers
@@ -67,10 +69,10 @@ def scale_of(embedding: Any) -> tuple[str | None, str] | None:
     return names if torch.allclose(type(embedding).forward(probed, torch.arange(2, device="cpu")), 3 * table) else None
 
 
-def _without_scale(model: nn.Module, path: str, plan: ModelPlan) -> Any:
+def _without_scale(model: nn.Module, path: str) -> Any:
     """The embedding itself or, if it is a scaled one, a plain one with the same table and settings."""
     embedding: Any = model.get_submodule(path)
-    if plan.embedding_scale is None or scale_of(embedding) is None:
+    if _scale_of(embedding) is None:
         return embedding
     check_unmodified(embedding, path)
     options = ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse")

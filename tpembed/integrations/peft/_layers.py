@@ -71,7 +71,7 @@ class LayersToShard:
                 _lora.check_plain_lora(layer, path)
             elif path in plan.experts:
                 _experts.check(layer, path)
-            elif path in (plan.embedding, plan.head):
+            elif path in (*plan.embeddings(), plan.head):
                 _vocabulary.check(layer, path, configs(model))
             else:
                 continue

@@ -53,20 +53,19 @@ def with_vocabulary(plan: ModelPlan, model: Any) -> ModelPlan:
     paths = {module: path for path, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     plan = replace(plan, embedding=paths.get(embedding), head=paths.get(head) if isinstance(head, nn.Module) else None)
-    plan = replace(plan, embedding_scale=_vocabulary.scale_of(embedding))
+    more = [path for module, path in paths.items() if path.endswith(".embed_tokens_per_layer")]
+    plan = replace(plan, more_embeddings=tuple(more))
     is_tied = plan.head is not None and getattr(head, "weight", 0) is getattr(embedding, "weight", 1)
     groups = [("embedding", "head")] if is_tied else [("embedding",), ("head",)]
-    for fields in groups:
-        alone = replace(
-            ModelPlan(embedding_scale=plan.embedding_scale), **{each: getattr(plan, each) for each in fields}
-        )
+    for fields in (*groups, ("more_embeddings",)):
+        alone = ModelPlan(**{each: getattr(plan, each) for each in fields})
         try:
             _vocabulary.check(model, alone)
             alone.check_ties(model)
         except NotImplementedError as refusal:
             reasons = dict.fromkeys(alone.paths(), str(refusal))
-            dropped: dict[str, Any] = dict.fromkeys(fields)
-            plan = replace(plan, replicated=plan.replicated | reasons, **dropped)
+            defaults = {each: getattr(ModelPlan, each) for each in fields}
+            plan = replace(plan, replicated=plan.replicated | reasons, **defaults)
     return plan
 
 
