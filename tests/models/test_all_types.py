@@ -83,11 +83,8 @@ def with_images(model, inputs):
     else:
         image = {"pixel_values": torch.randn(1, 3, vision.image_size, vision.image_size)}
         image |= {"image_sizes": torch.tensor([[vision.image_size] * 2])} if config.model_type == "mistral3" else {}
-        count = (
-            model.get_image_features(**{name: each.to(ids.device) for name, each in image.items()})
-            .pooler_output[0]
-            .shape[-2]
-        )
+        tensors = {name: each.to(ids.device) for name, each in image.items()}
+        count = 1 if config.model_type == "llama4" else model.get_image_features(**tensors).pooler_output[0].shape[-2]
     ids = ids.masked_fill(ids == token, 0)
     ids[0, 1 : 1 + count] = token
     if "image_grid_thw" in image:

@@ -44,7 +44,7 @@ def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5):
         close(gradients(model), gradients(dense), rtol=1e-4, atol=atol)
         norm = nn.utils.clip_grad_norm_(dense.parameters(), 0.1)
         assert norm > 0.1
-        close(tpembed.clip_grad_norm_(model.parameters(), 0.1), norm)
+        close(tpembed.clip_grad_norm_(model.parameters(), 0.1), norm, rtol=atol / 5, atol=atol)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -4,8 +4,8 @@ from support.tiny_models import VOCAB, transformers
 
 WORDS = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant", *(f"w{number}" for number in range(6, VOCAB))]
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content }} </s> "
-    "{% endgeneration %}{% else %}{{ m.content }} </s> {% endif %}{% endfor %}"
+    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }} </s>"
+    "{% endgeneration %} {% else %}{{ m.content }} </s> {% endif %}{% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
 

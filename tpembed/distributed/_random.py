@@ -28,23 +28,31 @@ class Seeding:
         self._layout, self._sharded = layout, sharded
         self._offset = dist.get_rank() if sharded else dist.get_global_rank(layout.group, 0)
         self._outer_states: list[torch.Tensor] = []
+        # The CPU's state before the seed was drawn, and both generators' once they were seeded.
+        self._undrawn: list[torch.Tensor] = []
 
     def enter(self, module: nn.Module, args: object = None) -> None:
         # PEFT adds dropout in training mode to a model that is in eval mode.
         if any(part.training for part in module.modules()):
+            before = torch.get_rng_state()
             # From the default generator, which activation checkpointing replays.
             seed = torch.randint(1 << 62, (1,), device="cpu")
             if not self._sharded and self._layout.size > 1:
                 seed = broadcast(seed.to(self._layout.device(None)), self._layout)
-            self._outer_states = [generator.get_state() for generator in self._generators()]
+            self._outer_states = self._states()
             host, device = self._generators()
             host.manual_seed(shared := int(seed))
             device.manual_seed(shared + self._offset)
+            self._undrawn = [] if self._sharded else [before, *self._states()]
 
     def leave(self, *_: object) -> None:
+        drew_nothing = self._undrawn and all(map(torch.equal, self._undrawn[1:], self._states()))
         for generator, state in zip(self._generators(), self._outer_states, strict=False):
             generator.set_state(state)
-        self._outer_states = []
+        if drew_nothing:
+            # Later draws, such as a sampler's, are then those of one process.
+            torch.set_rng_state(self._undrawn[0])
+        self._outer_states, self._undrawn = [], []
 
     @contextmanager
     def during(self, module: nn.Module) -> Iterator[None]:
@@ -53,6 +61,9 @@ class Seeding:
             yield
         finally:
             self.leave()
+
+    def _states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators()]
 
     def _generators(self) -> tuple[torch.Generator, torch.Generator]:
         """The CPU's too, since a model on a GPU may draw there, and TP peers must agree on that as well."""

@@ -57,15 +57,18 @@ class _Variant(ModelOutput):
 class _WithoutLogits(_Variant):
     """Its fields keep their positions. The stock class skips a field that is `None`."""
 
+    # The constructor reads every field.
+    _is_built = False
+
     def __post_init__(self) -> None:
-        self.__dict__["_is_building"] = True
         super().__post_init__()
-        del self.__dict__["_is_building"]
+        if not torch.compiler.is_compiling():
+            self._is_built = True
 
     @property
     def logits(self) -> Any:
         # Programs test it for `None`, so it cannot raise. One that uses it gets an error that names no cause.
-        if self.__dict__["logits"] is None and not ("_is_building" in self.__dict__ or torch.compiler.is_compiling()):
+        if self.__dict__["logits"] is None and self._is_built and not torch.compiler.is_compiling():
             _explain_once()
         return self.__dict__["logits"]
 
