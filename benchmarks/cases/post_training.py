@@ -11,7 +11,7 @@ from torch import Tensor
 import tpembed
 from benchmarks import data
 from benchmarks.accuracy import REFERENCE_TOKENS, fp64_forward_backward
-from benchmarks.case import Case, Step, Workload
+from benchmarks.case import Case, Rivals, Step, Workload
 from benchmarks.records import OURS
 from benchmarks.steps import compiled, forward_backward
 
@@ -101,7 +101,11 @@ def statistics(tokens: int, hidden: int, vocab: int, device: torch.device, *, as
     def peer(function: Any) -> Step:
         return step(lambda x, weight: reduced(*function(x, weight)), data.leaf(weight))
 
-    rivals = {"eager": partial(peer, eager), "compile": lambda: peer(compiled(eager)), "TRL": partial(peer, trl)}
+    rivals: Rivals = {
+        "eager": partial(peer, eager),
+        "compile": lambda: peer(compiled(eager)),
+        "TRL": partial(peer, trl),
+    }
     return Workload(reference, {OURS: ours, **rivals})
 
 
@@ -153,5 +157,10 @@ def distillation(tokens: int, hidden: int, wider: int, vocab: int, device: torch
         loss = LigerFusedLinearJSD(beta)
         return peer(lambda x, weight: loss(x, weight, teacher_x, teacher_weight, None))
 
-    rivals = {"eager": partial(peer, eager), "compile": lambda: peer(compiled(eager)), "TRL": trl, "Liger": liger}
+    rivals: Rivals = {
+        "eager": partial(peer, eager),
+        "compile": lambda: peer(compiled(eager)),
+        "TRL": trl,
+        "Liger": liger,
+    }
     return Workload(reference, {OURS: ours, **rivals}, tolerance=0.02)

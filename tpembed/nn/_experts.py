@@ -111,7 +111,7 @@ class SwiGLUExperts(Layer):
         options = check_experts(module, "the experts module")
         copy = cls(**options, sequence_parallel=sequence_parallel, recompute=recompute, mesh=mesh, device="meta")
         # PEFT shapes its factors by this, which Llama 4's experts lack although they are transposed.
-        copy.is_transposed = getattr(module, "is_transposed", False)
+        vars(copy)["is_transposed"] = getattr(module, "is_transposed", False)
         # In the module's own order, on which an optimizer's state depends.
         for name, source in module.named_parameters():
             del copy._parameters[name]

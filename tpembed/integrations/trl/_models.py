@@ -55,7 +55,7 @@ def load(mesh: DeviceMesh, trainer: Any, name: str, /, **options: Any) -> Any:
         # A reference model. The policy may be only the language model of those files.
         names = [kind.__name__ for kind in type(policy).__mro__]
     else:
-        names = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("architectures") or ()
+        names = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("architectures") or []
     kind = next((getattr(transformers, each) for each in names if hasattr(transformers, each)), None)
     return from_pretrained(name, mesh, model_class=kind, **{"dtype": torch.float32, **options})
 
