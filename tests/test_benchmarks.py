@@ -92,7 +92,7 @@ def test_every_case_runs_and_matches_its_reference(tmp_path, capsys, monkeypatch
         assert max(case["rivals"]["eager"]["errors"].values()) <= 0.05
         assert ("host_ms" in case["rivals"]["tpembed"]) == name.startswith(("step", "loop"))
     assert not graphs
-    scenes_run = 4 + any("lora" in name for name in results["cases"])
+    scenes_run = 5 + any("lora" in name for name in results["cases"])
     assert rendered.count("| Error | Host time | Launches |") == scenes_run and "against eager's" in printed
 
 

@@ -331,14 +331,14 @@ def test_without_a_mesh_peft_alone_adapts_a_model_but_no_vocabulary_layer_of_you
         tpembed.VocabParallelEmbedding(7, 4, scale=2),
         pickle.loads(pickle.dumps(tpembed.VocabParallelLMHead(4, 7))),
     ):
-        with pytest.raises(ValueError, match=r"cannot adapt a VocabParallel.*through tpembed\.integrations\.peft"):
+        with pytest.raises(ValueError, match=r"cannot adapt this VocabParallel.*tpembed\.parallelize"):
             peft.get_peft_model(torch.nn.Sequential(layer), peft.LoraConfig(target_modules=["0"]))
 
 
 def adapted_outside_the_layers():
     mesh, device = seeded_mesh()
     model = tpembed.parallelize(tiny_model(tie_word_embeddings=False), mesh, attention=False)
-    with pytest.raises(ValueError, match="cannot adapt a ColumnParallelLinear"):
+    with pytest.raises(ValueError, match="cannot adapt this ColumnParallelLinear"):
         by_hand = torch.nn.Sequential(tpembed.ColumnParallelLinear(4, 4, mesh=mesh))
         peft.get_peft_model(by_hand, peft.LoraConfig(target_modules=["0"]))
     before = condition(model)
