@@ -110,10 +110,11 @@ def test_training_with_images_equals_dense(model_type):
 
 def trains_and_saves(model_type, folder):
     mesh, device = seeded_mesh(tp=2, dp_shard=2)
-    dense = tiny_model_of(model_type).to(device).train()
+    # Gemma 4 does not scale its attention scores, so its steps amplify fp32's rounding.
+    dense = tiny_model_of(model_type).to(device, torch.float64 if model_type == "gemma4" else None).train()
     model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
     assert_trains_alike(model, dense, mesh, atol=1e-4)
-    tpembed.checkpoint.save(folder, model)
+    tpembed.checkpoint.save(folder, model.float())
     return tpembed.full_state_dict(model)
 
 

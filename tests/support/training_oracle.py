@@ -40,7 +40,7 @@ def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5):
             total += loss.detach()
         expected = dense(**inputs).loss
         expected.backward()
-        close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0)
+        close(torch.stack(from_every_rank(total)).mean(), expected, rtol=1e-4, atol=0, check_dtype=False)
         close(gradients(model), gradients(dense), rtol=1e-4, atol=atol)
         norm = nn.utils.clip_grad_norm_(dense.parameters(), 0.1)
         assert norm > 0.1

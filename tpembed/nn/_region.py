@@ -95,14 +95,16 @@ def mix_in(module: nn.Module, mixin: type[nn.Module]) -> Any:
     key = mixin, type(module)
     if key not in _mixed_classes:
         _mixed_classes[key] = type(type(module).__name__, key, {"_before_mixing": type(module)})
+        _mixed_classes[key]._after_mixing = _mixed_classes[key]
     module.__class__ = _mixed_classes[key]
     return module
 
 
 def unmixed(kind: type) -> type:
     """The class that a module had before `mix_in`."""
-    while "_before_mixing" in kind.__dict__:
-        kind = kind.__dict__["_before_mixing"]
+    # Not through the class's `__dict__`, which `torch.compile` cannot read once any dict has been changed.
+    while getattr(kind, "_after_mixing", None) is kind:
+        kind = kind._before_mixing  # type: ignore[attr-defined]
     return kind
 
 

@@ -54,7 +54,9 @@ class SplitBlock(Block):
 
     def _switch(self, gathered: bool) -> None:
         super()._switch(gathered)
-        vars(self).update(self._settings[gathered])
+        # In the forms that torch 2.11 can compile.
+        for name, value in self._settings[1 if gathered else 0].items():
+            setattr(self, name, value)
 
     @contextmanager
     def _drawing_by_rank(self) -> Iterator[None]:
