@@ -176,7 +176,10 @@ class GatherColumns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, columns: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
         ctx.span = layout.span(total)
-        return all_gather_chunks(columns, -1, total, layout.group)
+        whole = all_gather_chunks(columns, -1, total, layout.group)
+        # Compiled by PyTorch 2.11, an autograd function gets a zero gradient if its last operation returned its own
+        # input, as `contiguous` may.
+        return whole.clone() if torch.compiler.is_compiling() else whole
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
