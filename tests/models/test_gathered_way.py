@@ -198,12 +198,12 @@ def test_what_could_tell_gets_the_dense_result(ranks, shape):
     run_ranks(matches_dense, ranks, args=[shape])
 
 
-def compiled_on_both_ways():
+def compiled_on_both_ways(backend):
     mesh, _ = seeded_mesh()
     models = model, _ = pair(mesh)
     for each in models:
         each.config.use_cache = False
-    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    model.model.layers[0].compile(fullgraph=True, backend=backend)
     torch.compiler.reset()
     for scenario in (mask_for_each_head, lambda case: None):
         assert_same(models, scenario)
@@ -212,8 +212,9 @@ def compiled_on_both_ways():
 
 
 @pytest.mark.slow
-def test_a_layer_compiles_whole_on_both_ways():
-    run_ranks(compiled_on_both_ways, 2)
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_a_layer_compiles_whole_on_both_ways(backend):
+    run_ranks(compiled_on_both_ways, 2, args=[backend])
 
 
 def returns_to_the_sharded_way():

@@ -74,7 +74,8 @@ def _traceable_reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
     collectives, name = torch.ops._c10d_functional, layout.group.group_name
     if layout.sequence_parallel:
         return collectives.wait_tensor(collectives.reduce_scatter_tensor(partial, "sum", layout.size, name))[0]
-    return collectives.wait_tensor(collectives.all_reduce(partial, "sum", name))
+    # The same goes for the one that `wait_tensor` hands back, under `backend="eager"`.
+    return collectives.wait_tensor(collectives.all_reduce(partial, "sum", name)).clone()
 
 
 def reduce(partial: torch.Tensor, layout: Layout) -> torch.Tensor:
