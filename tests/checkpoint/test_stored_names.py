@@ -28,6 +28,7 @@ EVERYDAY = ["mixtral", "gpt_oss", "gemma3"]
 OTHERS = [
     *("qwen3_moe", "deepseek_v3", "mistral3", "llama4", "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_vl"),
     *("qwen3_vl_moe", "glm4_moe", "granitemoe", "lfm2_moe", "nemotron_h", "gemma4", "gpt_neox", "phi3"),
+    *("olmo3", "cohere2", "lfm2", "ministral3", "qwen3_vl", "glm4", "qwen2_moe", "qwen2_5_vl", "llama4_text"),
 ]
 
 
