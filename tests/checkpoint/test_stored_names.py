@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import tpembed
 from support import assert_equal_across_ranks
-from support.all_types import tiny_model_of
+from support.all_types import NAMED, tiny_model_of
 from support.checkpoints import assert_identical, state_of
 from support.tiny_models import tiny_model, transformers
 from tpembed import checkpoint
@@ -25,11 +25,7 @@ from tpembed.testing import run_ranks
 
 WEIGHTS = "model.safetensors"
 EVERYDAY = ["mixtral", "gpt_oss", "gemma3"]
-OTHERS = [
-    *("qwen3_moe", "deepseek_v3", "mistral3", "llama4", "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_vl"),
-    *("qwen3_vl_moe", "glm4_moe", "granitemoe", "lfm2_moe", "nemotron_h", "gemma4", "gpt_neox", "phi3"),
-    *("olmo3", "cohere2", "lfm2", "ministral3", "qwen3_vl", "glm4", "qwen2_moe", "qwen2_5_vl", "llama4_text"),
-]
+OTHERS = [*(each for each in NAMED if each not in EVERYDAY), "lfm2_moe", "nemotron_h", "gpt_neox", "phi3"]
 
 
 def saved(model_type, folder):

@@ -14,16 +14,13 @@ from torch.distributed.tensor import DTensor
 
 import tpembed
 from support import assert_equal_across_ranks, seeded_mesh
-from support.all_types import TABLE, WITH_IMAGES, listed_types, tiny_model_of
+from support.all_types import NAMED, TABLE, WITH_IMAGES, listed_types, tiny_model_of
 from support.tiny_models import batch, transformers
 from support.training_oracle import assert_trains_alike, gradients
 from tpembed.nn import _head
 from tpembed.testing import run_ranks
 
 close = partial(torch.testing.assert_close, rtol=5e-4, atol=1e-4)
-NAMED = ["llama4", "llama4_text", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"]
-NAMED += ["qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3", "ministral3", "mixtral", "glm4"]
-NAMED += ["glm4_moe", "olmo3", "cohere2", "deepseek_v3", "gpt_oss", "lfm2", "granitemoe"]
 # Between them, these have every way of sharding that is found by trial.
 QUICK = ["deepseek_v3", "gpt_oss", "qwen3_next", "llama4", "gemma4", "olmoe", "gpt_neox", "gpt_bigcode", "apertus"]
 QUICK += ["starcoder2", "granitemoeshared", "cohere2", "biogpt", "bart"]

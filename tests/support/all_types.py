@@ -8,6 +8,9 @@ import torch
 from support.tiny_models import VOCAB, randomised, transformers
 
 TABLE = Path(__file__).parents[2] / "docs" / "model-types.md"
+NAMED = ["llama4", "llama4_text", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"]
+NAMED += ["qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3", "ministral3", "mixtral", "glm4"]
+NAMED += ["glm4_moe", "olmo3", "cohere2", "deepseek_v3", "gpt_oss", "lfm2", "granitemoe"]
 _SIZES = {
     r"(unpadded_|padded_)?vocab_size(_per_layer_input)?": VOCAB,
     r"hidden_size|n_embd|d_model|embedding_size|embedding_dim|word_embed_proj_dim|lru_width|out_hidden_size": 32,
