@@ -204,9 +204,13 @@ def test_a_hook_on_the_head_sees_logits():
     close(model(**inputs).loss, dense(**inputs).loss)
 
 
-def test_sequence_parallelism_is_refused():
-    with pytest.raises(NotImplementedError, match="sequence_parallel=True is not supported on a whole model"):
-        tpembed.parallelize(tiny_model(), sequence_parallel=True)
+def test_sequence_parallelism_is_refused_where_no_call_could_have_it():
+    with pytest.raises(NotImplementedError, match="sharded attention, but this model's own code runs its layers"):
+        tpembed.parallelize(tiny_model("gpt2"), sequence_parallel=True)
+    with pytest.raises(NotImplementedError, match="but fuse_layers=False"):
+        tpembed.parallelize(tiny_model(), sequence_parallel=True, fuse_layers=False)
+    with pytest.raises(TypeError, match="must be True, False or None, not 'auto'"):
+        tpembed.parallelize(tiny_model(), sequence_parallel="auto")
 
 
 def test_changes_only_this_model():

@@ -13,7 +13,7 @@ from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
 from tpembed.models import _adapters, _generation, _initialization
-from tpembed.models._decoder import decoder_forward
+from tpembed.models._decoder import Splitting, decoder_forward
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
@@ -31,6 +31,8 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
         decoder = model.get_submodule(plan.decoder)
         if "forward" not in vars(decoder):
             _override(decoder, "forward")
+            if plan.attentions and not plan.layer.has_own_decoder and plan.sequence_parallel is not False:
+                vars(decoder)["_tpembed_splitting"] = Splitting(layout, always=bool(plan.sequence_parallel))
     if plan.embedding is not None and plan.head is not None:
         _override(model, "_load_from_state_dict")
     for part in filter(is_transformers_model, model.modules()):

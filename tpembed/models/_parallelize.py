@@ -40,7 +40,7 @@ def parallelize(
     fp8: bool = False,
     dedupe: bool = False,
     fuse_grad_accumulation: bool = False,
-    sequence_parallel: bool = False,
+    sequence_parallel: bool | None = None,
     embedding: str | None = None,
     mlps: str | Sequence[str] = (),
     head: str | None = None,
@@ -61,7 +61,8 @@ def parallelize(
         recompute: As for `SwiGLUMLP`.
         fp8: Run the matmuls of the MLPs, and of fused attention's projections, in fp8.
         dedupe, fuse_grad_accumulation: As for `VocabParallelEmbedding`.
-        sequence_parallel: Refused, since a model's own code expects whole sequences.
+        sequence_parallel: Whether each rank adds and normalizes only its own tokens between fused layers' matmuls,
+            where nothing could tell. By default that depends on the batch: a large one also overlaps its collectives.
         embedding, mlps, head: For any other model, its parts as `named_modules` names them; `*` is a wildcard. Only
             these are replaced, and the model's `forward` stays its own.
         projections: What those MLPs call their gate, up and down projections.
@@ -87,18 +88,19 @@ def parallelize(
                 plan, logits, recompute=recompute, fp8=fp8, dedupe=dedupe, fuse_grad_accumulation=fuse_grad_accumulation
             )
             adapters = _adapters.library.find_adapters(base, plan)
-            settings.update(attention=attention, fuse_layers=fuse_layers)
+            settings.update(attention=attention, fuse_layers=fuse_layers, sequence_parallel=sequence_parallel)
             settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
             lifted.enter_context(replacing_parameters(base))
             lifted.enter_context(adapters.lifted())
             lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
-            plan = replace(adapters.plan, fuse_layers=fuse_layers)
+            plan = replace(adapters.plan, fuse_layers=fuse_layers, sequence_parallel=sequence_parallel)
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
             plan.check_ties(base)
             plan = _with_shardable_attention(base, plan, layout, bool(attention))
+            _check_sequence_parallel(plan, layout)
             settings.update(_plan_settings(plan, activations))
 
         # Nothing below may refuse.
@@ -116,16 +118,13 @@ def parallelize(
     return model
 
 
-def _check_arguments(model: object, logits: str, sequence_parallel: bool) -> None:
+def _check_arguments(model: object, logits: str, sequence_parallel: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if logits not in ("auto", "always", "never"):
         raise ValueError(f"logits must be 'auto', 'always' or 'never', not {logits!r}")
-    if sequence_parallel:
-        raise NotImplementedError(
-            "sequence_parallel=True is not supported on a whole model, whose positions, masks and attention need the "
-            "whole sequence; build the model from tpembed's layers, which take that option"
-        )
+    if not (sequence_parallel is None or isinstance(sequence_parallel, bool)):
+        raise TypeError(f"sequence_parallel must be True, False or None, not {sequence_parallel!r}")
     if any(isinstance(module, ShardedModule) for module in model.modules()):
         raise ValueError("the model is already parallelized")
 
@@ -167,6 +166,20 @@ def _check_options(plan: ModelPlan, logits: str, **options: bool) -> None:
         part, found = needs.get(option, ("embedding", plan.embedding))
         if not found:
             raise ValueError(f"{option}=True has no effect, since no {part} of this model is replaced")
+
+
+def _check_sequence_parallel(plan: ModelPlan, layout: Layout) -> None:
+    if not plan.sequence_parallel:
+        return
+    if plan.layer is None or plan.layer.has_own_decoder:
+        reason = "this model's own code runs its layers"
+    elif not plan.fuse_layers:
+        reason = "fuse_layers=False"
+    elif layout.size > 1 and not plan.attentions:
+        reason = "attention stays replicated"
+    else:
+        return
+    raise NotImplementedError(f"sequence_parallel=True needs a fused decoder with sharded attention, but {reason}")
 
 
 def _shard_blocks(model: nn.Module, plan: ModelPlan, layout: Layout) -> None:

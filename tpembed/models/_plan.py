@@ -65,6 +65,8 @@ class LayerPlan:
     mlp: str = "mlp"
     # Whether that is a mixture of experts, which runs the model's own code around its router.
     has_experts: bool = False
+    # The children of that mixture which only weigh its experts.
+    routers: tuple[str, ...] = ("gate", "router", "shared_expert_gate")
     # For attention's branch, and then the MLP's. `before` and `after` are RMSNorms, and dropout follows `after`.
     before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm")
     after: tuple[str | None, str | None] = (None, None)
@@ -114,6 +116,8 @@ class ModelPlan:
     attention_roles: dict[str, Role] = field(default_factory=dict)
     layer: LayerPlan | None = None
     fuse_layers: bool = True
+    # `None` leaves the choice to each call's shape.
+    sequence_parallel: bool | None = None
 
     # Attention and MLPs that were found by trying their code, and single linear layers that the user has named.
     blocks: dict[str, BlockPlan] = field(default_factory=dict)

@@ -10,7 +10,7 @@
 I is the intermediate size. Without a gate, the first is `up_proj`, and half as large.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -50,6 +50,8 @@ class SwiGLUExperts(Layer):
 
     # For the length of a call, an adapter's tensors in place of this rank's shards.
     _stand_ins: Mapping[str, torch.Tensor] = MappingProxyType({})
+    # Set while the caller sums the ranks' outputs and gradients: what it queues between the two matmuls.
+    _between: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -149,7 +151,7 @@ class SwiGLUExperts(Layer):
         if top_k_index is None or top_k_weights is None:
             raise TypeError("top_k_index and top_k_weights must be given together")
         form = Form(self.num_experts, self._gate(), self.transposed, self.recompute, self._layout)
-        out = routed_experts(form, hidden_states, top_k_index, top_k_weights, parameters)
+        out = routed_experts(form, hidden_states, top_k_index, top_k_weights, parameters, self._between)
         return self._watched(watch_parameters(out, [self]))
 
     def _shard(self, name: str) -> torch.Tensor | None:

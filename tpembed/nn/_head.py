@@ -137,6 +137,7 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
         softcap: float | None = None,
         _with_logits: bool = False,
         _summed: bool = False,
+        _partial_gradient: bool = False,
     ) -> Any:
         """The logits or, given `labels`, the loss, for which only a bounded chunk of this rank's logits ever exists.
 
@@ -196,7 +197,7 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
             return TokenStatistics(*(each if each is None else self._watch(each) for each in found))
         if labels is not None:
             loss, seen = sharded_cross_entropy(
-                x, shard, bias, labels, reduction, options, layout, class_weights, report
+                x, shard, bias, labels, reduction, options, layout, class_weights, report, _partial_gradient
             )
             if _with_logits:
                 # For a model in evaluation. Only within this call is FSDP sure to have gathered the weight.

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
@@ -15,13 +16,15 @@ from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
-from tpembed.nn._projections import split_off_adapters
+from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
+from tpembed.ops._checks import check_hidden_states
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
 from tpembed.ops.matmul._factors import Projection
-from tpembed.ops.matmul._sharded import Edges
-from tpembed.ops.mlp._lora import adapted_mlp
-from tpembed.ops.mlp._mlp import swiglu_mlp
+from tpembed.ops.matmul._precision import choose_precision
+from tpembed.ops.matmul._sharded import Edges, Prepared
+from tpembed.ops.mlp._lora import adapted_mlp, prepare_adapted_mlp
+from tpembed.ops.mlp._mlp import prepare_mlp, swiglu_mlp
 
 _KINDS = (ColumnParallelLinear, RowParallelLinear)
 
@@ -49,6 +52,8 @@ class SwiGLUMLP(Block):
     _activation_name = "act_fn"
     # The class of the model's MLP that this stands for.
     _origin: Origin | None = None
+    # Set while the caller sums the ranks' outputs, and the gradients of the input and of any adapters.
+    _is_partial = False
 
     def __init__(
         self,
@@ -154,12 +159,29 @@ class SwiGLUMLP(Block):
                 return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
             projections, adapters = parts
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
-        edges = Edges(self._layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
+        layout = Layout() if self._is_partial else self._layout
+        edges = Edges(layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
         if adapters:
             out = adapted_mlp(x, weights, biases, adapters, self.activation, self.recompute, self.fp8, edges)
         else:
             out = swiglu_mlp(x, weights, biases, self.activation, self.recompute, self.fp8, edges)
         return self._watched(watch_parameters(out, projections))
+
+    def _prepare(self, like: torch.Tensor, summed: StandIn) -> tuple[list[Any], Prepared, torch.Tensor | None]:
+        """As `prepare_attention`, for an MLP that has not been changed."""
+        self._set_way(gathered=False)
+        parts = split_off_adapters([self._modules[name] for name in self._names])
+        assert parts is not None
+        projections, adapters = parts
+        weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
+        check_activation(self.activation)
+        check_hidden_states(like, *weights)
+        matmul_dtype(like, *weights)
+        settings = self.activation, not self.recompute and torch.is_grad_enabled(), choose_precision(self.fp8, like)
+        if not adapters:
+            return projections, prepare_mlp(weights, biases, *settings), biases[2]
+        _, prepared = prepare_adapted_mlp(like, weights, biases, with_stand_ins(adapters, summed), *settings, Layout())
+        return projections, prepared, biases[2]
 
     def _change(self) -> str | None:
         modules, activation = self._modules, self._activation_name

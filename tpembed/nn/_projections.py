@@ -1,10 +1,11 @@
 """Attention's matmuls: by the sharded matmul where the projections are plain or have LoRA, or else as modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._layout import Layout
@@ -12,13 +13,17 @@ from tpembed.distributed._redistribution import total_length
 from tpembed.nn._base import watch_parameters
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, ShardedLinear
 from tpembed.nn._region import unmixed
+from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.matmul._factors import Adapter, Factors, Matmul, Projection, enter
-from tpembed.ops.matmul._linear import joined_linear, sharded_linear
-from tpembed.ops.matmul._lora import adapted_linear
-from tpembed.ops.matmul._sharded import Edges
+from tpembed.ops.matmul._linear import joined_linear, prepare_linear, sharded_linear
+from tpembed.ops.matmul._lora import adapted_linear, prepare_adapted
+from tpembed.ops.matmul._precision import choose_precision
+from tpembed.ops.matmul._sharded import Edges, Prepared
 
 _NO_COLLECTIVES = Edges(Layout(), enters=False, leaves=False)
+# Gives the tensor to compute with in place of a parameter.
+StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 
 class AdaptedLinear(nn.Module):
@@ -26,17 +31,20 @@ class AdaptedLinear(nn.Module):
 
     base_layer: Any
 
-    def _fusable_adapters(self) -> list[Adapter] | None:
-        """What a call would add to the base layer's result, or `None` if the module itself has to run."""
+    def _fusable_adapters(self, ungathered: bool = False) -> list[Adapter] | None:
+        """What a call would add to the base layer's result, or `None` if the module itself has to run.
+
+        With `ungathered`, FSDP has yet to gather the factors, as parts of a module around this one.
+        """
         raise NotImplementedError
 
 
-def split_off_adapters(modules: Sequence[Any]) -> tuple[list[Any], list[Projection]] | None:
+def split_off_adapters(modules: Sequence[Any], ungathered: bool = False) -> tuple[list[Any], list[Projection]] | None:
     """A block's bare projections, and their adapters unless none is in use. `None` if the modules have to run."""
     bases, adapters = [], []
     for module in modules:
         is_adapted = isinstance(module, AdaptedLinear)
-        base, own = (module.base_layer, module._fusable_adapters()) if is_adapted else (module, [])
+        base, own = (module.base_layer, module._fusable_adapters(ungathered)) if is_adapted else (module, [])
         if own is None or not (type(base) in (ColumnParallelLinear, RowParallelLinear) or _is_plain(base)):
             return None
         bases.append(base)
@@ -46,6 +54,60 @@ def split_off_adapters(modules: Sequence[Any]) -> tuple[list[Any], list[Projecti
     if any(base.weight.requires_grad for base in bases):
         return None
     return bases, [_projection(base, own) for base, own in zip(bases, adapters, strict=True)]
+
+
+def fuses_once_gathered(modules: Sequence[Any], ungathered: bool, joins: bool = True) -> bool:
+    """Whether these are a block's sharded projections, which need no call. If it `joins`, all but the last are one."""
+    if (parts := split_off_adapters(modules, ungathered)) is None or type(parts[0][-1]) is not RowParallelLinear:
+        return False
+    inputs = parts[0][:-1]
+    if any(
+        base is not module and isinstance(module, FSDPModule) for base, module in zip(parts[0], modules, strict=True)
+    ):
+        return False
+    return all(type(each) is ColumnParallelLinear for each in inputs) and (not joins or is_joinable(inputs))
+
+
+def with_stand_ins(projections: Sequence[Projection], stand_in: StandIn) -> list[Projection]:
+    return [
+        each._replace(adapters=[it._replace(a=stand_in(it.a), b=stand_in(it.b)) for it in each.adapters])
+        for each in projections
+    ]
+
+
+def prepare_attention(
+    inputs: Sequence[Any], output: Any, like: torch.Tensor, fp8: bool, summed: StandIn
+) -> tuple[list[Any], Prepared, Prepared, torch.Tensor | None]:
+    """The bare projections, both matmuls with no collectives, and the bias to add after the ranks' sum.
+
+    `like` has the shape and dtype of an input. `summed` gives copies of the factors that sum their gradients.
+    """
+    parts = split_off_adapters([*inputs, output])
+    assert parts is not None
+    bases, adapters = parts
+    *inputs, output = bases
+    weights, biases = zip(*(each._operands(like) for each in inputs), strict=True)
+    weight, bias = output._operands(like)
+    check_hidden_states(like, *weights, weight)
+    matmul_dtype(like, *weights, weight)
+    precision = choose_precision(fp8 or inputs[0].fp8, like)
+    # A spare rank has no features to multiply.
+    last_precision = choose_precision((fp8 or output.fp8) and bool(output._spans()), like)
+    last = prepare_linear([weight], [None], last_precision)
+    if not adapters:
+        return bases, prepare_linear(weights, biases, precision), last, bias
+    _, (entering, leaving) = enter(like, _matmuls(with_stand_ins(adapters, summed), inputs, weights, output), Layout())
+    if leaving.draws:
+        last = prepare_adapted([weight], [None], leaving, last_precision)
+    return bases, prepare_adapted(weights, biases, entering, precision), last, bias
+
+
+def _matmuls(adapters: list[Projection], inputs: Sequence[Any], weights: Sequence[Any], output: Any) -> list[Matmul]:
+    *entering, leaving = adapters
+    return [
+        Matmul(entering, inputs[0].in_features, [weight.shape[0] for weight in weights]),
+        Matmul([leaving], total_length(leaving.inputs), [output.out_features]),
+    ]
 
 
 def _projection(base: Any, adapters: list[Adapter]) -> Projection:
@@ -81,16 +143,13 @@ class _AdaptedMatmuls:
         self._inputs, self._output, self._adapters = inputs, output, adapters
 
     def project_in(self, x: torch.Tensor, fp8: bool) -> torch.Tensor:
-        inputs, (*entering, leaving), layout = self._inputs, self._adapters, Layout()
+        inputs, layout = self._inputs, Layout()
         if type(first := inputs[0]) is ColumnParallelLinear:
             operands, layout, fp8 = [each._operands(x) for each in inputs], first._layout, fp8 or first.fp8
         else:
             operands = [(each.weight, each.bias) for each in inputs]
         weights, biases = [weight for weight, _ in operands], [bias for _, bias in operands]
-        matmuls = (
-            Matmul(entering, first.in_features, [weight.shape[0] for weight in weights]),
-            Matmul([leaving], total_length(leaving.inputs), [self._output.out_features]),
-        )
+        matmuls = _matmuls(self._adapters, inputs, weights, self._output)
         x, (factors, self._output_factors) = enter(x.to(matmul_dtype(x, *weights, *biases)), matmuls, layout)
         return watch_parameters(adapted_linear(x, weights, biases, factors, fp8, _NO_COLLECTIVES), inputs)
 

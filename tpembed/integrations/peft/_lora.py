@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from tpembed._provenance import is_from
@@ -105,7 +106,7 @@ class _Lora(PeftMixin):
 class FusableLora(_Lora, AdaptedLinear):
     """A LoRA layer around a linear layer, sharded or not."""
 
-    def _fusable_adapters(self) -> list[Adapter] | None:
+    def _fusable_adapters(self, ungathered: bool = False) -> list[Adapter] | None:
         # PEFT's `forward` unmerges a layer that is both merged and disabled.
         if (self.disable_adapters and self.merged) or self.lora_variant or not _has_stock_code(type(self)):
             return None
@@ -114,12 +115,19 @@ class FusableLora(_Lora, AdaptedLinear):
             first, second, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
             a, b, scale = first.weight, second.weight, self.scaling[name]
             rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0
-            if type(a) not in PLAIN_TYPES or type(b) not in PLAIN_TYPES or not isinstance(scale, int | float):
+            is_plain = type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
+            if not (is_plain or (ungathered and _is_gathered_from_outside(first, second))):
+                return None
+            if not isinstance(scale, int | float):
                 return None
             if first.bias is not None or second.bias is not None or rate == 1:
                 return None
             adapters.append(Adapter(a, b, scale / (1 - rate), partial(_draw_mask, dropout) if rate else None))
         return adapters
+
+
+def _is_gathered_from_outside(*factors: Any) -> bool:
+    return all(isinstance(each.weight, DTensor) and not isinstance(each, FSDPModule) for each in factors)
 
 
 @torch.compiler.assume_constant_result

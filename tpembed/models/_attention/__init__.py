@@ -70,12 +70,16 @@ class ShardedAttention(SplitBlock):
                 stock_forward = partial(call_on_narrow_input, self, self._plan, self._heads, stock_forward)
             with _reparametrize_module(self, self._own_rows()) if self._plan.per_head else nullcontext():
                 output = run_region(self, lambda x: stock_forward(x, *args, **kwargs), hidden_states, self._layout)
+        self._after_caching(cache)
+        return output
+
+    def _after_caching(self, cache: Any) -> None:
+        """Make what the sharded way has put into the cache right for a later call's gradient."""
         has_sole_head = self._plan.groups == 1 and torch.is_grad_enabled()
         if has_sole_head and (layer := self._cached(cache)) is not None:
             _cache.share_gradient(layer, self._layout)
         if (layer := self._trained_latents(cache)) is not None:
             layer._sums_gradient = True
-        return output
 
     def _own_rows(self) -> dict[str, torch.Tensor]:
         names, heads = self._plan.per_head, self._heads.queries

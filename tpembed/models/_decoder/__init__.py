@@ -8,6 +8,7 @@
 """
 
 import copy
+import math
 from types import MethodType
 from typing import Any
 
@@ -25,11 +26,22 @@ from tpembed.models._decoder._forward import (
     reading_only,
 )
 from tpembed.models._decoder._layer import FusedLayer
+from tpembed.models._decoder._split._choice import Splitting
+from tpembed.models._decoder._split._choice import obstacle as obstacle_to_splitting
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._block import Block, TwoWays, mark_fitted
 from tpembed.nn._region import mix_in, unmixed
 
-__all__ = ["decoder_forward", "describe", "family_of_layers", "fuse", "fuse_new_parts", "reading_only"]
+__all__ = [
+    "Splitting",
+    "decoder_forward",
+    "describe",
+    "describe_splitting",
+    "family_of_layers",
+    "fuse",
+    "fuse_new_parts",
+    "reading_only",
+]
 
 # For each decoder class and tiny config: the family, and why it cannot be fused if it cannot.
 _families: dict[tuple[type, str], tuple[Family | None, str | None]] = {}
@@ -128,3 +140,17 @@ def describe(decoder: Any, obstacle: str | None) -> str:
     if reason := own_attention(decoder, family):
         return f"Decoder layers: fused, with transformers' attention function and mask, because {reason}"
     return "Decoder layers: fused"
+
+
+def describe_splitting(decoder: Any) -> str:
+    """Which calls of a sharded decoder have sequence parallelism, for `summary`."""
+    splitting: Splitting | None = vars(decoder).get("_tpembed_splitting")
+    if splitting is None:
+        return "Sequence parallelism: off"
+    family = family_of_layers(decoder)
+    if family is None or change_in_decoder(decoder, family) or own_attention(decoder, family):
+        return "Sequence parallelism: off, because the decoder runs its own code"
+    if reason := obstacle_to_splitting(decoder, family, splitting.layout):
+        return f"Sequence parallelism: off, because {reason}"
+    overlap = f"with overlap, from {math.ceil(splitting.least_tokens(decoder.config)):,} tokens a call"
+    return f"Sequence parallelism: {'always, and ' * splitting.always}{overlap}"

@@ -1,5 +1,6 @@
 """A model's attention as a few large operations: one matmul, one pass for norms and RoPE, attention, and one matmul."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -85,14 +86,12 @@ def _attend(
     family: Family = attention._family
     kwargs = dict(kwargs)
     angles, mask = kwargs.pop("position_embeddings"), kwargs.pop("attention_mask", None)
-    if family.plan.uses_rope is not None and not getattr(attention, family.plan.uses_rope):
-        angles = None
-    query, key, value = _heads(attention, project_in(projections, x, attention._fp8), angles)
+    query, key, value = heads_of(attention, project_in(projections, x, attention._fp8), angles)
     if (cache := kwargs.pop(family.cache_name, None)) is not None:
         if type(mask) is CausalMask and mask.unpadding is not None:
-            _store(cache, mask.unpadding.put_back(key), mask.unpadding.put_back(value), attention.layer_idx)
+            store(cache, mask.unpadding.put_back(key), mask.unpadding.put_back(value), attention.layer_idx)
         else:
-            key, value = _store(cache, key, value, attention.layer_idx)
+            key, value = store(cache, key, value, attention.layer_idx)
     dropout, maps = attention.attention_dropout if attention.training else 0.0, None
     if type(mask) is CausalMask:
         out = causal_attention(
@@ -106,8 +105,11 @@ def _attend(
     return project_out(output, out.reshape(*x.shape[:2], -1), attention._fp8), maps
 
 
-def _heads(attention: Any, qkv: Tensor, angles: Any) -> tuple[Tensor, Tensor, Tensor]:
+def heads_of(attention: Any, qkv: Tensor, angles: Any, weights: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values from the joined projection's output. `weights` stand in for the per-head norms'."""
     family: Family = attention._family
+    if family.plan.uses_rope is not None and not getattr(attention, family.plan.uses_rope):
+        angles = None
     group = attention.num_key_value_groups
     key_value_heads = qkv.shape[2] // (attention.head_dim * (group + 2))
     if family.joint_norms:
@@ -120,13 +122,13 @@ def _heads(attention: Any, qkv: Tensor, angles: Any) -> tuple[Tensor, Tensor, Te
     if not family.head_norms:
         return rotary_qkv(qkv, group * key_value_heads, key_value_heads, angles)
     norms = [attention._modules[name] for name in family.head_norms]
-    form, weights = family.form(norms[0], qkv.dtype), [norm.weight for norm in norms]
+    form, weights = family.form(norms[0], qkv.dtype), weights or [norm.weight for norm in norms]
     return rotary_qkv(
         qkv, group * key_value_heads, key_value_heads, angles, norm_weights=weights, eps=form.eps, offset=form.offset
     )
 
 
-def _store(cache: Any, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+def store(cache: Any, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
     """Returns the cache's copies, so that the backward pass keeps no others."""
     key, value = cache.update(key.transpose(1, 2), value.transpose(1, 2), layer)
     return key.transpose(1, 2), value.transpose(1, 2)

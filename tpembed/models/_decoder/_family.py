@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tpembed._dtypes import matmul_dtype
 from tpembed.models._decoder._stock_code import StockCode
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._hooks import has_hooks
@@ -61,6 +62,13 @@ class Family:
         """How the norm treats an input of this dtype."""
         result = torch.promote_types(dtype, norm.weight.dtype) if self.plan.norm_widens else dtype
         return Form(getattr(norm, self.plan.epsilon), self.plan.norm_offset, result)
+
+    def form_before(self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None, feeds_matmuls: bool) -> Form:
+        """How the norm treats `x` plus `residual`. If only matmuls read the result, it has their dtype."""
+        form = self.form(norm, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
+        if feeds_matmuls and form.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            return form._replace(dtype=matmul_dtype(x))
+        return form
 
     def normalize(self, norm: Any, x: torch.Tensor) -> torch.Tensor:
         # Only a call makes FSDP gather a weight that it has not gathered yet.

@@ -15,7 +15,11 @@ from tpembed.distributed._layout import Layout
 from tpembed.models._decoder._attention import change_in_norms
 from tpembed.models._decoder._batch import CausalMask, PaddedBatch, Unpadding
 from tpembed.models._decoder._family import Family
-from tpembed.models._decoder._layer import FusedLayer, change_in, wrapped_by
+from tpembed.models._decoder._layer import FusedLayer, change_in, is_compiled, within_wrappers
+from tpembed.models._decoder._split._blocks import Call
+from tpembed.models._decoder._split._choice import Splitting, Verdict, obstacle, owns_embedding
+from tpembed.models._decoder._split._parts import Sequences, cut
+from tpembed.models._decoder._split._pipeline import SplitDecoder
 from tpembed.models._scope import attributes
 from tpembed.nn._hooks import has_hooks
 from tpembed.ops._dispatch import is_traced
@@ -75,13 +79,7 @@ def _can_ignore_padding(decoder: Any, family: Family, batch: PaddedBatch) -> boo
 
 
 def _has_compiled_layers(decoder: Any) -> bool:
-    return any(_is_compiled(layer) for layer in decoder.layers)
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    if module._compiled_call_impl is not None or "_orig_mod" in module._modules:
-        return True
-    return (inner := wrapped_by(module)) is not None and _is_compiled(inner)
+    return any(is_compiled(layer) for layer in decoder.layers)
 
 
 def _is_recorded() -> bool:
@@ -93,12 +91,8 @@ def _host_can_read(tensor: Tensor) -> bool:
     return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
-def _within_wrappers(module: nn.Module) -> Any:
-    return module if (inner := wrapped_by(module)) is None else _within_wrappers(inner)
-
-
 def family_of_layers(decoder: Any) -> Family | None:
-    return getattr(_within_wrappers(decoder.layers[0]), "_family", None) if len(decoder.layers) else None
+    return getattr(within_wrappers(decoder.layers[0]), "_family", None) if len(decoder.layers) else None
 
 
 def change_in_decoder(decoder: Any, family: Family) -> str | None:
@@ -106,7 +100,7 @@ def change_in_decoder(decoder: Any, family: Family) -> str | None:
     for index, layer in enumerate(decoder.layers):
         if change := change_in(f"layer {index}", layer, FusedLayer):
             return change
-        attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
+        attention = within_wrappers(getattr(within_wrappers(layer), family.plan.attention))
         if change := change_in_norms(attention):
             return f"in layer {index}, {change}"
     rotary = decoder.rotary_emb
@@ -129,7 +123,7 @@ def own_attention(decoder: Any, family: Family) -> str | None:
         return "scaled_dot_product_attention has been patched"
     config, is_causal = decoder.config, getattr(decoder.config, "is_causal", True)
     for layer in decoder.layers:
-        attention = _within_wrappers(getattr(_within_wrappers(layer), family.plan.attention))
+        attention = within_wrappers(getattr(within_wrappers(layer), family.plan.attention))
         if attention.config is not config and (name := attention.config._attn_implementation) != "sdpa":
             return f"a layer's attn_implementation is {name!r}"
         if not (attention.is_causal and is_causal):
@@ -162,7 +156,10 @@ def _wants_cache(decoder: Any, kwargs: dict[str, Any]) -> bool:
 def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     """The decoder's output, or `None` for a call that its own code must take."""
     batch, config = vars(decoder).get("_tpembed_batch"), decoder.config
-    if (family := _fusing_family(decoder, kwargs) if batch is None else family_of_layers(decoder)) is None:
+    family = _fusing_family(decoder, kwargs) if batch is None else family_of_layers(decoder)
+    # Before any return that only some ranks may take.
+    verdict = _vote_on_splitting(decoder, family, kwargs)
+    if family is None:
         return None
     inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
     mask, positions, sequences, unpadding = kwargs.get("attention_mask"), kwargs.get("position_ids"), None, None
@@ -177,9 +174,23 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
         packed = PackedSequences.from_positions(positions.expand(inputs.shape[:2]))
         sequences = packed if len(packed.lengths) > len(inputs) else None
     cache = family.modeling.DynamicCache(config=config) if use_cache else None
-    hidden = _run(decoder, family, kwargs, cache, sequences, unpadding)
+    hidden = _run(decoder, family, kwargs, cache, sequences, unpadding, verdict)
     output = family.output_class(last_hidden_state=hidden, **{family.cache_name: cache})
     return output.to_tuple() if kwargs.get("return_dict", config.return_dict) is False else output
+
+
+def _vote_on_splitting(decoder: Any, family: Family | None, kwargs: dict[str, Any]) -> Verdict:
+    """Whether to use sequence parallelism. A call that is too small for it, on all ranks alike, costs no collective."""
+    splitting: Splitting | None = vars(decoder).get("_tpembed_splitting")
+    inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    if splitting is None or type(inputs) is not Tensor or not _host_can_read(inputs):
+        return Verdict(False)
+    has_past = kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None
+    if has_past or not splitting.parts(decoder.config, inputs.shape[:2].numel()):
+        return Verdict(False)
+    splits = family is not None and obstacle(decoder, family, splitting.layout) is None
+    owns_input = kwargs.get("input_ids") is not None and owns_embedding(decoder, splitting.layout)
+    return splitting.vote(Verdict(splits, owns_input, not _is_watched(decoder)))
 
 
 def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -223,9 +234,21 @@ def _run(
     cache: Any,
     sequences: PackedSequences | None,
     unpadding: Unpadding | None,
+    verdict: Verdict,
 ) -> Tensor:
-    plan, config = family.plan, decoder.config
-    hidden = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else decoder.embed_tokens(kwargs["input_ids"])
+    plan, config, splitting = family.plan, decoder.config, vars(decoder).get("_tpembed_splitting")
+    ids, parts = kwargs.get("input_ids"), 0
+    if verdict.splits:
+        shape = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
+        parts = splitting.parts(config, shape.numel() if sequences is None else sequences.tokens)
+    if is_partial := bool(parts) and verdict.owns_embedding:
+        hidden = decoder.embed_tokens(ids, _partial=True)
+    else:
+        hidden = kwargs["inputs_embeds"] if ids is None else decoder.embed_tokens(ids)
+        if parts and ids is not None:
+            # A hook on the embedding may have changed the layers.
+            changed = change_in_decoder(decoder, family) or obstacle(decoder, family, splitting.layout)
+            parts *= splitting.vote(Verdict(not changed)).splits
     if plan.embedding_multiplier is not None:
         hidden = hidden * getattr(decoder, plan.embedding_multiplier)
     if (positions := kwargs.get("position_ids")) is None:
@@ -243,6 +266,18 @@ def _run(
         hidden = unpadding.take(hidden)
         angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
     windows = {kind: None if kind == "full_attention" else window for kind in angles}
+    if parts:
+        call = Call(
+            cut(Sequences(tuple(hidden.shape[:2]), sequences, angles), parts, splitting.layout.size), cache, unpadding
+        )
+        placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
+        rows, transfers = SplitDecoder(family, splitting.layout, call, placed, decoder.norm).run(
+            hidden.flatten(0, 1), is_partial
+        )
+        hidden = rows.view(hidden.shape) if unpadding is None else unpadding.put_back(rows.unsqueeze(0))
+        if verdict.owns_output:
+            vars(hidden)["_tpembed_transfers"] = transfers
+        return hidden
     masks = {kind: CausalMask(sequences, unpadding, windows[kind], cache is not None) for kind in angles}
     for index, layer in enumerate(layers):
         arguments = {"attention_mask": masks[kinds[index]], "position_embeddings": angles[kinds[index]]}

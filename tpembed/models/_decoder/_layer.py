@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpembed._dtypes import matmul_dtype
 from tpembed.checkpoint._model import WRAPPER_NAMES
 from tpembed.models._decoder._family import OfFamily
 from tpembed.nn._block import TwoWays
@@ -19,6 +18,9 @@ class FusedLayer(OfFamily, TwoWays):
     """A further base class of a model's decoder layer. Its two ways have the same collectives, so ranks may differ."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if "on_own_tokens" in kwargs:
+            # Under sequence parallelism, for which the ranks have already agreed that nothing could tell.
+            return kwargs["on_own_tokens"](self, hidden_states, *args)
         if args or self._is_changed():
             return super().forward(hidden_states, *args, **kwargs)
         plan = self._family.plan
@@ -34,12 +36,9 @@ class FusedLayer(OfFamily, TwoWays):
             total = x if residual is None else torch.add(residual, x, alpha=scale)
             return total, total
         norm: Any = self._modules[name]
-        form = self._family.form(norm, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
         # A router may compute in fp32.
         is_routed = branch == 1 and self._family.plan.has_experts
-        if not is_routed and form.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            # Only matmuls read it.
-            form = form._replace(dtype=matmul_dtype(x))
+        form = self._family.form_before(norm, x, residual, feeds_matmuls=not is_routed)
         return add_and_normalize(x, residual, norm.weight, form, scale)
 
     def _leave(self, branch: int, x: Tensor) -> Tensor:
@@ -76,6 +75,19 @@ def change_in(name: str, module: Any, kind: type[TwoWays]) -> str | None:
     if has_patched_forward(module):
         return f"{name} has a patched forward"
     return (change := module._change()) and f"in {name}, {change}"
+
+
+def wrappers_of(module: nn.Module) -> list[nn.Module]:
+    """The module, and then each one that it wraps."""
+    return [module] if (inner := wrapped_by(module)) is None else [module, *wrappers_of(inner)]
+
+
+def within_wrappers(module: nn.Module) -> Any:
+    return module if (inner := wrapped_by(module)) is None else within_wrappers(inner)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return any(each._compiled_call_impl is not None or "_orig_mod" in each._modules for each in wrappers_of(module))
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

@@ -132,7 +132,7 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         rounded = {dtype: torch.tensor(scale, dtype=dtype, device="cpu").item() for dtype in FLOAT_DTYPES}
         self.scale, self._rounded_scales = scale, (scale, rounded)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor, *, _partial: bool = False) -> torch.Tensor:
         weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
         self._compare_inputs(input)
         if layout.size > 1 and torch.compiler.is_compiling():
@@ -140,7 +140,10 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         scale = self.scale
         if self._initial_scale is not None and scale == self._rounded_scales[0]:
             scale = self._rounded_scales[1][weight.dtype]
-        lookup = Lookup(layout.span(shape[0])[0], layout, shape[0], self.padding_idx, scale, self.dedupe)
+        # A decoder that splits the sequence sums the ranks' rows itself.
+        lookup = Lookup(
+            layout.span(shape[0])[0], Layout() if _partial else layout, shape[0], self.padding_idx, scale, self.dedupe
+        )
         if self.fuse_grad_accumulation and can_accumulate(weight):
             return self._watched(AccumulatingEmbedding.apply(input, weight, shape, lookup))
         return self._watched(embedding(input, checked_shard("the weight", weight, shape, 0, layout), lookup))

@@ -22,6 +22,8 @@ from tpembed.ops._checks import check_float, check_ids, check_same_device
 from tpembed.ops._dispatch import as_rows, needs_grad
 from tpembed.ops.experts import _steps
 from tpembed.ops.experts._gate import Gate
+from tpembed.ops.matmul._overlapped import in_two_stages
+from tpembed.ops.matmul._sharded import Gradients
 
 Tensor = torch.Tensor
 
@@ -37,13 +39,26 @@ class Form(NamedTuple):
     layout: Layout
 
 
-def routed_experts(form: Form, x: Tensor, ids: Tensor, scales: Tensor, parameters: Sequence[Any]) -> Tensor:
-    """`parameters` are this rank's shards of the up and down weights, and then of their biases."""
+def routed_experts(
+    form: Form,
+    x: Tensor,
+    ids: Tensor,
+    scales: Tensor,
+    parameters: Sequence[Any],
+    between: Callable[[], None] | None = None,
+) -> Tensor:
+    """`parameters` are this rank's shards of the up and down weights, and then of their biases.
+
+    Given `between`, which runs between the two matmuls, the output and the gradients are only this rank's terms.
+    """
     _check(x, ids, scales, parameters, hidden_size=parameters[0].shape[1 if form.transposed else 2])
     check_sequence_parts(x if x.ndim < 2 else as_rows(x), form.layout)
     rows = as_rows(x).to(matmul_dtype(x, *parameters))
     keep = needs_grad(x, scales, *parameters) and not form.recompute
-    out = _Experts.apply(form, keep, rows, as_rows(ids), as_rows(scales), *parameters)
+    if between is None:
+        out = _Experts.apply(form, keep, rows, as_rows(ids), as_rows(scales), *parameters)
+    else:
+        out = in_two_stages(_Term(form, keep), rows, (as_rows(ids), as_rows(scales), *parameters), between)
     return out.to(x.dtype) if x.ndim == 2 else out.to(x.dtype).view(x.shape)
 
 
@@ -105,15 +120,66 @@ class _Experts(torch.autograd.Function):
         )
 
         # The ranks exchange those two gradients during the matmuls below.
-        dtypes = [gradient_dtype(x.dtype, each.dtype) for each in parameters[:2]]
-        grads = (
-            _steps.weight_gradient(grad_pre, x, order, offsets, not form.transposed, dtypes[0]) if wanted[0] else None,
-            _steps.weight_gradient(scaled, grad, order, offsets, form.transposed, dtypes[1]) if wanted[1] else None,
-            _steps.bias_gradient(grad_pre, None, order, offsets) if wanted[2] else None,
-            _steps.bias_gradient(grad, scales, order, offsets) if wanted[3] else None,
-        )
+        grads = _parameter_gradients(form, parameters, wanted, (x, grad_pre), (scaled, grad), scales, order, offsets)
         grad_x, grad_scales = wait()
         return None, None, grad_x, None, grad_scales, *grads
+
+
+def _parameter_gradients(
+    form: Form,
+    parameters: Sequence[Any],
+    wanted: Sequence[bool],
+    up: tuple[Tensor, Tensor],
+    down: tuple[Tensor, Tensor],
+    scales: Tensor,
+    *slots: Tensor,
+) -> tuple[Tensor | None, ...]:
+    """`up` and `down` are each matmul's input and its output's gradient. `slots` are the order and the offsets."""
+    (x, grad_pre), (scaled, grad), (order, offsets) = up, down, slots
+    dtypes = [gradient_dtype(x.dtype, each.dtype) for each in parameters[:2]]
+    return (
+        _steps.weight_gradient(grad_pre, x, order, offsets, not form.transposed, dtypes[0]) if wanted[0] else None,
+        _steps.weight_gradient(scaled, grad, order, offsets, form.transposed, dtypes[1]) if wanted[1] else None,
+        _steps.bias_gradient(grad_pre, None, order, offsets) if wanted[2] else None,
+        _steps.bias_gradient(grad, scales, order, offsets) if wanted[3] else None,
+    )
+
+
+class _Term(NamedTuple):
+    """This rank's term of the output, as a `TwoStageStep`. The ids and the scales come before its parameters."""
+
+    form: Form
+    keep: bool
+
+    def needs_input(self, wanted: Sequence[bool]) -> bool:
+        return True
+
+    def start_forward(self, x: Tensor, parameters: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
+        (ids, scales, *parameters), form = parameters, self.form
+        up, down, up_bias, down_bias = _operands(form, x.dtype, parameters)
+        scales = scales.to(math_dtype(x.dtype)).contiguous()
+        order, offsets = _steps.sort_slots(ids, *form.layout.span(form.num_experts), form.num_experts)
+        hidden, pre = _steps.project_up(x, up, up_bias, order, offsets, self.keep, *form.gate)
+        return lambda: (_steps.project_to_tokens(hidden, down, down_bias, scales, order, offsets), pre, order, offsets)
+
+    def backward(
+        self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        (_, scales, *parameters), (pre, order, offsets), form = parameters, saved, self.form
+        up, down, up_bias, down_bias = _operands(form, x.dtype, parameters)
+        scales = scales.to(math_dtype(x.dtype)).contiguous()
+        if not self.keep:
+            pre = _steps.project_up(x, up, up_bias, order, offsets, True, *form.gate)[1]
+        grad_pre, scaled, grad_scales = _steps.project_down_backward(
+            grad, down, down_bias, pre, scales, order, offsets, *form.gate
+        )
+
+        def of_parameters() -> tuple[Tensor | None, ...]:
+            operands = (x, grad_pre), (scaled, grad), scales, order, offsets
+            grads = _parameter_gradients(form, parameters, wanted[2:], *operands)
+            return None, grad_scales if wanted[1] else None, *grads
+
+        return Gradients(lambda: _steps.project_to_tokens(grad_pre, up.mT, None, None, order, offsets), of_parameters)
 
 
 def _start_sums(grad_x: Tensor | None, grad_scales: Tensor | None, layout: Layout) -> Callable[[], tuple[Any, Any]]:

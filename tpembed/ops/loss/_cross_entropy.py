@@ -115,7 +115,9 @@ def sharded_cross_entropy(
     layout: Layout,
     class_weights: Tensor | None,
     report: bool,
+    partial_gradient: bool = False,
 ) -> tuple[Tensor, LossReport | None]:
+    """With `partial_gradient`, the caller sums the gradient of `x` over the ranks."""
     check_hidden_states(x, shard, bias)
     check_reduction(reduction)
     check_numbers(label_smoothing=options.label_smoothing, z_loss=options.z_loss)
@@ -144,7 +146,7 @@ def sharded_cross_entropy(
         weights = weights / total
     wanted = wanted_gradients(x, shard, bias)
     loss, rows = ReducedLoss.apply(
-        x, shard, bias, weights, reduction == "none", options, layout, wanted, labels, class_weights
+        x, shard, bias, weights, reduction == "none", options, layout, partial_gradient, wanted, labels, class_weights
     )
     if not report:
         return loss, None

@@ -124,7 +124,7 @@ def sharded_divergence(
         weights = weights / weights.sum().clamp(min=1)
     teacher_x = as_rows(teacher.x.detach().to(matmul_dtype(teacher.x, teacher.weight, teacher.bias)))
     loss, rows = ReducedLoss.apply(
-        *(x, head.weight, head.bias, weights, reduction == "none", options, layout),
+        *(x, head.weight, head.bias, weights, reduction == "none", options, layout, False),
         wanted_gradients(x, head.weight, head.bias),
         *(counted.reshape(-1), teacher_x, teacher.weight, teacher.bias),
     )

@@ -60,10 +60,12 @@ class ReducedLoss(torch.autograd.Function):
         per_token: bool,
         options: Sweeps,
         layout: Layout,
+        partial_gradient: bool,
         wanted: Wanted,
         *targets: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.layout, ctx.wanted = options.without_report(), layout, wanted
+        ctx.summed_over = Layout() if partial_gradient else layout
         early = any(wanted) and not per_token and x.dtype != torch.float16
         results = options.sweep(x, shard, bias, weights, wanted if early else Wanted(), layout, *targets)
         ctx.save_for_backward(x, shard, bias, weights, *targets)
@@ -82,7 +84,7 @@ class ReducedLoss(torch.autograd.Function):
             results = ctx.options.sweep(x, shard, bias, weights * grad, ctx.wanted, ctx.layout, *targets)
             gradients, grad = gradients_of(results), grad.new_ones(())
         shape = (*weights.shape, x.shape[-1])
-        return *finish_gradients(gradients, grad, shape, ctx.wanted, ctx.layout), *[None] * (5 + len(targets))
+        return *finish_gradients(gradients, grad, shape, ctx.wanted, ctx.summed_over), *[None] * (6 + len(targets))
 
 
 def gradients_of(results: Results) -> list[Tensor]:

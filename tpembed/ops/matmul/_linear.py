@@ -10,7 +10,7 @@ from tpembed.distributed._collectives import check_sequence_splits
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, operator
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
-from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+from tpembed.ops.matmul._sharded import Edges, Gradients, Prepared, sharded_matmul
 
 Tensor = torch.Tensor
 
@@ -31,12 +31,20 @@ def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], f
     for weight, bias in zip(weights, biases, strict=True):
         check_hidden_states(x, weight, bias)
     x = x.to(matmul_dtype(x, *weights, *biases))
-    precision, bias = choose_precision(fp8, x), None if biases[0] is None else torch.cat(list(biases))
+    step, parameters, features, _ = prepare_linear(weights, biases, choose_precision(fp8, x))
+    return sharded_matmul(step, edges, x, parameters, None, features)
+
+
+def prepare_linear(weights: Sequence[Tensor], biases: Sequence[Any], precision: str) -> Prepared:
+    """The step for one or more weights that share an input. All of them have a bias, or none."""
+    features = sum(weight.shape[0] for weight in weights)
+    if len(weights) == 1:
+        return Prepared(_Linear(precision), (weights[0], biases[0]), features)
+    bias = None if biases[0] is None else torch.cat(list(biases))
     if any(PRECISIONS[precision].pads(weight) for weight in weights):
         # Padding each weight would leave gaps between the outputs.
-        return sharded_linear(x, torch.cat(list(weights)), bias, fp8, edges)
-    features = sum(weight.shape[0] for weight in weights)
-    return sharded_matmul(_Joined(precision), edges, x, (*weights, bias), None, features)
+        return Prepared(_Linear(precision), (torch.cat(list(weights)), bias), features)
+    return Prepared(_Joined(precision), (*weights, bias), features)
 
 
 class _Linear(NamedTuple):

@@ -22,7 +22,7 @@ from tpembed.ops.matmul._factors import Factors
 from tpembed.ops.matmul._gemm import matmul_into
 from tpembed.ops.matmul._linear import input_gradient, multiply, stack_weights
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
-from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+from tpembed.ops.matmul._sharded import Edges, Gradients, Prepared, sharded_matmul
 
 Tensor = torch.Tensor
 
@@ -33,16 +33,22 @@ def adapted_linear(
     """As `joined_linear`, or `sharded_linear` for one weight. `x` has entered the block with the factors."""
     for weight, bias in zip(weights, biases, strict=True):
         check_hidden_states(x, weight, bias, factors.a)
-    x, features = x.to(factors.a.dtype), factors.b.shape[0]
-    precision, bias = choose_precision(fp8, x), biases[0]
+    x = x.to(factors.a.dtype)
+    prepared = prepare_adapted(weights, [None] if edges.leaves else biases, factors, choose_precision(fp8, x))
+    parameters = *prepared.parameters, *prepared.masks(x.shape[:-1].numel())
+    output_bias = biases[0] if edges.leaves else None
+    return sharded_matmul(prepared.step, edges, x, parameters, output_bias, prepared.out_features)
+
+
+def prepare_adapted(weights: Sequence[Tensor], biases: Sequence[Any], factors: Factors, precision: str) -> Prepared:
+    """As `prepare_linear`, with adapters."""
+    bias = biases[0]
     if len(weights) > 1:
         bias = None if bias is None else torch.cat(list(biases))
         if any(PRECISIONS[precision].pads(weight) for weight in weights):
             weights = [torch.cat(list(weights))]
-    masks = factors.draw_masks(x.shape[:-1].numel())
-    parameters = factors.a, factors.b, None if edges.leaves else bias, *weights, *masks
     step = _Adapted(precision, len(weights), factors.bounds)
-    return sharded_matmul(step, edges, x, parameters, bias if edges.leaves else None, features)
+    return Prepared(step, (factors.a, factors.b, bias, *weights), factors.b.shape[0], (factors,))
 
 
 class _Adapted(NamedTuple):

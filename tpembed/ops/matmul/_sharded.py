@@ -24,6 +24,7 @@ from tpembed.distributed._collectives import (
 )
 from tpembed.distributed._layout import Layout
 from tpembed.ops._dispatch import as_rows
+from tpembed.ops.matmul._factors import Factors
 from tpembed.ops.matmul._precision import PRECISIONS
 
 Tensor = torch.Tensor
@@ -66,6 +67,32 @@ class LocalStep(Protocol):
 
     def needs_input(self, wanted: Sequence[bool]) -> bool:
         """Whether `backward` reads `x`."""
+
+
+class TwoStageStep(Protocol):
+    """A step of two matmuls, between which other work can be queued. Its other methods are a `LocalStep`'s."""
+
+    def backward(
+        self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients: ...
+
+    def needs_input(self, wanted: Sequence[bool]) -> bool: ...
+
+    def start_forward(self, x: Tensor, parameters: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
+        """Run the first matmul. The function returned runs the second, and gives what `forward` does."""
+
+
+class Prepared(NamedTuple):
+    """A step with its parameters, which can serve several inputs."""
+
+    step: LocalStep
+    parameters: Sequence[Tensor | None]
+    out_features: int
+    adapters: Sequence[Factors] = ()
+
+    def masks(self, tokens: int) -> list[Tensor | None]:
+        """Draw the adapters' dropout for one input. The masks follow the parameters."""
+        return [mask for factors in self.adapters for mask in factors.draw_masks(tokens)]
 
 
 def sharded_matmul(

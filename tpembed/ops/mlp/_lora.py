@@ -5,12 +5,13 @@ more terms of that matmul's sum: `[x | low]` times `[gate | b]`. Backward, `[gra
 `a` below it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from tpembed._dtypes import bias_gradient, matmul_dtype
+from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, operator
 from tpembed.ops.activation._swiglu import activate, check_activation
@@ -21,7 +22,7 @@ from tpembed.ops.matmul._gemm import matmul_into
 from tpembed.ops.matmul._linear import multiply
 from tpembed.ops.matmul._lora import adapted_input_gradient, factor_gradients, low_gradient, to_low_rank
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
-from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+from tpembed.ops.matmul._sharded import Edges, Gradients, Prepared, sharded_matmul
 from tpembed.ops.mlp._mlp import check_projections, computed_width, in_epilogue, widened
 
 Tensor = torch.Tensor
@@ -42,7 +43,25 @@ def adapted_mlp(
     check_hidden_states(x, *weights, *biases, *(each.a for projection in projections for each in projection.adapters))
     check_projections(weights)
     x = x.to(matmul_dtype(x, *weights, *biases))
-    precision, rows, (features, hidden_size) = choose_precision(fp8, x), as_rows(x), weights[0].shape
+    factors = [factor for projection in projections for each in projection.adapters for factor in (each.a, each.b)]
+    keep, precision = not recompute and needs_grad(x, *factors, *biases), choose_precision(fp8, x)
+    x, prepared = prepare_adapted_mlp(x, weights, biases, projections, activation, keep, precision, edges.layout)
+    parameters = *prepared.parameters, *prepared.masks(x.shape[:-1].numel())
+    return sharded_matmul(prepared.step, edges._replace(enters=False), x, parameters, biases[2], prepared.out_features)
+
+
+def prepare_adapted_mlp(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Any],
+    projections: Sequence[Projection],
+    activation: str,
+    keep: bool,
+    precision: str,
+    layout: Layout,
+) -> tuple[Tensor, Prepared]:
+    """Returns `x` as it has entered the block with the factors, and the step. That suits inputs of about its size."""
+    rows, (features, hidden_size) = as_rows(x), weights[0].shape
     width = _fp8_casts.aligned(max(features, 1)) if precision == "fp8" else computed_width(rows, weights[0])
     # With fewer tokens, the wider copies of the weights would cost more than the epilogue saves.
     fuses = 2 * rows.shape[0] >= hidden_size and all(each.draw_mask is None for each in projections[2].adapters)
@@ -52,12 +71,10 @@ def adapted_mlp(
         Matmul(projections[:2], hidden_size, (width, width), multiple),
         Matmul(projections[2:], width, (hidden_size,), multiple),
     )
-    x, (up, down) = enter(x, matmuls, edges.layout)
-    up_masks, down_masks = up.draw_masks(rows.shape[0]), down.draw_masks(rows.shape[0])
-    keep = not recompute and needs_grad(x, up.a, *biases)
-    step = _AdaptedMLP(precision, activation, keep, fuses, up.bounds, down.bounds, len(up_masks))
-    parameters = up.a, up.b, down.a, down.b, *weights, *biases[:2], *up_masks, *down_masks
-    return sharded_matmul(step, edges._replace(enters=False), x, parameters, biases[2], hidden_size)
+    x, (up, down) = enter(x, matmuls, layout)
+    up_masks = len(up.draws) if any(draw is not None for draw in up.draws) else 0
+    step = _AdaptedMLP(precision, activation, keep, fuses, up.bounds, down.bounds, up_masks)
+    return x, Prepared(step, (up.a, up.b, down.a, down.b, *weights, *biases[:2]), hidden_size, (up, down))
 
 
 class _AdaptedMLP(NamedTuple):
@@ -80,11 +97,14 @@ class _AdaptedMLP(NamedTuple):
         return wanted[0] or not self.keep
 
     def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
-        factors, weights, biases, up_masks, down_masks = self._split(parameters)
-        return _forward(
-            *(x, factors, weights, biases, up_masks, down_masks, self.up_bounds, self.down_bounds),
-            *(self.activation, self.keep, self.fuses, self.precision),
-        )
+        return _forward(x, *self._arguments(parameters))
+
+    def start_forward(self, x: Tensor, parameters: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
+        return _start_forward(x, *self._arguments(parameters))
+
+    def _arguments(self, parameters: Sequence[Any]) -> tuple[Any, ...]:
+        settings = self.activation, self.keep, self.fuses, self.precision
+        return *self._split(parameters), self.up_bounds, self.down_bounds, *settings
 
     def backward(
         self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
@@ -182,17 +202,39 @@ def _forward(
     precision: str,
 ) -> list[Tensor]:
     """This rank's part of the output, the kept matrix or an empty one, both inputs at the low rank, and the scales."""
+    settings = up_bounds, down_bounds, activation, keep, fuses, precision
+    return _start_forward(x, factors, weights, biases, up_masks, down_masks, *settings)()
+
+
+def _start_forward(
+    x: Tensor,
+    factors: list[Tensor],
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    up_masks: list[Tensor | None],
+    down_masks: list[Tensor | None],
+    up_bounds: list[int],
+    down_bounds: list[int],
+    activation: str,
+    keep: bool,
+    fuses: bool,
+    precision: str,
+) -> Callable[[], list[Tensor]]:
     (up_a, up_b, down_a, down_b), rows, width = factors, as_rows(x), factors[2].shape[1]
     up_low = to_low_rank(rows, up_a, up_masks, up_bounds)
     kept, up_scales = _project_up(rows, up_low, up_b, weights[:2], biases, activation, keep, fuses, precision)
     hidden = kept[:, -width:] if fuses else activate(kept, activation, x.dtype, None)
     if not keep:
         kept = x.new_empty(0)
-    operand, down = PRECISIONS[precision].cast_input(hidden), widened(weights[2], 1, width, x.dtype)
-    out, *down_scales = multiply(x, operand, down, None, precision)
-    down_low = to_low_rank(hidden, down_a, down_masks, down_bounds)
-    matmul_into(as_rows(out), down_low, down_b.T, accumulate=True)
-    return [out, kept, up_low, down_low, *up_scales, *down_scales]
+
+    def finish() -> list[Tensor]:
+        operand, down = PRECISIONS[precision].cast_input(hidden), widened(weights[2], 1, width, x.dtype)
+        out, *down_scales = multiply(x, operand, down, None, precision)
+        down_low = to_low_rank(hidden, down_a, down_masks, down_bounds)
+        matmul_into(as_rows(out), down_low, down_b.T, accumulate=True)
+        return [out, kept, up_low, down_low, *up_scales, *down_scales]
+
+    return finish
 
 
 @operator("adapted_mlp_recompute", fake=lambda x, _, b, *others: x.new_empty((x.shape[0], b.shape[0])))

@@ -7,7 +7,7 @@ A width that is not aligned is padded with features that are zero, if there are 
 copies of the weights. Each half of the kept matrix then has the padded width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from tpembed.ops.matmul import _gemm
 from tpembed.ops.matmul._alignment import ALIGNMENT, padded, padded_copy, pays_to_pad
 from tpembed.ops.matmul._linear import input_gradient, multiply, weight_gradient
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
-from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
+from tpembed.ops.matmul._sharded import Edges, Gradients, Prepared, sharded_matmul
 
 Tensor = torch.Tensor
 
@@ -46,6 +46,13 @@ def swiglu_mlp(
     return sharded_matmul(step, edges, x, (*weights, *biases[:2]), biases[2], x.shape[-1])
 
 
+def prepare_mlp(
+    weights: Sequence[Tensor], biases: Sequence[Any], activation: str, keep: bool, precision: str
+) -> Prepared:
+    """The step of `swiglu_mlp`, which leaves out the down projection's bias."""
+    return Prepared(_MLP(precision, activation, keep), (*weights, *biases[:2]), weights[2].shape[0])
+
+
 def check_projections(weights: Sequence[Tensor]) -> None:
     gate, up, down = weights
     if not gate.shape == up.shape == down.shape[::-1]:
@@ -69,6 +76,9 @@ class _MLP(NamedTuple):
 
     def forward(self, x: Tensor, parameters: Sequence[Any]) -> Sequence[Tensor]:
         return _forward(x, list(parameters[:3]), list(parameters[3:]), self.activation, self.keep, self.precision)
+
+    def start_forward(self, x: Tensor, parameters: Sequence[Any]) -> Callable[[], Sequence[Tensor]]:
+        return _start_forward(x, list(parameters[:3]), list(parameters[3:]), self.activation, self.keep, self.precision)
 
     def backward(
         self, grad: Tensor, x: Any, parameters: Sequence[Any], saved: Sequence[Tensor], wanted: Sequence[bool]
@@ -161,14 +171,24 @@ def _forward(
     x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, keep: bool, precision: str
 ) -> list[Tensor]:
     """This rank's part of the output, the kept matrix or an empty one, and the scales of both matmuls."""
+    return _start_forward(x, weights, biases, activation, keep, precision)()
+
+
+def _start_forward(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, keep: bool, precision: str
+) -> Callable[[], list[Tensor]]:
     steps = PRECISIONS[precision]
     kept, hidden, up_scales = _project_up(as_rows(x), weights[:2], biases, activation, keep, precision)
     operand = steps.cast_input(kept, activation) if hidden is None else steps.cast_input(hidden)
     if not keep:
         kept = x.new_empty(0)
-    down = widened(weights[2], 1, operand[0].shape[1], x.dtype)
-    out, *down_scales = multiply(x, operand, down, None, precision)
-    return [out, kept, *up_scales, *down_scales]
+
+    def finish() -> list[Tensor]:
+        down = widened(weights[2], 1, operand[0].shape[1], x.dtype)
+        out, *down_scales = multiply(x, operand, down, None, precision)
+        return [out, kept, *up_scales, *down_scales]
+
+    return finish
 
 
 @operator("mlp_recompute", fake=lambda x, weights, *others: _empty_kept(x, weights[0], others[-1]))

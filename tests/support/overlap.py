@@ -1,0 +1,95 @@
+"""Making tiny models overlap their collectives, and watching or delaying those."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+from tpembed.distributed import _transfers
+from tpembed.models._decoder._split import _choice
+from tpembed.ops.experts import _steps
+from tpembed.ops.matmul import _gemm
+
+_COLLECTIVES = {"_all_gather_into": "gather", "_reduce_scatter": "scatter"}
+_SLEEP_CYCLES = 2_000_000
+
+
+def overlapping():
+    """Batches of any size then take the way of large ones."""
+    return mock.patch.multiple(_choice, HOST_SECONDS=0, LEAST_GAIN=0)
+
+
+class _Work:
+    def __init__(self, wait):
+        self.wait = wait
+
+
+@contextmanager
+def _around(start):
+    """Each collective goes through `start(kind, collective, result, source, **options)`."""
+    with ExitStack() as stack:
+        for name, kind in _COLLECTIVES.items():
+            real = getattr(_transfers, name)
+            stack.enter_context(
+                mock.patch.object(_transfers, name, lambda *a, kind=kind, real=real, **k: start(kind, real, *a, **k))
+            )
+        yield stack
+
+
+@contextmanager
+def traffic(matmuls=False):
+    """Yields a list of "gather" and "scatter". With `matmuls`, also "exposed" for each that hides behind none."""
+    events = []
+
+    def start(kind, collective, *tensors, **options):
+        events.append(kind)
+        work, since = collective(*tensors, **options), len(events)
+
+        def wait():
+            events.extend(["exposed"] * (matmuls and "matmul" not in events[since:]))
+            work.wait()
+
+        return _Work(wait)
+
+    def counted(function):
+        return lambda *args, **kwargs: events.append("matmul") or function(*args, **kwargs)
+
+    with _around(start) as stack:
+        for owner, name in [(_gemm, "_matmul"), (_steps, "project_up"), (_steps, "project_to_tokens")] * matmuls:
+            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        yield events
+
+
+def delayed(side, device):
+    """Hold back the collectives ("link"), or the work that they overlap ("compute").
+
+    The CPU has no streams. There a late collective reads and writes only when it is awaited, and an early one is over
+    before anything else runs.
+    """
+
+    def on_cpu(kind, collective, result, source, **options):
+        if side == "compute":
+            collective(result, source, **options).wait()
+            return _Work(lambda: None)
+        result.fill_(torch.nan)
+        return _Work(lambda: collective(result, source, **options).wait())
+
+    def on_gpu(kind, collective, result, source, **options):
+        if side == "compute":
+            # Before the source's last write, and again before the work that follows.
+            written = source.clone()
+            source.data.fill_(torch.nan)
+            torch.cuda._sleep(_SLEEP_CYCLES)
+            source.data.copy_(written)
+            work = collective(result, source, **options)
+            torch.cuda._sleep(_SLEEP_CYCLES)
+            return work
+        # The process group's stream waits for the current one.
+        result.fill_(torch.nan)
+        late.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(late):
+            torch.cuda._sleep(_SLEEP_CYCLES)
+            return collective(result, source, **options)
+
+    late = torch.cuda.Stream() if device == "cuda" else None
+    return _around(on_gpu if device == "cuda" else on_cpu)
