@@ -1,14 +1,22 @@
-"""Times tpembed beside its peers, on one GPU. Exits with 1 if tpembed raises or gives a wrong result."""
+"""Times tpembed beside its peers, on one GPU. Exits with 1 if tpembed raises or gives a wrong result.
+
+Under torchrun it times only the tensor-parallel steps, over all the ranks.
+"""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
+import tpembed
 from benchmarks import convergence, dedupe, environment, records, warm_up
-from benchmarks.cases import all_cases
+from benchmarks.cases import all_cases, tensor_parallel
 from benchmarks.harness import Harness
 from benchmarks.recorder import Recorder
 from benchmarks.report import console
@@ -23,6 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=Harness.rounds, help="samples of each rival (default: %(default)s)")
     add("--slow", action="store_true", help="add the rivals that autotune for minutes, such as LigerMLP")
     add("--no-warm-up", action="store_true", help="do not compile in parallel first, as when the caches are full")
+    add("--timeline", action="store_true", help="print where tensor-parallel steps leave traffic exposed")
     add("--smoke", action="store_true", help="tiny shapes on the CPU, to test the code; saved only with --out")
     add("--list", action="store_true", help="print the cases' names and exit")
     return parser
@@ -31,9 +40,18 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
-    known = {case.name: case for case in all_cases(args.smoke)}
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return _run(parser, args, None)
+    mesh = tpembed.init_mesh(device_type="cpu" if args.smoke else None)["tp"]
+    with redirect_stdout(StringIO() if mesh.get_local_rank() else sys.stdout):
+        return _run(parser, args, mesh)
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace, mesh: DeviceMesh | None) -> int:
+    listed = all_cases(args.smoke) if mesh is None else tensor_parallel.on_real_ranks(mesh, args.smoke)
+    known = {case.name: case for case in listed}
     # These two have no rivals to choose among.
-    names = [*known] if args.rivals else [*known, convergence.NAME, dedupe.NAME]
+    names = [*known] if args.rivals or mesh is not None else [*known, convergence.NAME, dedupe.NAME]
     chosen = [name for name in names if not args.only or any(part in name for part in args.only)]
     if not chosen:
         parser.error(f"no case matches {args.only}; see --list")
@@ -47,7 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     device = torch.device("cpu") if args.smoke else torch.device("cuda", torch.cuda.current_device())
     gpu, versions = environment.device_name(device), environment.versions()
-    path = args.out or (None if args.smoke else environment.default_results_path(gpu))
+    path = args.out or (
+        None if args.smoke else environment.default_results_path(gpu, 1 if mesh is None else mesh.size())
+    )
     try:
         results = records.resume(path, gpu, versions) if path else records.Results(gpu=gpu, versions=versions, cases={})
     except ValueError as error:
@@ -55,9 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # A model hands its backward pass to autograd's thread once a step. A layer timed alone would pay that every time.
     torch.autograd.set_multithreading_enabled(False)
-    recorder = Recorder(results, path, list(known))
+    recorder = Recorder(results, path if mesh is None or mesh.get_local_rank() == 0 else None, list(known))
     cases = [name for name in chosen if name in known]
-    jobs = [] if args.smoke or args.no_warm_up or not warm_up.has_spare_cores() else warm_up.plan(cases, args.rivals)
+    warms_up = mesh is None and not (args.smoke or args.no_warm_up) and warm_up.has_spare_cores()
+    jobs = warm_up.plan(cases, args.rivals) if warms_up else []
     # Training is not timed, so it can share the machine with the compilers.
     with warm_up.running(jobs, device, recorder.log):
         if convergence.NAME in chosen and environment.has_fp8(device):
@@ -65,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 recorder.add_study("convergence", convergence.measure(device, args.smoke))
         elif convergence.NAME in chosen:
             recorder.log(f"{convergence.NAME} not run: {records.NO_FP8}")
-    harness = Harness(device, args.rounds, args.rivals, args.slow, recorder.log)
+    harness = Harness(device, args.rounds, args.rivals, args.slow, recorder.log, args.timeline)
     for name in cases:
         with recorder.measuring(name):
             recorder.add_case(name, harness.run(known[name]))

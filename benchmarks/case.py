@@ -9,7 +9,8 @@ from torch import Tensor
 
 # "events": eager calls, timed on the device. "graph": a replayed CUDA graph. "host": the time to enqueue a call.
 # "sustained" is "events" over a longer sample, for work that holds the card at its power limit.
-Clock = Literal["events", "sustained", "graph", "host"]
+# "ranks" is one long iteration on all the ranks of the default process group, and gives the slowest one's time.
+Clock = Literal["events", "sustained", "graph", "host", "ranks"]
 
 
 @dataclass(frozen=True)

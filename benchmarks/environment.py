@@ -40,8 +40,8 @@ def versions() -> dict[str, str]:
     return found
 
 
-def default_results_path(gpu: str) -> Path:
-    """Named after the model number: "NVIDIA H100 80GB HBM3" gives `h100.json`."""
+def default_results_path(gpu: str, ranks: int = 1) -> Path:
+    """Named after the model number: "NVIDIA H100 80GB HBM3" gives `h100.json`, or on 8 ranks `h100x8.json`."""
     words = re.findall(r"[a-z0-9]+", gpu.lower())
     model = next((word for word in words if re.search(r"\d", word)), "-".join(words))
-    return RESULTS_DIRECTORY / f"{model}.json"
+    return RESULTS_DIRECTORY / (f"{model}.json" if ranks == 1 else f"{model}x{ranks}.json")

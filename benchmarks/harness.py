@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks import environment, profiling, timing
+from benchmarks import environment, profiling, timeline, timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Step, Workload
 from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, comparisons, is_floor, is_fp8, is_ours, is_peer
@@ -33,6 +33,8 @@ class Harness:
     rivals: Sequence[str] = ()
     slow: bool = False
     log: Callable[[str], None] = print
+    # Whether profiling also logs where the time of a step with collectives goes.
+    timelines: bool = False
 
     def run(self, case: Case) -> CaseRecord:
         self._start_afresh()
@@ -57,7 +59,9 @@ class Harness:
         builders = case.build(self.device).rivals
         wanted = {each.peer for each in comparisons(record)} | set(filter(is_ours, record["rivals"]))
         for name in filter(wanted.__contains__, builders):
-            record["rivals"][name].update(profiling.host_work(builders[name](), self.device))
+            record["rivals"][name].update(profiling.host_work(step := builders[name](), self.device))
+            if self.timelines and case.clock == "ranks" and self.device.type == "cuda":
+                self.log(f"{case.name}, {name}:\n{timeline.render(timeline.record(step))}")
 
     def rehearse(self, case: Case) -> None:
         """Run each rival once, for what that leaves in the compilers' caches."""

@@ -1,4 +1,4 @@
-"""transformers' Llama and Qwen3, with random weights."""
+"""transformers' Llama and Qwen, with random weights."""
 
 import copy
 from collections.abc import Callable
@@ -20,9 +20,11 @@ class LlamaShape:
     head_dim: int | None = None
     # How many experts of the intermediate size a layer has, and how many each token takes.
     experts: tuple[int, int] | None = None
+    # Whether the head is tied to the embedding.
+    tied: bool = True
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """A causal language model in training mode, with its head tied to its embedding."""
+        """A causal language model in training mode."""
         from transformers import AutoConfig, AutoModelForCausalLM
 
         routing = {}
@@ -38,7 +40,7 @@ class LlamaShape:
             num_attention_heads=self.heads,
             num_key_value_heads=self.kv_heads,
             head_dim=self.head_dim or self.hidden // self.heads,
-            tie_word_embeddings=True,
+            tie_word_embeddings=self.tied,
             # A cache would also tell the layers apart, and have each of them compiled anew.
             use_cache=False,
             **routing,
@@ -48,6 +50,11 @@ class LlamaShape:
 
 
 LLAMA_3_2_1B = LlamaShape(vocab=128256, hidden=2048, intermediate=8192, layers=16, heads=32, kv_heads=8)
+LLAMA_3_8B = LlamaShape(vocab=128256, hidden=4096, intermediate=14336, layers=32, heads=32, kv_heads=8, tied=False)
+LLAMA_3_70B = replace(LLAMA_3_8B, hidden=8192, intermediate=28672, layers=80, heads=64)
+QWEN2_5_7B = LlamaShape(
+    vocab=152064, hidden=3584, intermediate=18944, layers=28, heads=28, kv_heads=4, family="qwen2", tied=False
+)
 TINY_LLAMA = LlamaShape(vocab=256, hidden=32, intermediate=64, layers=2, heads=2, kv_heads=1)
 QWEN3_0_6B = LlamaShape(
     vocab=151936, hidden=1024, intermediate=3072, layers=28, heads=16, kv_heads=8, family="qwen3", head_dim=128

@@ -4,12 +4,20 @@ from functools import cache
 
 import torch.distributed as dist
 
+from benchmarks import link
+
 WORLD_SIZE = 8
 
 
-@cache
 def first_rank_of(size: int) -> dist.ProcessGroup:
     """Rank 0 of a group whose collectives do nothing, which leaves exactly that rank's local work."""
+    if not dist.is_initialized() or dist.get_backend() != "fake":
+        _first_rank_of.cache_clear()
+    return _first_rank_of(size)
+
+
+@cache
+def _first_rank_of(size: int) -> dist.ProcessGroup:
     # Importing this registers the backend.
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -24,6 +32,5 @@ def first_rank_of(size: int) -> dist.ProcessGroup:
 
 def close() -> None:
     """Make way for a real process group."""
-    first_rank_of.cache_clear()
-    if dist.is_initialized() and dist.get_backend() == "fake":
+    if dist.is_initialized() and dist.get_backend() in ("fake", link.BACKEND):
         dist.destroy_process_group()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from benchmarks.case import Clock, Step
 
@@ -25,6 +26,8 @@ HOST_ITERATIONS = 256
 
 
 def make_sampler(step: Step, clock: Clock, device: torch.device) -> Sampler:
+    if clock == "ranks":
+        return partial(_slowest_rank_ms, step, device)
     if device.type != "cuda":
         return partial(_host_ms, step, MIN_ITERATIONS, device)
     if clock == "host":
@@ -83,6 +86,13 @@ def _long_iteration_ms(step: Step) -> float:
     if torch.cuda.memory_stats().get("num_device_alloc") != allocations:
         return _device_ms(step, 1, lead_in=False)
     return ms
+
+
+def _slowest_rank_ms(step: Step, device: torch.device) -> float:
+    """All ranks get the same sample, so they also agree on which rivals to go on with."""
+    ms = torch.tensor([_device_ms(step, 1) if device.type == "cuda" else _host_ms(step, 1, device)], device=device)
+    dist.all_reduce(ms, dist.ReduceOp.MAX)
+    return float(ms)
 
 
 def _replay_ms(step: Step, graph: torch.cuda.CUDAGraph) -> float:

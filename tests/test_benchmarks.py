@@ -23,7 +23,6 @@ from benchmarks import (
     cost_model,
     data,
     environment,
-    megatron_group,
     model_rivals,
     profiling,
     records,
@@ -54,7 +53,6 @@ def global_state_restored():
     """The benchmarks are a program of their own: they open a fake process group and change autograd's threading."""
     with torch.autograd.set_multithreading_enabled(True):
         yield
-    megatron_group.first_rank_of.cache_clear()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
@@ -88,11 +86,12 @@ def test_every_case_runs_and_matches_its_reference(tmp_path, capsys, monkeypatch
         assert not case["not_run"]
         assert name in printed and name in rendered
         assert 0 < case["rivals"]["tpembed"]["min_ms"] <= case["rivals"]["tpembed"]["ms"]
-        assert max(case["rivals"]["tpembed"]["errors"].values()) <= 0.01
-        assert max(case["rivals"]["eager"]["errors"].values()) <= 0.05
-        assert ("host_ms" in case["rivals"]["tpembed"]) == name.startswith(("step", "loop"))
+        # The modelled link computes no sums.
+        for rival, most in () if name.startswith("tp-link") else (("tpembed", 0.01), ("eager", 0.05)):
+            assert max(case["rivals"][rival]["errors"].values()) <= most
+        assert ("host_ms" in case["rivals"]["tpembed"]) == name.startswith(("step", "loop", "tp-link"))
     assert not graphs
-    scenes_run = 5 + any("lora" in name for name in results["cases"])
+    scenes_run = 6 + any("lora" in name for name in results["cases"])
     assert rendered.count("| Error | Host time | Launches |") == scenes_run and "against eager's" in printed
 
 

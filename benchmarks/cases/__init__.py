@@ -17,6 +17,7 @@ FAMILIES = (
     "loss",
     "post_training",
     "odd_sizes",
+    "tensor_parallel",
     "whole_step",
     "training_loop",
     "lora",

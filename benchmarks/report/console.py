@@ -17,8 +17,10 @@ def _profile_lines(case: CaseRecord) -> Iterator[str]:
     for name, rival in case["rivals"].items():
         if "host_ms" in rival:
             launches = f", {rival['launches']:,} launches" if rival["launches"] else ""
-            errors = " against eager's ".join(f"{max(it['errors'].values()):.1e}" for it in (rival, dense) if it)
-            yield f"{name}: host {duration(rival['host_ms'])}{launches}, error {errors}"
+            checked = [it["errors"] for it in (rival, dense) if it and it["errors"]]
+            errors = " against eager's ".join(f"{max(each.values()):.1e}" for each in checked)
+            memory = f", {rival['peak_bytes'] / 2**20:,.0f} MiB" if rival["peak_bytes"] else ""
+            yield f"{name}: host {duration(rival['host_ms'])}{launches}{memory}" + (errors and f", error {errors}")
 
 
 def summary(results: Results) -> str:

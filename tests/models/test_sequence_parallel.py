@@ -172,8 +172,8 @@ def with_lora(model, **options):
 
 def adapters():
     mesh, device = seeded_mesh()
-    some, shared = ["v_proj", "down_proj"], r".*(q_proj|shared_expert\.(up|down)_proj)"
-    cases = ("qwen3", {}), ("llama", {"target_modules": some}), ("qwen2_moe", {"target_modules": shared})
+    some, attention = ["v_proj", "down_proj"], ["q_proj", "o_proj"]
+    cases = ("qwen3", {}), ("llama", {"target_modules": some}), ("qwen2_moe", {"target_modules": attention})
     for variant, options in cases:
         family, settings = VARIANTS[variant]
         dense = with_lora(tiny_model(family, **copy.deepcopy(settings)), **options).to(device)
@@ -272,7 +272,7 @@ def order():
         with overlapping(), traffic(matmuls=True) as events:
             results(model, inputs)
         # Only the first part's two collectives after the embedding and the last one's before the loss, in each pass.
-        assert events.count("gather") == 36 and events.count("exposed") <= 8, events
+        assert events.count("gather") == 36 and events.count("exposed") <= 8, (variant, ''.join(e[0] for e in events))
 
 
 def test_each_collective_between_the_ends_has_a_matmul_to_hide_behind():

@@ -11,6 +11,7 @@ from tpembed.ops.experts import _steps
 from tpembed.ops.matmul import _gemm
 
 _COLLECTIVES = {"_all_gather_into": "gather", "_reduce_scatter": "scatter"}
+_MATMULS = [(_gemm, "_matmul"), *((_steps, f"project_{each}") for each in ("up", "to_tokens", "down_backward"))]
 _SLEEP_CYCLES = 2_000_000
 
 
@@ -55,7 +56,7 @@ def traffic(matmuls=False):
         return lambda *args, **kwargs: events.append("matmul") or function(*args, **kwargs)
 
     with _around(start) as stack:
-        for owner, name in [(_gemm, "_matmul"), (_steps, "project_up"), (_steps, "project_to_tokens")] * matmuls:
+        for owner, name in _MATMULS * matmuls:
             stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
         yield events
 

@@ -52,7 +52,7 @@ class SwiGLUMLP(Block):
     _activation_name = "act_fn"
     # The class of the model's MLP that this stands for.
     _origin: Origin | None = None
-    # Set while the caller sums the ranks' outputs, and the gradients of the input and of any adapters.
+    # Set while the caller sums the ranks' outputs, and the input's gradients.
     _is_partial = False
 
     def __init__(

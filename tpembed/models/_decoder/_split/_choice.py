@@ -13,6 +13,7 @@ from tpembed.models._decoder._layer import is_compiled, within_wrappers, wrapper
 from tpembed.nn import SwiGLUExperts, SwiGLUMLP, VocabParallelEmbedding
 from tpembed.nn._block import Block
 from tpembed.nn._hooks import has_hooks, has_patched_forward
+from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._projections import fuses_once_gathered
 from tpembed.nn._region import unmixed
 from tpembed.ops._dispatch import PLAIN_TYPES
@@ -98,7 +99,7 @@ def obstacle(decoder: Any, family: Family, layout: Layout) -> str | None:
         if isinstance(mlp, SwiGLUMLP) or not plan.has_experts:
             found = _obstacle_in_mlp(mlp, layout, is_sharded)
         else:
-            found = _obstacle_in_mixture(mlp, plan.routers, layout, is_sharded)
+            found = _obstacle_in_mixture(mlp, plan.routers, layout)
         if found:
             return f"{plan.mlp} in layer {index} {found}"
         if (attention._fp8 or getattr(mlp, "fp8", False)) and not _fp8_casts.is_aligned(projections[-1].out_features):
@@ -124,7 +125,7 @@ def _obstacle_in_mlp(mlp: Any, layout: Layout, is_sharded: bool) -> str | None:
     return None if fuses else "has projections that run as modules"
 
 
-def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout, is_sharded: bool) -> str | None:
+def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout) -> str | None:
     """The block's own code will see a part of the tokens, and only this rank's term of its experts' outputs."""
     if _is_seen(block) or block._parameters or (block.training and getattr(block, "jitter_noise", 0)):
         return "has a hook, noise or code of its own"
@@ -134,8 +135,10 @@ def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout, i
         if type(child) is SwiGLUExperts:
             fits = child._layout == layout
         elif type(child) is SwiGLUMLP:
-            fits = not (child._change() or _obstacle_in_mlp(child, layout, is_sharded))
-            fits = fits and getattr(child._modules[child._names[2]], "bias", None) is None
+            projections = [child._modules[each] for each in child._names]
+            fits = _is_bare(child, layout) and not child._change()
+            # A bias after the sum would be added on every rank.
+            fits = fits and all(isinstance(each, ShardedLinear) for each in projections) and projections[2].bias is None
         else:
             fits = name in routers and not child._modules
         if not fits:
