@@ -125,8 +125,6 @@ class TorchChunk:
         raw = linear_into(scratch, x, head.weight, head.bias)
         self.logits = transform_logits(raw.to(math_dtype(x.dtype)), head.logit_scale, head.softcap)
         self.is_label = torch.arange(len(head.weight), device=x.device) == columns[:, None]
-        if not rows:
-            return
         others = self.logits.masked_fill(self.is_label, -torch.inf)
         statistics = [others.logsumexp(1), self.logits.where(self.is_label, 0).sum(1)]
         statistics.append((self.logits if class_weights is None else self.logits * class_weights).sum(1))
@@ -158,7 +156,7 @@ class PortableChunk:
         linear_into(scratch, x, head.weight, head.bias)
         if rows > WITH_LOGIT_SUM or class_weights is not None:
             self.statistics = logit_summary(scratch, columns, class_weights, head.logit_scale, head.softcap)
-        elif rows:
+        else:
             self.statistics = logit_statistics(scratch, columns, head.logit_scale, head.softcap)
 
     def to_gradient(self, terms: Tensor, wants_weight: bool, tilts: Tensor | None = None) -> Factored:

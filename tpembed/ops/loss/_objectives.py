@@ -11,6 +11,7 @@ from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
 from tpembed.ops.loss._chunks import (
     FOR_THE_LOSS,
+    SUMMARY,
     WITH_LOGIT_SUM,
     WITH_SQUARES,
     Chunk,
@@ -22,7 +23,9 @@ from tpembed.ops.loss._chunks import (
     stored_logits_chunk,
     transform_logits,
     transform_slope,
+    weighted,
 )
+from tpembed.ops.loss._summary import mixture
 from tpembed.ops.loss._sweep import Outcome, Work, from_all_shards
 
 Tensor = torch.Tensor
@@ -107,27 +110,35 @@ class CrossEntropy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KnownTerms:
-    """Only a gradient, whose terms follow from an earlier sweep's statistics. It needs no collective."""
+class StatisticsGradient:
+    """Only the gradient of the tokens' statistics.
+
+    It finds the statistics again, from its own rounded logits. With the forward pass's, which may come from unrounded
+    ones, the probabilities would not add up to 1.
+    """
 
     columns: Tensor
-    # For all tokens, as `logit_gradient` takes them.
-    terms: Tensor
-    tilts: Tensor | None
+    # The gradients of each token's loss, entropy and logsumexp, as three rows.
+    upstream: Tensor
     # Columns of which none is repeated within a token, and what adds to their logits' gradient.
     picked: Tensor | None
     picked_grads: Any
     report_rows, fits_epilogue, logit_matrices = 0, False, 1
 
     def start(self, work: Work) -> Any:
-        return stored_logits_chunk(work.x, work.head, self.columns[work.tokens], work.scratch, rows=0)
+        return stored_logits_chunk(work.x, work.head, self.columns[work.tokens], work.scratch, SUMMARY)
 
     def finish(self, work: Work, chunk: Any) -> Outcome:
-        return Outcome(0.0, None, partial(self._to_gradient, work, chunk))
+        statistics = from_all_shards(chunk.statistics[:SUMMARY], work.group)
+        terms = _plain_terms(statistics, work.weights)
+        term, (of_loss, of_entropy, of_logsumexp) = Terms(*terms), self.upstream[:, work.tokens]
+        # The entropy's gradient is `-p * (log(p) + entropy)`, of which the part in `log(p)` is the tilt.
+        shared = of_logsumexp - of_entropy * mixture(Statistics(*statistics.unbind(1)))[2]
+        term.gain.copy_(of_loss + shared)
+        term.at_label.mul_(of_loss).add_(weighted(torch.exp(-term.loss), shared + of_entropy * term.loss))
+        return Outcome(0.0, None, partial(self._to_gradient, work, chunk, terms, -of_entropy))
 
-    def _to_gradient(self, work: Work, chunk: Any, wants_weight: bool) -> Factored:
-        terms = self.terms[:, work.tokens].clone(memory_format=torch.contiguous_format)
-        tilts = None if self.tilts is None else self.tilts[work.tokens]
+    def _to_gradient(self, work: Work, chunk: Any, terms: Tensor, tilts: Tensor, wants_weight: bool) -> Factored:
         if self.picked is None or not len(work.head.weight):
             return chunk.to_gradient(terms, wants_weight, tilts)
         # A picked column's two parts may nearly cancel, so they are added before they are rounded.

@@ -11,9 +11,9 @@ from tpembed.distributed._collectives import check_sequence_parts, refuse_second
 from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import check_hidden_states, check_ids, check_same_device
 from tpembed.ops._dispatch import as_rows, is_traced, operator
-from tpembed.ops.loss._chunks import SUMMARY, WITH_SQUARES, Head, Terms, weighted
+from tpembed.ops.loss._chunks import SUMMARY, WITH_SQUARES, Head
 from tpembed.ops.loss._cross_entropy import LossOptions, check_labels
-from tpembed.ops.loss._objectives import KnownTerms
+from tpembed.ops.loss._objectives import StatisticsGradient
 from tpembed.ops.loss._reduced import (
     all_rows,
     check_whole_head,
@@ -193,7 +193,7 @@ class _Statistics(torch.autograd.Function):
         early = early and picked is None and x.dtype != torch.float16 and labels.numel() > 0
         results = options.sweep(x, shard, bias, weights, wanted if early else Wanted(), layout, labels, None, picked)
         ctx.gradients = gradients_of(results) if early else None
-        ctx.save_for_backward(x, shard, bias, labels, picked, results.losses, results.report)
+        ctx.save_for_backward(x, shard, bias, labels, picked)
         rows = results.report[:SUMMARY_ROWS].clone()
         ctx.mark_non_differentiable(rows)
         if not options.summary_rows:
@@ -205,13 +205,14 @@ class _Statistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the head's statistics")
-        x, shard, bias, labels, picked, losses, report = ctx.saved_tensors
+        x, shard, bias, labels, picked = ctx.saved_tensors
         options, layout, wanted = ctx.options, ctx.layout, ctx.wanted
-        counted, gradients, factor = labels != options.ignore_index, take_gradients(ctx), losses.new_ones(())
+        counted, gradients = labels != options.ignore_index, take_gradients(ctx)
+        factor = x.new_ones((), dtype=math_dtype(x.dtype))
 
         def flat(grad: Tensor | None) -> Tensor:
             # Dividing by a count of 0 gives ignored tokens a gradient that is not finite.
-            return torch.zeros_like(losses) if grad is None else grad.where(counted, 0).reshape(-1)
+            return factor.new_zeros(labels.numel()) if grad is None else grad.where(counted, 0).reshape(-1)
 
         of_log_probs, of_entropy, of_logsumexp, of_logits, _ = grads
         of_loss = -flat(of_log_probs)
@@ -222,8 +223,7 @@ class _Statistics(torch.autograd.Function):
                 shard,
                 bias,
                 labels.reshape(-1).long(),
-                _terms(losses, Summary(*report[:SUMMARY_ROWS]), of_loss, flat(of_entropy), flat(of_logsumexp)),
-                None if of_entropy is None else -flat(of_entropy),
+                torch.stack([of_loss, flat(of_entropy), flat(of_logsumexp)]),
                 None if of_logits is None or picked is None else as_rows(picked),
                 None if of_logits is None or picked is None else as_rows(of_logits),
                 wanted=list(wanted),
@@ -253,14 +253,6 @@ def _common_factor(grad: Tensor, counted: Tensor) -> Tensor | None:
     return first if ((grad == first) | ~counted).all() else None
 
 
-def _terms(losses: Tensor, summary: Summary, of_loss: Tensor, of_entropy: Tensor, of_logsumexp: Tensor) -> Tensor:
-    """The entropy's gradient is `-p * (log(p) + entropy)`, of which the part in `log(p)` is the tilt."""
-    shared = of_logsumexp - of_entropy * summary.entropy
-    at_label = of_loss * torch.expm1(-losses) + weighted(torch.exp(-losses), shared + of_entropy * losses)
-    zeros = torch.zeros_like(losses)
-    return torch.stack(Terms(summary.logsumexp, of_loss + shared, at_label, torch.ones_like(losses), zeros, zeros))
-
-
 def _fake_gradient(x: Tensor, weight: Tensor, *_: object, wanted: list[bool], **__: object) -> list[Tensor]:
     return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), 0))
 
@@ -271,8 +263,7 @@ def _gradient_operator(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
-    terms: Tensor,
-    tilts: Tensor | None,
+    upstream: Tensor,
     picked: Tensor | None,
     picked_grads: Tensor | None,
     *,
@@ -284,13 +275,10 @@ def _gradient_operator(
     softcap: float | None,
     group_name: str | None,
 ) -> list[Tensor]:
-    counted, terms = labels != ignore_index, terms.clone()
-    # An ignored token has no logsumexp. This one gives it probabilities of 0, where a finite one could overflow.
-    Terms(*terms).logsumexp.masked_fill_(~counted, torch.inf)
-    objective = KnownTerms(
+    counted = labels != ignore_index
+    objective = StatisticsGradient(
         columns=labels - first_row,
-        terms=terms,
-        tilts=tilts,
+        upstream=upstream,
         picked=None if picked is None else picked - first_row,
         picked_grads=picked_grads,
     )
@@ -299,7 +287,7 @@ def _gradient_operator(
         head=Head(weight, bias, logit_scale, softcap),
         objective=objective,
         counted=counted,
-        token_weights=Terms(*terms).weight,
+        token_weights=counted.to(upstream.dtype),
         wanted=Wanted(*wanted),
         **shards_of(group_name, vocab_size),
     )

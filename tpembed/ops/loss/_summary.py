@@ -28,13 +28,19 @@ class Summary(NamedTuple):
 SUMMARY_ROWS = len(Summary._fields)
 
 
+def mixture(shards: Statistics) -> tuple[Tensor, Tensor, Tensor]:
+    """The logsumexp, the probability of each shard's other columns and then of the label, and the entropy."""
+    parts = torch.cat([shards.other_logsumexp, shards.label_logit.sum(0, keepdim=True)])
+    logsumexp, shares, entropy = softmax_parts(parts, 0)
+    # No term of this sum is negative.
+    return logsumexp, shares, entropy + (shares[:-1] * shards.other_entropy).sum(0)
+
+
 def summarize(reports: Tensor, rows: int, labels: Tensor, vocab_size: int, longest_shard: int) -> Tensor:
     """`reports` is `[shards, rows + picked, tokens]`: the first `rows` of `Statistics`, and then the picked logits."""
     shards = Statistics(*reports[:, :rows].unbind(1))
     label_logit = shards.label_logit.sum(0, keepdim=True)
-    # The distribution is a mixture of each shard's other columns and of the label. No term here is negative.
-    logsumexp, shares, entropy = softmax_parts(torch.cat([shards.other_logsumexp, label_logit]), 0)
-    entropy += (shares[:-1] * shards.other_entropy).sum(0)
+    logsumexp, shares, entropy = mixture(shards)
 
     largest, shard = shards.other_max.max(0, keepdim=True)
     rival = shards.other_argmax.gather(0, shard) + shard * longest_shard
