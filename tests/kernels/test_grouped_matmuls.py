@@ -40,8 +40,10 @@ def test_several_tiles(device, form, dtype, monkeypatch):
     # Experts that end before, at and after a tile's edge, one with no rows, and rows with no expert.
     counts = torch.tensor([tile - 1, 0, tile + 2, tile, 5])
     ids = torch.arange(5).repeat_interleave(counts)[torch.randperm(int(counts.sum()))].view(-1, 2).to(device)
-    dense = DenseExperts(4, tile + 8, tile // 2 + 3, form, device=device, dtype=dtype)
-    x, upstream = torch.randn(2, len(ids), tile + 8, device=device).to(dtype)
+    # Hopper's tiles are twice as wide.
+    width = 2 * tile if device == "cuda" else tile
+    dense = DenseExperts(4, width + 8, width // 2 + 3, form, device=device, dtype=dtype)
+    x, upstream = torch.randn(2, len(ids), width + 8, device=device).to(dtype)
     weights = torch.rand(ids.shape, device=device).to(dtype)
     actual = results(SwiGLUExperts.from_module(dense), x, ids, weights, upstream)
     for ours, exact in zip(actual, results(dense.double(), x.double(), ids, weights.double(), upstream), strict=True):
@@ -84,4 +86,4 @@ def test_every_form_compiles_and_fits_the_smallest_gpu(backend, capability):
     run = run_python("tests/support/scripts/compile_kernels.py", capability, "experts")
     assert run.returncode == 0, run.stderr
     shared_memory = json.loads(run.stdout.splitlines()[-1])
-    assert len(shared_memory) == 6 and max(shared_memory.values()) <= 99 << 10
+    assert len(shared_memory) == 6 and max(shared_memory.values()) <= {80: 99, 90: 227}[capability] << 10

@@ -234,7 +234,7 @@ def _down_backward_kernel(
 def _constants(weight: Tensor, order: Tensor, hidden: int, width: int, gate: Sequence[Any]) -> dict[str, Any]:
     strides = zip(("EXPERT_STRIDE", "OUTPUT_STRIDE", "INPUT_STRIDE"), weight.stride(), strict=True)
     sizes = {"EXPERTS": weight.shape[0], "TOP_K": order.shape[1], "HIDDEN": hidden, "WIDTH": width}
-    tiles = tile_options(weight.dtype, order.numel(), weight.shape[0])
+    tiles = tile_options(weight, order.numel(), weight.shape[0])
     return sizes | dict(strides) | dict(zip(_GATE, gate, strict=True)) | tiles
 
 
@@ -271,7 +271,7 @@ def project_down_backward(
     """Write the gradient of `pre`, and the activations times their scales. Returns the gradient of `scales`."""
     options = _constants(weight, order, grad.shape[1], scaled.shape[1], gate)
     # A wider tile's epilogue spills registers.
-    options["BLOCK_COLS"] = min(options["BLOCK_COLS"], 64)
+    options["BLOCK_COLS"] = min(options["BLOCK_COLS"], 16 * options["num_warps"])
     across = ceil_div(scaled.shape[1], options["BLOCK_COLS"])
     programs = row_tiles(order.numel(), weight.shape[0], options["BLOCK_ROWS"]) * across
     sums = scales.new_zeros(*scales.shape, across)

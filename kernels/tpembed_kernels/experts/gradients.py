@@ -89,9 +89,9 @@ def weight_gradient(
     rows: Tensor, by_token: Tensor, order: Tensor, offsets: Tensor, rows_first: bool, out: Tensor
 ) -> None:
     """For each expert, write `its rows.T @ its tokens' rows`, or without `rows_first` the transpose of that."""
-    (experts, first, second), options = out.shape, tile_options(rows.dtype)
-    # Triton divides the stages between loading the tokens' numbers and loading their rows.
-    options["num_stages"] = 2 * options["num_stages"] - 1
+    (experts, first, second), options = out.shape, tile_options(rows)
+    # Triton divides the stages between loading the tokens' numbers and loading their rows, which get three.
+    options["num_stages"] = 5
     operands = (rows, by_token) if rows_first else (by_token, rows)
     launch(
         _weight_kernel,

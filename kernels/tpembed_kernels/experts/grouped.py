@@ -7,6 +7,7 @@ Only the device knows the offsets. So a launch has enough tiles for any routing,
 The layer's sizes are compiled in, and the number of tokens is not.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -16,25 +17,33 @@ import triton.language as tl
 from tpembed_kernels.runtime.tiles import math_dtype
 
 # Rows, columns and terms of a tile, by the bytes of an element. Three stages of the first take 96 KiB, so it fits every
-# GPU, and an H100 runs one tile's epilogue during another's multiplications.
+# GPU.
 _TILES = {2: (128, 128, 64), 4: (64, 64, 32), 8: (32, 32, 16)}
+# Measured on an H200 with 16-bit elements. Four stages take 192 KiB.
+_ON_HOPPER = {"BLOCK_COLS": 256, "num_warps": 8, "num_stages": 4}
 # The rows of a tile when experts have no more than that on average, as in decoding.
 _FEW_ROWS = 16
 
 
-def tile_options(dtype: torch.dtype, slots: int | None = None, experts: int = 0) -> dict[str, Any]:
-    """The constants and compiler options of a matmul. Give `slots` if its tiles' rows are slots."""
-    rows, cols, terms = _TILES[dtype.itemsize]
-    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return {
-        "MATH": math_dtype(dtype),
+def tile_options(matrix: torch.Tensor, slots: int | None = None, experts: int = 0) -> dict[str, Any]:
+    """The constants and compiler options of a matmul by `matrix`. Give `slots` if its tiles' rows are slots."""
+    (rows, cols, terms), few = _TILES[matrix.itemsize], slots is not None and slots <= _FEW_ROWS * experts
+    tf32 = matrix.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    options = {
+        "MATH": math_dtype(matrix.dtype),
         "PRECISION": "tf32" if tf32 else "ieee",
-        "BLOCK_ROWS": _FEW_ROWS if slots is not None and slots <= _FEW_ROWS * experts else rows,
+        "BLOCK_ROWS": _FEW_ROWS if few else rows,
         "BLOCK_COLS": cols,
         "BLOCK_TERMS": terms,
         "num_warps": 4,
         "num_stages": 3,
     }
+    return options | _ON_HOPPER if matrix.itemsize == 2 and not few and _is_hopper(matrix.device) else options
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def row_tiles(slots: int, experts: int, block_rows: int) -> int:

@@ -86,7 +86,7 @@ def project_to_tokens(
     results, out = rows.new_empty(slots, outputs), rows.new_empty(tokens, outputs)
     # Other ranks' slots get no result.
     written = rows.new_zeros(slots, dtype=torch.int8)
-    options = tile_options(rows.dtype, slots, experts)
+    options = tile_options(rows, slots, experts)
     launch(
         _project_kernel,
         row_tiles(slots, experts, options["BLOCK_ROWS"]) * ceil_div(outputs, options["BLOCK_COLS"]),

@@ -104,6 +104,7 @@ triton.runtime.driver.set_active(AbsentGPU())
 Launcher.launch_through_triton = compile_only
 hopper = import_module("tpembed_kernels.matmul.hopper")
 hopper.Matmul.launch, hopper._clusters = compile_matmul, lambda device: 66
+import_module("tpembed_kernels.experts.grouped")._is_hopper = lambda device: CAPABILITY == 90
 _dispatch.uses_kernels = lambda tensor: True
 _gemm.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
 if sys.argv[2] == "experts":
