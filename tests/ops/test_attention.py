@@ -27,7 +27,10 @@ def assert_same(function, oracle, inputs, roundings):
     ],
     ids=str,
 )
-def test_heads_match_dense(device, dtype, heads, dim, angles, norm):
+def test_heads_match_dense(device, backend, dtype, heads, dim, angles, norm, monkeypatch):
+    if backend == "triton":
+        # So that a program of the backward pass takes several tiles.
+        monkeypatch.setattr("tpembed_kernels.attention.rotary._MOST_PROGRAMS", 6)
     qkv = torch.randn(2, 5, (heads[0] + 2 * heads[1]) * dim, device=device).to(dtype)
     cos_sin = angles and tuple(torch.randn(2, *angles, device=device).to(dtype))
     weights = () if norm is None else torch.randn(2, dim, device=device).to(dtype)

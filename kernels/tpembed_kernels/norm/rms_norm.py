@@ -1,11 +1,14 @@
 """RMSNorm of rows, after an optional residual add, and its gradient. A program holds whole rows."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from tpembed_kernels.runtime.launcher import launch
-from tpembed_kernels.runtime.tiles import block_width, ceil_div, math_dtype
+from tpembed_kernels.runtime.launcher import Launcher
+from tpembed_kernels.runtime.partial_sums import empty_partials, sum_partials
+from tpembed_kernels.runtime.tiles import as_matrix, block_width, ceil_div, math_dtype
 
 WIDEST = 1 << 15
 _TILE = 2048
@@ -95,22 +98,23 @@ def _backward_kernel(
         tl.store(partials_ptr + program * WIDTH + cols, tl.sum(partial, 0, keep_dims=True), mask=cols < WIDTH)
 
 
-def _options(x: torch.Tensor, eps: float, offset: float, scale: float) -> dict[str, object]:
-    columns = block_width(x.shape[1], WIDEST)
-    return {
-        "WIDTH": x.shape[1],
-        "EPS": eps,
-        "OFFSET": offset,
-        "SCALE": scale,
-        "MATH": math_dtype(x.dtype),
-        "BLOCK_ROWS": _tile_rows(x),
-        "BLOCK_COLS": columns,
-        "num_warps": min(max(columns, _TILE) // 512, 32),
-    }
+@functools.cache
+def _launchers(
+    width: int, dtype: torch.dtype, eps: float, offset: float, scale: float
+) -> tuple[Launcher, Launcher, int]:
+    """The two kernels, and the rows of their tile."""
+    columns = block_width(width, WIDEST)
+    rows = max(_TILE // columns, 1)
+    options = {"WIDTH": width, "EPS": eps, "OFFSET": offset, "SCALE": scale, "MATH": math_dtype(dtype)}
+    options |= {"BLOCK_ROWS": rows, "BLOCK_COLS": columns, "num_warps": min(max(columns, _TILE) // 512, 32)}
+    return Launcher(_forward_kernel, **options), Launcher(_backward_kernel, **options), rows
 
 
-def _tile_rows(x: torch.Tensor) -> int:
-    return max(_TILE // block_width(x.shape[1], WIDEST), 1)
+def _with_row_stride(x: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
+    if x.is_contiguous():
+        return x, width
+    matrix = as_matrix(x)
+    return matrix, matrix.stride(0)
 
 
 def forward(
@@ -125,11 +129,12 @@ def forward(
 ) -> None:
     """Fill `total` with `x * scale + residual`, and `out` with the norm of that, or of `x` if there is no residual.
 
-    `x` is a matrix with any row stride. The others are contiguous.
+    All but `x` are contiguous.
     """
-    tensors, tokens = (x, residual, weight, out, total), x.shape[0]
-    options = _options(x, eps, offset, scale)
-    launch(_forward_kernel, ceil_div(tokens, _tile_rows(x)), x.device, *tensors, tokens, x.stride(0), **options)
+    width = weight.numel()
+    (x, stride), tokens = _with_row_stride(x, width), x.numel() // width
+    kernel, _, tile_rows = _launchers(width, x.dtype, eps, offset, scale)
+    kernel(ceil_div(tokens, tile_rows), x.device, (x, residual, weight, out, total), (tokens,), (stride,))
 
 
 def backward(
@@ -139,19 +144,19 @@ def backward(
     weight: torch.Tensor,
     grad_x: torch.Tensor,
     grad_branch: torch.Tensor | None,
+    grad_weight: torch.Tensor | None,
     eps: float,
     offset: float,
     scale: float,
-    wants_weight: bool,
-) -> torch.Tensor | None:
-    """Fill `grad_x` for the matrix `x` that was normalized, and `grad_branch` with `scale` times that.
-
-    Returns the weight's gradient, summed in a fixed order.
-    """
-    tokens, tile_rows = x.shape[0], _tile_rows(x)
+) -> None:
+    """Fill `grad_x` for the `x` that was normalized, `grad_branch` with `scale` times that, and `grad_weight`."""
+    width = weight.numel()
+    (x, stride), tokens = _with_row_stride(x, width), x.numel() // width
+    _, kernel, tile_rows = _launchers(width, x.dtype, eps, offset, scale)
     rows_each = ceil_div(max(ceil_div(tokens, _MOST_PROGRAMS), _LEAST_ROWS), tile_rows) * tile_rows
-    programs, wide = ceil_div(tokens, rows_each), torch.promote_types(x.dtype, torch.float32)
-    partials = x.new_empty((programs, x.shape[1]), dtype=wide) if wants_weight else None
-    tensors, options = (grad, grad_total, x, weight, grad_x, grad_branch, partials), _options(x, eps, offset, scale)
-    launch(_backward_kernel, programs, x.device, *tensors, tokens, rows_each, x.stride(0), **options)
-    return None if partials is None else partials.sum(0)
+    programs = ceil_div(tokens, rows_each)
+    partials = None if grad_weight is None else empty_partials(x, programs, width)
+    tensors = grad, grad_total, x, weight, grad_x, grad_branch, partials
+    kernel(programs, x.device, tensors, (tokens, rows_each), (stride,))
+    if partials is not None and grad_weight is not None:
+        sum_partials(partials, grad_weight, None, programs)

@@ -122,8 +122,10 @@ def _contiguous(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _empty_heads(qkv: Tensor, _: Any, __: Any, heads: int, key_value_heads: int, *___: Any) -> list[Tensor]:
-    head_dim = qkv.shape[2] // (heads + 2 * key_value_heads)
-    return [qkv.new_empty((*qkv.shape[:2], count, head_dim)) for count in (heads, key_value_heads, key_value_heads)]
+    batch, length, width = qkv.shape
+    query = qkv.new_empty(batch, length, heads, width // (heads + 2 * key_value_heads))
+    key = qkv.new_empty(batch, length, key_value_heads, query.shape[3])
+    return [query, key, torch.empty_like(key)]
 
 
 @operator("rotary_forward", fake=_empty_heads)
@@ -143,17 +145,13 @@ def _forward(
     return outputs
 
 
-def _empty_joined(grads: list[Tensor]) -> Tensor:
+def _gradients(grads: list[Tensor], _: Any, weights: list[Tensor], *others: Any) -> list[Tensor]:
     batch, length, heads, head_dim = grads[0].shape
-    return grads[0].new_empty((batch, length, (heads + 2 * grads[1].shape[2]) * head_dim))
+    joined = grads[0].new_empty(batch, length, (heads + 2 * grads[1].shape[2]) * head_dim)
+    return [joined, *[each.new_empty(head_dim) for each in weights]] if others[-1] else [joined]
 
 
-def _fake_backward(grads: list[Tensor], _: Any, weights: list[Tensor], *others: Any) -> list[Tensor]:
-    wide = math_dtype(grads[0].dtype)
-    return [_empty_joined(grads), *(each.new_empty(each.shape, dtype=wide) for each in weights if others[-1])]
-
-
-@operator("rotary_backward", fake=_fake_backward)
+@operator("rotary_backward", fake=_gradients)
 def _backward(
     grads: list[Tensor],
     qkv: Tensor | None,
@@ -166,6 +164,7 @@ def _backward(
     """The gradient of `qkv`, and then those of the weights if they are wanted."""
     from tpembed_kernels.attention import rotary
 
-    grad_qkv, qkv = _empty_joined(grads), None if qkv is None else qkv.contiguous()
+    found, qkv = _gradients(grads, None, weights, wants_weights), None if qkv is None else qkv.contiguous()
     tensors = _contiguous(grads), qkv, _contiguous(weights), _contiguous(angles)
-    return [grad_qkv, *rotary.backward(grad_qkv, *tensors, eps, offset, wants_weights)]
+    rotary.backward(found[0], found[1:], *tensors, eps, offset)
+    return found

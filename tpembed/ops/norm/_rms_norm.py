@@ -8,7 +8,7 @@ from tpembed._dtypes import math_dtype
 from tpembed.distributed._collectives import refuse_second_derivative
 from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_float, check_same_device
-from tpembed.ops._dispatch import as_rows, needs_grad, operator
+from tpembed.ops._dispatch import needs_grad, operator
 
 Tensor = torch.Tensor
 
@@ -93,24 +93,24 @@ class _Norm(torch.autograd.Function):
         (total, weight), form, wants_weight = ctx.saved_tensors, ctx.form, ctx.needs_input_grad[2]
         # Otherwise one tensor is the gradient of both terms.
         differs = ctx.adds and (ctx.scale != 1 or ctx.dtype != total.dtype)
-        grad_sum, grad_branch, grad_weight = _backward(
+        grad_sum, *others = _backward(
             *(grad, grad_total[0] if grad_total else None, total, weight, form.eps, form.offset, ctx.scale),
             *(ctx.dtype if differs else None, wants_weight),
         )
-        grads = grad_branch if differs else grad_sum, grad_sum if ctx.adds else None
-        return *grads, grad_weight if wants_weight else None, None, None, None
+        grads = others[0] if differs else grad_sum, grad_sum if ctx.adds else None
+        return *grads, others[-1] if wants_weight else None, None, None, None
+
+
+def _like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An empty contiguous tensor. The first form takes the host half as long."""
+    return torch.empty_like(x) if dtype == x.dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype)
 
 
 def _outputs(x: Tensor, residual: Tensor | None, *others: Any) -> list[Tensor]:
-    out = x.new_empty(x.shape, dtype=others[-1])
     if residual is None:
-        return [out]
-    return [out, x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))]
-
-
-def _matrix(x: Tensor) -> Tensor:
-    rows = as_rows(x)
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+        return [_like(x, others[-1])]
+    dtype = x.dtype if x.dtype == residual.dtype else torch.promote_types(x.dtype, residual.dtype)
+    return [_like(x, others[-1]), _like(x, dtype)]
 
 
 @operator("rms_norm_forward", fake=_outputs)
@@ -122,17 +122,16 @@ def _forward(
 
     outputs = _outputs(x, residual, dtype)
     residual, total = (None, None) if residual is None else (residual.contiguous(), outputs[1])
-    kernels.forward(_matrix(x), residual, weight.contiguous(), outputs[0], total, eps, offset, scale)
+    kernels.forward(x, residual, weight.contiguous(), outputs[0], total, eps, offset, scale)
     return outputs
 
 
-def _fake_backward(grad: Tensor, _: Any, x: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
-    *_, branch_dtype, wants_weight = others
-    branch = x.new_empty(0 if branch_dtype is None else x.shape, dtype=branch_dtype)
-    return [x.new_empty(x.shape), branch, x.new_empty(weight.shape if wants_weight else 0, dtype=math_dtype(x.dtype))]
+def _gradients(x: Tensor, weight: Tensor, branch_dtype: torch.dtype | None, wants_weight: bool) -> list[Tensor]:
+    found = [_like(x, x.dtype)] if branch_dtype is None else [_like(x, x.dtype), _like(x, branch_dtype)]
+    return [*found, _like(weight, weight.dtype)] if wants_weight else found
 
 
-@operator("rms_norm_backward", fake=_fake_backward)
+@operator("rms_norm_backward", fake=lambda _, __, x, weight, *others: _gradients(x, weight, *others[-2:]))
 def _backward(
     grad: Tensor,
     grad_total: Tensor | None,
@@ -144,11 +143,11 @@ def _backward(
     branch_dtype: torch.dtype | None,
     wants_weight: bool,
 ) -> list[Tensor]:
-    """The gradients of the normalized `x`, of the scaled term in it and of the weight. Those not wanted are empty."""
+    """The gradient of the normalized `x`, and then those that are wanted of the scaled term in it and of the weight."""
     from tpembed_kernels.norm import rms_norm as kernels
 
-    grad_x, branch = x.new_empty(x.shape), x.new_empty(0 if branch_dtype is None else x.shape, dtype=branch_dtype)
-    inputs = grad.contiguous(), None if grad_total is None else grad_total.contiguous(), _matrix(x), weight.contiguous()
-    outputs = grad_x, None if branch_dtype is None else branch
-    grad_weight = kernels.backward(*inputs, *outputs, eps, offset, scale, wants_weight)
-    return [grad_x, branch, x.new_empty(0, dtype=math_dtype(x.dtype)) if grad_weight is None else grad_weight]
+    found = _gradients(x, weight, branch_dtype, wants_weight)
+    inputs = grad.contiguous(), None if grad_total is None else grad_total.contiguous(), x, weight.contiguous()
+    outputs = found[0], None if branch_dtype is None else found[1], found[-1] if wants_weight else None
+    kernels.backward(*inputs, *outputs, eps, offset, scale)
+    return found
