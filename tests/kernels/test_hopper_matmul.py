@@ -113,3 +113,16 @@ def test_in_a_new_thread_on_a_side_stream_and_in_a_graph():
     static.copy_(x)
     graph.replay()
     assert torch.equal(captured, expected[0])
+
+
+def test_launches_that_overlap_on_several_streams():
+    """Each takes the whole GPU, so the clusters of the next one start late and at different times."""
+    module, inputs = SwiGLUMLP(256, 4104, **BF16), torch.randn(3, 5000, 256, **BF16)
+    with torch.no_grad():
+        expected, streams, results = [module(x) for x in inputs], [torch.cuda.Stream() for _ in inputs], []
+        torch.cuda.synchronize()
+        for x, stream in list(zip(inputs, streams, strict=True)) * 20:
+            with torch.cuda.stream(stream):
+                results.append(module(x))
+        torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected * 20))

@@ -1,7 +1,9 @@
 """Builds and launches the Hopper matmul of `matmul.cuh`, with one of its epilogues."""
 
 import functools
+import itertools
 import struct
+from collections import defaultdict
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -12,6 +14,10 @@ from tpembed_kernels.runtime.tiles import ceil_div
 
 _ROWS, _DEPTH, _THREADS = 128, 64, 384
 _SHARED_BYTES = 227 << 10
+_OPERANDS = struct.Struct("128s128s128siiiPPi28x")
+# The first streams to launch the matmul have a counter of tiles each, inside the compiled code.
+_STREAMS = 256
+_stream_numbers: dict[int, int] = defaultdict(itertools.count().__next__)
 
 
 class Matmul(NamedTuple):
@@ -29,6 +35,7 @@ class Matmul(NamedTuple):
         constants = {
             "COLS": self.cols,
             "SHARED_BYTES": _SHARED_BYTES,
+            "STREAMS": _STREAMS,
             "WEIGHT_TRANSPOSED": int(self.weight_transposed),
             "PAIRED_WEIGHTS": int(self.paired_weights),
         }
@@ -65,18 +72,27 @@ __device__ inline void multiply(float* sums, unsigned long long x, unsigned long
 
         `width` is the result's, if that is more than the weights have. They read as zeros beyond their end.
         """
-        x, weights = aligned(x), tuple(map(aligned, weights))
-        (tokens, depth), width = x.shape, width or weights[0].shape[self.weight_transposed]
+        device = x.device
+        if device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.launch(x, weights, epilogue, wanted, width)
+        x, first = aligned(x), aligned(weights[0])
+        last = first if len(weights) == 1 else aligned(weights[1])
+        (tokens, depth), width = x.shape, width or first.shape[self.weight_transposed]
         box_rows = (_DEPTH if self.weight_transposed else self.cols) // 2
-        clusters = min(_tile_pairs(tokens, width * len(weights), self.cols), _clusters(x.device))
-        with torch.cuda.device(x.device):
-            kernel = _kernel(self, x.device.index)
-            kernel.bind_thread()
-            maps = tensor_map(x, _ROWS), tensor_map(weights[0], box_rows), tensor_map(weights[-1], box_rows)
-            operands = struct.pack("128s128s128siiiP40x", *maps, tokens, width, depth, address(wanted))
-            kernel.launch(2 * clusters, (operands, epilogue))
+        clusters = min(_tile_pairs(tokens, width * len(weights), self.cols), _clusters(device))
+        kernel, stream = _kernel(self, device.index), torch._C._cuda_getCurrentRawStream(device.index)
+        kernel.bind_thread()
+        number, counter = _stream_numbers[stream], None
+        # Only launches that run one after another may share a counter of tiles, and a graph may run on any stream.
+        if number >= _STREAMS or torch._C._cuda_isCurrentStreamCapturing():
+            counter = x.new_zeros(1, dtype=torch.int32)
+        maps = tensor_map(x, _ROWS), tensor_map(first, box_rows), tensor_map(last, box_rows)
+        operands = _OPERANDS.pack(*maps, tokens, width, depth, address(wanted), address(counter), number)
+        kernel.launch(2 * clusters, stream, (operands, epilogue))
 
 
+@functools.lru_cache(maxsize=256)
 def quickest_cols(tokens: int, width: int, device: torch.device) -> int:
     """Choose the tile width: 192, which reads less, unless 128 saves over 5% by wasting less of the last wave."""
     wide, narrow = (ceil_div(_tile_pairs(tokens, width, cols), _clusters(device)) * cols for cols in (192, 128))

@@ -2,18 +2,20 @@
 //
 // One warp feeds a ring of shared-memory stages. Two warpgroups take turns on the tensor cores, a whole tile each, so
 // one finishes its tile while the other multiplies. The two blocks of a cluster work on the same columns, and each
-// loads half of the weight's tile for both.
+// loads half of the weight's tile for both. Clusters draw their tiles from a counter, so one that starts late, because
+// a collective holds its SMs, delays no other.
 //
-// `Matmul` in hopper.py defines COLS, SHARED_BYTES, WEIGHT_TRANSPOSED, PAIRED_WEIGHTS and `multiply`. An epilogue is a
-// struct of arguments with `prepare`, which runs before a tile's multiplications, `finish`, which runs after them, and
-// the SCRATCH_BYTES of shared memory that it needs for each warp.
+// `Matmul` in hopper.py defines COLS, SHARED_BYTES, STREAMS, WEIGHT_TRANSPOSED, PAIRED_WEIGHTS and `multiply`. An
+// epilogue is a struct of arguments with `prepare`, which runs before a tile's multiplications, `finish`, which runs
+// after them, and the SCRATCH_BYTES of shared memory that it needs for each warp.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
 constexpr int ROWS = 128, DEPTH = 64;
 constexpr int X_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLS * DEPTH * 2, STAGE_BYTES = X_BYTES + WEIGHT_BYTES;
-constexpr int BARRIER_BYTES = 128, GATHER_BYTES = 512, CONSUMER_WARPS = 8;
+constexpr int RING_BARRIER_BYTES = 128, SLOTS = 8, BARRIER_BYTES = RING_BARRIER_BYTES + SLOTS * 16;
+constexpr int GATHER_BYTES = 512, CONSUMER_WARPS = 8;
 constexpr int TILE_WIDTH = PAIRED_WEIGHTS ? COLS / 2 : COLS;
 
 struct alignas(64) TensorMap {
@@ -25,7 +27,13 @@ struct Operands {
     int tokens, width, depth;
     // The launch does nothing if this points to 0.
     const int* wanted;
+    // The counter of tiles, or if that is null, which of the streams' counters to use.
+    u32* counter;
+    int stream;
 };
+
+// A counter holds 0 before a launch, and again after it.
+__device__ u32 counters[STREAMS];
 
 __device__ inline u32 pack(float low, float high) {
     u32 pair;
@@ -127,6 +135,8 @@ template <typename Epilogue>
 struct Ring {
     static constexpr int WARP_BYTES = GATHER_BYTES + Epilogue::SCRATCH_BYTES;
     static constexpr int STAGES = (SHARED_BYTES - BARRIER_BYTES - CONSUMER_WARPS * WARP_BYTES) / STAGE_BYTES;
+    // A slot is written again only after its tile's first stage has been read.
+    static_assert(STAGES + 2 <= SLOTS);
     u32 base;
     int stage, parity;
 
@@ -135,6 +145,7 @@ struct Ring {
     __device__ u32 weight() const { return x() + X_BYTES; }
     __device__ u32 full() const { return base + STAGES * STAGE_BYTES + stage * 16; }
     __device__ u32 empty() const { return full() + 8; }
+    __device__ u32 slots() const { return base + STAGES * STAGE_BYTES + RING_BARRIER_BYTES; }
     __device__ u32 staging() const {
         return base + STAGES * STAGE_BYTES + BARRIER_BYTES + threadIdx.x / 32 * WARP_BYTES;
     }
@@ -143,20 +154,47 @@ struct Ring {
     }
 };
 
-// The order of this block's tiles. Walking down bands of rows lets concurrent clusters share operands in L2.
+// Which tile a cluster takes at each turn. Its first block draws the tile's number, and posts it in a slot of both.
 struct Schedule {
+    // Walking down bands of rows lets concurrent clusters share operands in L2.
     static constexpr int BAND = 8;
-    int down, across, steps, count;
+    int down, across, steps, total;
+    // Each slot has a barrier, and then the number.
+    u32 slots;
 
-    __device__ Schedule(const Operands& o) {
+    __device__ Schedule(const Operands& o, u32 slots) : slots(slots) {
         down = (o.tokens + 2 * ROWS - 1) / (2 * ROWS), across = (o.width + TILE_WIDTH - 1) / TILE_WIDTH;
         steps = (o.depth + DEPTH - 1) / DEPTH;
-        int total = o.wanted && !*o.wanted ? 0 : down * across, clusters = gridDim.x / 2;
-        count = (total + clusters - 1 - (int)blockIdx.x / 2) / clusters;
+        total = o.wanted && !*o.wanted ? 0 : down * across;
     }
 
-    __device__ void locate(int turn, int& top, int& left) const {
-        int index = turn * (gridDim.x / 2) + blockIdx.x / 2;
+    // Each cluster draws one number past the end, and the last of those returns the counter to 0.
+    __device__ int draw(const Operands& o) const {
+        int index;
+        asm volatile("atom.relaxed.gpu.inc.u32 %0, [%1], %2;"
+                     : "=r"(index)
+                     : "l"(o.counter ? o.counter : counters + o.stream), "r"(total + gridDim.x / 2 - 1));
+        return index;
+    }
+
+    __device__ u32 slot(int turn) const { return slots + turn % SLOTS * 16; }
+
+    __device__ void post(int turn, int index) const {
+        for (int block = 0; block < 2; block++)
+            asm volatile("{ .reg .b32 slot; mapa.shared::cluster.u32 slot, %0, %1;"
+                         " mbarrier.arrive.expect_tx.shared::cluster.b64 _, [slot], 4;"
+                         " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [slot + 8], %2, [slot]; }"
+                         :: "r"(slot(turn)), "r"(block), "r"(index) : "memory");
+    }
+
+    __device__ int read(int turn) const {
+        int index;
+        wait(slot(turn), turn / SLOTS % 2);
+        asm volatile("ld.shared.u32 %0, [%1 + 8];" : "=r"(index) : "r"(slot(turn)) : "memory");
+        return index;
+    }
+
+    __device__ void locate(int index, int& top, int& left) const {
         int band_top = index / (BAND * across) * BAND, within = index % (BAND * across);
         int height = min(down - band_top, BAND);
         top = ((band_top + within % height) * 2 + blockIdx.x % 2) * ROWS;
@@ -164,11 +202,20 @@ struct Schedule {
     }
 };
 
+// `drawn` is the first block's first number. The end is posted twice, as `total` and `total + 1`: once for each group.
 template <typename Epilogue>
-__device__ inline void feed(const Operands& o, const Schedule& schedule, Ring<Epilogue> ring) {
+__device__ inline void feed(const Operands& o, const Schedule& schedule, Ring<Epilogue> ring, int drawn) {
     int half = blockIdx.x % 2, top, left;
-    for (int turn = 0; turn < schedule.count; turn++) {
-        schedule.locate(turn, top, left);
+    for (int turn = 0;; turn++) {
+        int index = half ? schedule.read(turn) : min(drawn, schedule.total);
+        if (!half) {
+            schedule.post(turn, index);
+            // The answer arrives while this tile loads.
+            if (index < schedule.total) drawn = schedule.draw(o);
+            else schedule.post(turn + 1, index + 1);
+        }
+        if (index == schedule.total) return;
+        schedule.locate(index, top, left);
         for (int first = 0; first < o.depth; first += DEPTH, ring.advance()) {
             wait(ring.empty(), ring.parity ^ 1);
             asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -214,10 +261,16 @@ __device__ inline void multiply_stage(Tile& tile, const Ring<Epilogue>& ring) {
 
 template <typename Epilogue>
 __device__ inline void consume(const Operands& o, const Epilogue& epilogue, Schedule schedule, u32 base, int group) {
-    for (int turn = group; turn < schedule.count; turn += 2) {
+    for (int turn = group;; turn += 2) {
+        int index = __shfl_sync(~0u, schedule.read(turn), 0);
+        if (index >= schedule.total) {
+            // The other group hands over after its last tile too.
+            if (turn && index == schedule.total) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
+            return;
+        }
         Ring<Epilogue> ring(base, turn * schedule.steps);
         Tile tile = {};
-        schedule.locate(turn, tile.top, tile.left);
+        schedule.locate(index, tile.top, tile.left);
         tile.staging = ring.staging();
         auto prepared = epilogue.prepare(o, tile);
         pin(tile);
@@ -231,7 +284,7 @@ __device__ inline void consume(const Operands& o, const Epilogue& epilogue, Sche
             asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
             release(previous);
         }
-        if (turn + 1 < schedule.count) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory");
+        asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory");
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         pin(tile);
         release(ring.empty());
@@ -250,12 +303,16 @@ __device__ inline void run_matmul(const Operands& o, const Epilogue& epilogue) {
                      "r"(ring.empty())
                      : "memory");
     }
-    Schedule schedule(o);
+    Schedule schedule(o, Ring<Epilogue>(base, 0).slots());
+    if (threadIdx.x < SLOTS)
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+                     :: "r"(schedule.slot(threadIdx.x)) : "memory");
+    int drawn = threadIdx.x == 256 && blockIdx.x % 2 == 0 ? schedule.draw(o) : 0;
     sync_cluster();
     int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x == 256) feed(o, schedule, Ring<Epilogue>(base, 0));
+        if (threadIdx.x == 256) feed(o, schedule, Ring<Epilogue>(base, 0), drawn);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         consume(o, epilogue, schedule, base, group);

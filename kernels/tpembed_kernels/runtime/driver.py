@@ -57,7 +57,7 @@ class Kernel:
     """One function of a source text, loaded on one device. Build and launch it while that device is current."""
 
     def __init__(self, source: str, name: str, device_index: int, threads: int, shared_bytes: int) -> None:
-        self._device_index, self._threads, self._shared_bytes = device_index, threads, shared_bytes
+        self._threads, self._shared_bytes = threads, shared_bytes
         self._context, self._function, module, device = c_void_p(), c_void_p(), c_void_p(), c_int()
         _call("cuDeviceGet", byref(device), device_index)
         _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
@@ -73,11 +73,10 @@ class Kernel:
         if not current:
             _call("cuCtxSetCurrent", self._context)
 
-    def launch(self, blocks: int, arguments: Sequence[bytes]) -> None:
-        """Launch on the current stream. `arguments` has the bytes of each kernel parameter."""
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device_index))
-        sizes = (blocks, 1, 1, self._threads, 1, 1, self._shared_bytes)
-        _call("cuLaunchKernel", self._function, *sizes, stream, (c_char_p * len(arguments))(*arguments), None)
+    def launch(self, blocks: int, stream: int, arguments: Sequence[bytes]) -> None:
+        """`arguments` has the bytes of each kernel parameter."""
+        sizes, values = (blocks, 1, 1, self._threads, 1, 1, self._shared_bytes), (c_char_p * len(arguments))(*arguments)
+        _call("cuLaunchKernel", self._function, *sizes, c_void_p(stream), values, None)
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int) -> bytes:
