@@ -11,9 +11,12 @@ import torch
 import tpembed
 from support.dense_experts import FORMS, routing
 from tpembed import functional
-from tpembed.distributed._layout import local
+from tpembed.distributed._layout import Layout, local
 from tpembed.ops.loss._sweep import SCRATCH_BYTES
 from tpembed.ops.loss._token_count import LEAST_SAVING
+from tpembed.ops.matmul._factors import Adapter, Projection
+from tpembed.ops.matmul._sharded import Edges
+from tpembed.ops.mlp._lora import adapted_mlp
 
 # No size is a multiple of a tile, so that every kernel's edges are masked.
 VOCAB, HIDDEN, INTERMEDIATE = 203, 80, 1056
@@ -83,6 +86,32 @@ def swiglu_to_fp8(device, mesh):
 def mlp(device, mesh, dtype=torch.bfloat16, training=True, **options):
     module = tpembed.SwiGLUMLP(HIDDEN, INTERMEDIATE, mesh=mesh, device=device, dtype=dtype, **options)
     return Workload(lambda n: [torch.randn(n, HIDDEN, device=device, dtype=dtype)], step_of(module, training))
+
+
+def adapted(hidden, width, dtype, device="cpu"):
+    """An MLP with LoRA on all three projections, which needs no PEFT. Its `factors` train."""
+    sizes = [(hidden, width), (hidden, width), (width, hidden)]
+    weights = [torch.randn(outputs, inputs, device=device, dtype=dtype) / inputs**0.5 for inputs, outputs in sizes]
+    pairs = [
+        [torch.randn(shape, device=device).div(8).requires_grad_() for shape in ((3, i), (o, 3))] for i, o in sizes
+    ]
+    adapters = [
+        Projection([Adapter(*pair, 2.0)], ((0, i),), ((0, o),)) for pair, (i, o) in zip(pairs, sizes, strict=True)
+    ]
+
+    def forward(x):
+        return adapted_mlp(x, weights, [None] * 3, adapters, "silu", False, False, Edges(Layout(), True, True))
+
+    forward.factors = [each for pair in pairs for each in pair]
+    return forward
+
+
+def lora(device, mesh):
+    function = adapted(HIDDEN, INTERMEDIATE, torch.bfloat16, device)
+    return Workload(
+        lambda n: [torch.randn(n, HIDDEN, device=device, dtype=torch.bfloat16)],
+        differentiated(function, function.factors),
+    )
 
 
 def experts(device, mesh, form, dtype=torch.bfloat16, training=True):
@@ -206,6 +235,7 @@ WORKLOADS = {
     "mlp_inference": partial(mlp, training=False),
     "mlp_options": partial(mlp, dtype=torch.float16, bias=True, activation="gelu_tanh", recompute=True),
     "mlp_fp8": partial(mlp, bias=True, fp8=True),
+    "mlp_lora": lora,
     "experts": partial(experts, form="mixtral"),
     "experts_inference": partial(experts, form="llama4", training=False),
     "experts_options": partial(experts, form="gpt_oss", dtype=torch.float16),

@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from support.dense_experts import FORMS
+from support.workloads import adapted
 from tpembed import (
     KeyedEmbedding,
     QuantizedEmbedding,
@@ -78,6 +79,7 @@ def run_operations(dtype):
         cos_sin = leaf(2, 16, turned).detach() if turned else None
         heads = functional.rotary_qkv(leaf(1, 16, 32 * dim), 16, 8, cos_sin, norm_weights=weights)
         torch.cat(heads, 2).sum().backward()
+    adapted(16, 24, dtype)(leaf(16, 16)).sum().backward()
     for tokens in (16, 8192):
         SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):

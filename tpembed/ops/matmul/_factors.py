@@ -5,7 +5,9 @@ features that it computes with, so it gets only a part of each factor's gradient
 all-reduce that the block's input needs anyway.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ import torch
 from tpembed.distributed._collectives import CopyToShards, refuse_second_derivative, sum_in_buckets
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import Spans
+from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import needs_grad, operator
 from tpembed.ops.matmul._alignment import ALIGNMENT
 
@@ -95,7 +98,7 @@ def enter(x: Tensor, matmuls: Sequence[Matmul], layout: Layout) -> tuple[Tensor,
         packed, *copies = _Enter.apply(packing, x if sums_input else None, *factors)
     else:
         packed, copies = packing.pack(factors), CopyToShards.apply(layout, x) if sums_input else []
-    matrices, results = packed.split(sizes), []
+    matrices, results = packed.split_with_sizes(sizes), []
     for index, (matmul, (bounds, rank)) in enumerate(zip(matmuls, all_bounds, strict=True)):
         a = matrices[2 * index].view(rank, matmul.in_features)
         b = matrices[2 * index + 1].view(sum(matmul.out_features), rank)
@@ -156,7 +159,7 @@ class _Enter(torch.autograd.Function):
 
 
 def _matrices(flat: Tensor, shapes: list[int]) -> list[Tensor]:
-    parts = flat.split(_sizes(shapes))
+    parts = flat.split_with_sizes(_sizes(shapes))
     return [part.view(shapes[2 * index], shapes[2 * index + 1]) for index, part in enumerate(parts)]
 
 
@@ -164,28 +167,36 @@ def _sizes(shapes: list[int]) -> list[int]:
     return [rows * columns for rows, columns in zip(shapes[::2], shapes[1::2], strict=True)]
 
 
-def _places(factors: list[Tensor], packed: Tensor, pieces: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of each piece, in its factor and in the packed buffer."""
+@functools.cache
+def _places(pieces: tuple[int, ...], shapes: tuple[int, ...]) -> tuple[tuple[int, int, int, int, int, int], ...]:
+    """Each piece's shape, its offset and row stride among the whole factors, and those in the packed buffer."""
+    starts, found = [0, *accumulate(_sizes(list(shapes)))], []
     for first in range(0, len(pieces), 5):
         factor, start, length, offset, stride = pieces[first : first + 5]
-        if length:
-            piece = factors[factor].narrow(1 - factor % 2, start, length)
-            yield piece, packed.as_strided(piece.shape, (stride, 1), packed.storage_offset() + offset)
+        rows, columns = shapes[2 * factor : 2 * factor + 2]
+        # The spans of `a` are columns, and those of `b` are rows.
+        height, width, skipped = (length, columns, start * columns) if factor % 2 else (rows, length, start)
+        if height and width:
+            found.append((height, width, starts[factor] + skipped, columns, offset, stride))
+    return tuple(found)
 
 
-def _copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """Copy the second of each pair to the first. The contiguous ones share a launch."""
-    groups: dict[bool, list[tuple[Tensor, Tensor]]] = {}
-    for pair in pairs:
-        groups.setdefault(pair[0].is_contiguous() and pair[1].is_contiguous(), []).append(pair)
-    for group in groups.values():
-        torch._foreach_copy_([target for target, _ in group], [source for _, source in group])
+def _copy(whole: Tensor, packed: Tensor, pieces: list[int], shapes: list[int], unpacks: bool) -> None:
+    places = _places(tuple(pieces), tuple(shapes))
+    if _dispatch.uses_kernels(whole):
+        from tpembed_kernels.matmul.pieces import copy_pieces
+
+        return copy_pieces(whole, packed, places, unpacks)
+    for height, width, start, step, offset, stride in places:
+        piece = whole[start:].as_strided((height, width), (step, 1))
+        place = packed[offset:].as_strided((height, width), (stride, 1))
+        piece.copy_(place) if unpacks else place.copy_(piece)
 
 
 @operator("pack_factors", fake=lambda factors, _, size, dtype: factors[0].new_empty(size, dtype=dtype))
 def _pack(factors: list[Tensor], pieces: list[int], size: int, dtype: torch.dtype) -> Tensor:
-    packed = factors[0].new_zeros(size, dtype=dtype)
-    _copy_all([(place, piece) for piece, place in _places(factors, packed, pieces)])
+    packed, shapes = factors[0].new_zeros(size, dtype=dtype), [size for each in factors for size in each.shape]
+    _copy(torch._utils._flatten_dense_tensors(factors), packed, pieces, shapes, unpacks=False)
     return packed
 
 
@@ -193,5 +204,5 @@ def _pack(factors: list[Tensor], pieces: list[int], size: int, dtype: torch.dtyp
 def _unpack(packed: Tensor, pieces: list[int], shapes: list[int], dtype: torch.dtype) -> Tensor:
     """The whole factors one after another, with zeros for the other ranks' features."""
     whole = packed.new_zeros(sum(_sizes(shapes)), dtype=dtype)
-    _copy_all(list(_places(_matrices(whole, shapes), packed.contiguous(), pieces)))
+    _copy(whole, packed.contiguous(), pieces, shapes, unpacks=True)
     return whole
