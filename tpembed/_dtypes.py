@@ -10,11 +10,16 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.to(dtype)`, in a fraction of the host's time where that changes nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def matmul_dtype(x: torch.Tensor, *parameters: torch.Tensor | None) -> torch.dtype:
     """The dtype in which `F.linear` would multiply these, after autocast. Raises if their dtypes would differ."""
-    dtype = _after_autocast(x)
+    dtype, own = _after_autocast(x), x.dtype
     for parameter in parameters:
-        if parameter is None or parameter.dtype == x.dtype or x.dtype in MIXED_PRECISION:
+        if parameter is None or parameter.dtype == own or own in MIXED_PRECISION:
             continue
         if _after_autocast(parameter) != dtype:
             raise TypeError(f"the input is {x.dtype} but the weights are {parameter.dtype}; cast one, or use autocast")

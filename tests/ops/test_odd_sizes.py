@@ -187,7 +187,8 @@ class ShapesOnly(Matmuls):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         aten, kwargs = torch.ops.aten, kwargs or {}
         if func.overloadpacket in (aten.mm, aten.addmm):
-            return super().__torch_dispatch__(_Skipped(func, kwargs["out"]), types, args, kwargs)
+            out = kwargs["out"] if "out" in kwargs else args[-1].new_empty(len(args[-2]), args[-1].shape[1])
+            return super().__torch_dispatch__(_Skipped(func, out), types, args, kwargs)
         if func is aten.clone.default:
             func = aten.empty_like.default
         return args[0] if func is aten.copy_.default else super().__torch_dispatch__(func, types, args, kwargs)

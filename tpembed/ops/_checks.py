@@ -11,7 +11,8 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def check_float(name: str, tensor: torch.Tensor) -> None:
-    _check_dtype(name, tensor, FLOAT_DTYPES, "float16, bfloat16, float32 or float64")
+    if type(tensor) is not torch.Tensor or tensor.dtype not in FLOAT_DTYPES:
+        _check_dtype(name, tensor, FLOAT_DTYPES, "float16, bfloat16, float32 or float64")
 
 
 def check_ids(name: str, tensor: torch.Tensor) -> None:
@@ -32,9 +33,10 @@ def check_same_device(name: str, tensor: torch.Tensor, other_name: str, other: t
 def check_hidden_states(x: torch.Tensor, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
     """Check a layer's input `x` against the `weight` that multiplies it, and the device of its other parameters."""
     check_float("the input", x)
+    device = x.device
     for parameter in (weight, *others):
         # A meta parameter would send the operator to its fake implementation, whose result is uninitialised.
-        if parameter is not None:
+        if parameter is not None and parameter.device != device:
             check_same_device("the input", x, "the weights", parameter)
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"the input's last dimension must be {weight.shape[1]}, but its shape is {tuple(x.shape)}")

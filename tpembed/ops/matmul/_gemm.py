@@ -5,7 +5,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import compute_capability
-from tpembed.ops.matmul._alignment import BLOCK, Body, aligned_body, is_in_place
+from tpembed.ops.matmul._alignment import ALIGNMENT, BLOCK, Body, aligned_body, is_in_place
 
 # The number of 16-bit partial sums that fit in four times the workspace that PyTorch gives cuBLAS.
 _MOST_PARTIAL_SUMS = 1 << 26
@@ -25,6 +25,20 @@ def has_epilogue_kernels(x: torch.Tensor) -> bool:
     # The loss's stored exponentials need bf16's range, and the tiles are sized for Hopper.
     on_nvidia = x.is_cuda and torch.version.hip is None
     return on_nvidia and x.dtype == torch.bfloat16 and compute_capability(x.device)[0] == 9
+
+
+def is_regular(a: torch.Tensor, columns: int) -> bool:
+    """Whether PyTorch's own matmul is right for `a` and a matrix of its dtype, which spares the host all the rest."""
+    shape = a.shape
+    aligned = shape[-1] % BLOCK == columns % ALIGNMENT == 0 and (shape[-2] % ALIGNMENT == 0 or a.stride(-1) == 1)
+    return aligned and not torch._C._is_any_autocast_enabled()
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`a @ b` in a new matrix, rounded once to `dtype`. Autocast does not apply."""
+    if dtype == a.dtype and is_regular(a, b.shape[1]):
+        return torch.mm(a, b)
+    return matmul_into(a.new_empty(a.shape[0], b.shape[1], dtype=dtype), a, b)
 
 
 def matmul_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, accumulate: bool = False) -> torch.Tensor:

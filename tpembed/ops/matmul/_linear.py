@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from tpembed._dtypes import bias_gradient, gradient_dtype, matmul_dtype
+from tpembed._dtypes import as_dtype, bias_gradient, gradient_dtype, matmul_dtype
 from tpembed.distributed._collectives import check_sequence_splits
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, operator
+from tpembed.ops.matmul._gemm import is_regular
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
 from tpembed.ops.matmul._sharded import Edges, Gradients, sharded_matmul
 
@@ -18,7 +20,7 @@ Tensor = torch.Tensor
 def sharded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp8: bool, edges: Edges) -> Tensor:
     """`F.linear` with this rank's `weight`. Where the ranks' outputs are summed, `bias` is whole and is added once."""
     check_hidden_states(x, weight, bias)
-    x = x.to(matmul_dtype(x, weight, bias))
+    x = as_dtype(x, matmul_dtype(x, weight, bias))
     step = _Linear(choose_precision(fp8, x))
     if not edges.leaves:
         return sharded_matmul(step, edges, x, (weight, bias), None, weight.shape[0])
@@ -30,9 +32,9 @@ def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], f
     """The outputs of several column splits side by side, from one matmul. All of them have a bias, or none."""
     for weight, bias in zip(weights, biases, strict=True):
         check_hidden_states(x, weight, bias)
-    x = x.to(matmul_dtype(x, *weights, *biases))
+    x = as_dtype(x, matmul_dtype(x, *weights, *biases))
     precision, bias = choose_precision(fp8, x), None if biases[0] is None else torch.cat(list(biases))
-    if any(PRECISIONS[precision].pads(weight) for weight in weights):
+    if precision != "native" and any(PRECISIONS[precision].pads(weight) for weight in weights):
         # Padding each weight would leave gaps between the outputs.
         return sharded_linear(x, torch.cat(list(weights)), bias, fp8, edges)
     features = sum(weight.shape[0] for weight in weights)
@@ -96,7 +98,7 @@ class _Joined(NamedTuple):
             found: list[Any] = [None] * len(weights)
             if any(wanted[:-1]):
                 joined = weight_gradient(cast, x, scales, gradient_dtype(grad.dtype, weights[0].dtype), None, precision)
-                found = list(joined.split([weight.shape[0] for weight in weights]))
+                found = list(joined.split_with_sizes([weight.shape[0] for weight in weights]))
             found.append(bias_gradient(grad) if wanted[-1] else None)
             return [each if wants else None for each, wants in zip(found, wanted, strict=True)]
 
@@ -109,7 +111,8 @@ def _empty_stack(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
 
 @operator("stack_weights", fake=_empty_stack)
 def stack_weights(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.cat(weights, out=_empty_stack(weights, dtype))
+    is_cast = any(weight.dtype != dtype for weight in weights)
+    return torch.cat(weights, out=_empty_stack(weights, dtype)) if is_cast else torch.cat(weights)
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:
@@ -120,6 +123,8 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str
 @operator("linear_forward", fake=_fake_forward)
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> list[Tensor]:
     """The output, then the scales."""
+    if precision == "native" and bias is None and x.ndim > 1 and x.is_contiguous() and is_regular(x, weight.shape[0]):
+        return [F.linear(x, as_dtype(weight, x.dtype))]
     return multiply(x, PRECISIONS[precision].cast_input(as_rows(x)), weight, bias, precision)
 
 

@@ -17,11 +17,11 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from tpembed._dtypes import bias_gradient
+from tpembed._dtypes import as_dtype, bias_gradient
 from tpembed.ops._dispatch import operator
 from tpembed.ops.activation._swiglu import activate, input_gradient
 from tpembed.ops.matmul import _fp8_casts as fp8
-from tpembed.ops.matmul._gemm import linear_into, matmul_into
+from tpembed.ops.matmul._gemm import linear_into, matmul, matmul_into
 
 Tensor = torch.Tensor
 
@@ -67,15 +67,16 @@ class Precision:
     def input_gradient(
         self, grad: Sequence[Tensor], weights: Sequence[Tensor], scales: Sequence[Tensor], dtype: torch.dtype
     ) -> Tensor:
-        (values,), (rows, columns) = grad, weights[0].shape
-        out, weights = values.new_empty((values.shape[0], columns)), [weight.to(dtype) for weight in weights]
+        (values,) = grad
         if len(weights) == 1:
-            return matmul_into(out, values, weights[0])
+            return matmul(values, as_dtype(weights[0], dtype), dtype)
+        rows, columns = weights[0].shape
         if len(weights) * rows <= values.shape[0]:
             # Joining the weights then moves fewer bytes than adding one matmul's result to another's.
-            return matmul_into(out, values, torch.cat(weights))
+            return matmul(values, torch.cat(list(weights), out=values.new_empty(len(weights) * rows, columns)), dtype)
+        out = values.new_empty(values.shape[0], columns)
         for index, weight in enumerate(weights):
-            matmul_into(out, values[:, index * rows : (index + 1) * rows], weight, accumulate=index > 0)
+            matmul_into(out, values[:, index * rows : (index + 1) * rows], weight.to(dtype), accumulate=index > 0)
         return out
 
     def recast_input(self, x: Tensor, scales: Sequence[Tensor]) -> Tensor:
@@ -85,7 +86,7 @@ class Precision:
     def weight_gradient(self, grad: Sequence[Tensor], x: Tensor, dtype: torch.dtype, rows: slice | None) -> Tensor:
         """The gradient of these `rows` of the stacked weights, or of all."""
         values = grad[0] if rows is None else grad[0][:, rows]
-        return matmul_into(values.new_empty((values.shape[1], x.shape[1]), dtype=dtype), values.T, x)
+        return matmul(values.T, x, dtype)
 
     def backward_through_activation(
         self, grad: Tensor, both: Tensor, activation: str, scales: tuple[Sequence[Tensor], ...], wants_bias: bool

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
+from tpembed._dtypes import as_dtype, gradient_dtype, math_dtype, matmul_dtype
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, needs_grad, operator
 from tpembed.ops.activation._swiglu import check_activation
@@ -41,7 +41,7 @@ def swiglu_mlp(
     check_activation(activation)
     check_hidden_states(x, *weights, *biases)
     check_projections(weights)
-    x = x.to(matmul_dtype(x, *weights, *biases))
+    x = as_dtype(x, matmul_dtype(x, *weights, *biases))
     step = _MLP(choose_precision(fp8, x), activation, keep=not recompute and needs_grad(x, *weights, *biases))
     return sharded_matmul(step, edges, x, (*weights, *biases[:2]), biases[2], x.shape[-1])
 
@@ -80,12 +80,15 @@ class _MLP(NamedTuple):
         up_scales, down_scales = scales[: len(scales) // 2], scales[len(scales) // 2 :]
         if not self.keep:
             kept = _recompute(x, [gate, up], [gate_bias, up_bias], activation, precision)
-        grad_down, grad_biases, *grad_both = _backward_through_down(
+        wants_bias = wants_gate_bias or wants_up_bias
+        results = _backward_through_down(
             *(grad, down, kept, up_scales, down_scales, activation, precision),
             biased=gate_bias is not None or up_bias is not None,
             wants_down=wants_down,
-            wants_bias=wants_gate_bias or wants_up_bias,
+            wants_bias=wants_bias,
         )
+        cast = len(results) - wants_down - wants_bias
+        grad_both, grad_down = results[:cast], results[cast] if wants_down else None
 
         features, width = gate.shape[0], kept.shape[1] // 2
 
@@ -102,8 +105,8 @@ class _MLP(NamedTuple):
                 grad_gate = weight_gradient(grad_both, x, up_scales, dtype, [0, width], precision)
             elif wants_up:
                 grad_up = weight_gradient(grad_both, x, up_scales, dtype, [width, 2 * width], precision)
-            if wants_gate_bias or wants_up_bias:
-                grad_gate_bias, grad_up_bias = grad_biases.tensor_split(2)
+            if wants_bias:
+                grad_gate_bias, grad_up_bias = results[-1].tensor_split(2)
             found = [grad_gate, grad_up, grad_gate_bias, grad_up_bias]
             if width != features:
                 found = [None if each is None else each[:features] for each in found]
@@ -142,7 +145,7 @@ def _project_up(
     if in_epilogue(x, width, biases[0] is not None or biases[1] is not None, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
-        kept = swiglu_matmuls.project_up(x, gate.to(x.dtype), up.to(x.dtype), activation, keep, width)
+        kept = swiglu_matmuls.project_up(x, as_dtype(gate, x.dtype), as_dtype(up, x.dtype), activation, keep, width)
         return kept, kept[:, -width:], []
     if width != gate.shape[0]:
         weights, biases = ([widened(each, 0, width, x.dtype) for each in kind] for kind in (weights, biases))
@@ -180,11 +183,10 @@ def _recompute(
 
 def _fake_backward_through_down(grad: Tensor, down: Tensor, kept: Tensor, up_scales: Any, *others: Any) -> list[Tensor]:
     *_, precision, _biased, wants_down, wants_bias = others
-    return [
-        down.new_empty(down.shape if wants_down else 0, dtype=gradient_dtype(grad.dtype, down.dtype)),
-        down.new_empty(kept.shape[1] if wants_bias else 0, dtype=math_dtype(grad.dtype)),
-        *PRECISIONS[precision].empty_gradient(kept, up_scales),
-    ]
+    found = PRECISIONS[precision].empty_gradient(kept, up_scales)
+    if wants_down:
+        found.append(down.new_empty(down.shape, dtype=gradient_dtype(grad.dtype, down.dtype)))
+    return [*found, down.new_empty(kept.shape[1], dtype=math_dtype(grad.dtype))] if wants_bias else found
 
 
 @operator("mlp_down_backward", fake=_fake_backward_through_down)
@@ -200,14 +202,14 @@ def _backward_through_down(
     wants_down: bool,
     wants_bias: bool,
 ) -> list[Tensor]:
-    """The gradients of the down weight and of the two biases, empty unless wanted, then the cast one of `[a | b]`."""
+    """The cast gradient of `[a | b]`, and then those that are wanted of the down weight and of the two biases."""
     steps, width, dtype = PRECISIONS[precision], kept.shape[1] // 2, gradient_dtype(grad.dtype, down.dtype)
     cast, features = steps.cast_gradient(grad, down_scales), down.shape[1]
     down = widened(down, 1, width, grad.dtype)
     if in_epilogue(grad, width, biased, precision):
         from tpembed_kernels.matmul import swiglu_matmuls
 
-        grad_both = [swiglu_matmuls.project_down_backward(grad, down.to(grad.dtype), kept, activation)]
+        grad_both = [swiglu_matmuls.project_down_backward(grad, as_dtype(down, grad.dtype), kept, activation)]
         hidden, grad_biases = kept[:, width:], None
     else:
         grad_both, hidden, grad_biases = steps.backward_through_activation(
@@ -215,9 +217,7 @@ def _backward_through_down(
             *(kept, activation, (up_scales, down_scales), wants_bias),
         )
     del down
-    grad_down = steps.weight_gradient(cast, hidden, dtype, None) if wants_down else grad.new_empty(0, dtype=dtype)
-    return [
-        grad_down[:, :features].contiguous() if wants_down and width != features else grad_down,
-        grad.new_empty(0, dtype=math_dtype(grad.dtype)) if grad_biases is None else grad_biases,
-        *grad_both,
-    ]
+    if wants_down:
+        grad_down = steps.weight_gradient(cast, hidden, dtype, None)
+        grad_both.append(grad_down if width == features else grad_down[:, :features].contiguous())
+    return grad_both if grad_biases is None else [*grad_both, grad_biases]
