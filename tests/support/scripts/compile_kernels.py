@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from support.dense_experts import FORMS
+from support.workloads import adapted
 from tpembed import (
     KeyedEmbedding,
     QuantizedEmbedding,
@@ -78,6 +79,7 @@ def run_operations(dtype):
         cos_sin = leaf(2, 16, turned).detach() if turned else None
         heads = functional.rotary_qkv(leaf(1, 16, 32 * dim), 16, 8, cos_sin, norm_weights=weights)
         torch.cat(heads, 2).sum().backward()
+    adapted(16, 24, dtype)(leaf(16, 16)).sum().backward()
     for tokens in (16, 8192):
         SwiGLUMLP(16, 1024, dtype=dtype)(leaf(tokens, 16)).sum().backward()
     for options in ({}, {"softcap": 30.0}, {"label_smoothing": 0.1}):
@@ -104,6 +106,7 @@ triton.runtime.driver.set_active(AbsentGPU())
 Launcher.launch_through_triton = compile_only
 hopper = import_module("tpembed_kernels.matmul.hopper")
 hopper.Matmul.launch, hopper._clusters = compile_matmul, lambda device: 66
+import_module("tpembed_kernels.experts.grouped")._is_hopper = lambda device: CAPABILITY == 90
 _dispatch.uses_kernels = lambda tensor: True
 _gemm.has_epilogue_kernels = lambda x: CAPABILITY == 90 and x.dtype == torch.bfloat16
 if sys.argv[2] == "experts":
