@@ -52,7 +52,8 @@ def step(model: Any, ids: Tensor) -> Callable[[], Tensor]:
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
 
     def run() -> Tensor:
-        hidden = decoder.embed_tokens(ids)
+        # The copy awaits the collective. A compiled layer would drop the gradient of one that is still pending.
+        hidden = decoder.embed_tokens(ids).clone()
         angles = decoder.rotary_emb(hidden, positions)
         for layer in decoder.layers:
             hidden = layer(hidden, position_embeddings=angles)

@@ -32,7 +32,7 @@ MODELLED, MEASURED = "Tensor-parallel step, on a modelled link", "Tensor-paralle
 _TINY = replace(TINY_LLAMA, heads=4, kv_heads=2, tied=False)
 _TINY_UNEVEN = replace(_TINY, heads=3, kv_heads=1, head_dim=8, family="qwen2")
 _FEW_LAYERS = "Llama 3 70B, 4 layers", replace(LLAMA_3_70B, layers=4)
-_CHECKED = ("model.embed_tokens.weight", "model.layers.0.mlp.gate_proj.weight")
+_CHECKED = ("lm_head.weight", "model.layers.0.mlp.gate_proj.weight")
 
 
 def cases(smoke: bool) -> list[Case]:

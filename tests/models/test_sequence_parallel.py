@@ -272,7 +272,7 @@ def order():
         with overlapping(), traffic(matmuls=True) as events:
             results(model, inputs)
         # Only the first part's two collectives after the embedding and the last one's before the loss, in each pass.
-        assert events.count("gather") == 36 and events.count("exposed") <= 8, (variant, ''.join(e[0] for e in events))
+        assert events.count("gather") == 36 and events.count("exposed") <= 8, (variant, "".join(e[0] for e in events))
 
 
 def test_each_collective_between_the_ends_has_a_matmul_to_hide_behind():
