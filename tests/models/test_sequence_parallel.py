@@ -18,7 +18,7 @@ from support.fused_variants import CHANGES, LENGTH, VARIANTS, batches, close, pa
 from support.overlap import delayed, overlapping, traffic
 from support.tiny_models import VOCAB, tiny_model
 from support.training_oracle import assert_trains_alike, gradients
-from tpembed.models._decoder._split._choice import Splitting
+from tpembed.models._decoder._split import _choice
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -69,17 +69,32 @@ def test_loss_and_gradients_equal_dense(ranks, variants, names):
     run_ranks(families, ranks, args=[variants, names])
 
 
+def with_kernels():
+    """On a GPU the other tests have them too. Triton's interpreter is slow, so this model is smaller still."""
+    mesh, device = seeded_mesh()
+    model, dense = pair("qwen3", device, mesh, {"intermediate_size": 8, "num_attention_heads": 2})
+    ids = torch.randint(VOCAB, (2, 3), device=device)
+    with overlapping(), mock.patch("tpembed.ops._dispatch.uses_kernels", lambda tensor: True):
+        assert_splits_and_equals(model, dense, {"input_ids": ids, "labels": ids}, "kernels")
+
+
+def test_the_kernels_equal_dense():
+    pytest.importorskip("triton")
+    run_ranks(with_kernels, 2)
+
+
 def choices():
     mesh, device = seeded_mesh()
     inputs = shapes(device)["5x7"]
-    for option, context, line in ((None, nullcontext, "with overlap, from"), (False, overlapping, "off")):
+    for option, context, line in ((None, nullcontext, "from"), (False, overlapping, "off")):
         model, dense = pair("llama", device, mesh, sequence_parallel=option)
         assert f"Sequence parallelism: {line}" in tpembed.summary(model)
-        with context(), mock.patch.object(Splitting, "vote", side_effect=AssertionError):
+        with context(), mock.patch.object(_choice.Splitting, "vote", side_effect=AssertionError):
             assert_splits_and_equals(model, dense, inputs, option, parts=0)
     model, dense = pair("granite", device, mesh, sequence_parallel=True)
     for name, each in shapes(device).items():
-        assert_splits_and_equals(model, dense, each, name, parts=1)
+        with mock.patch.object(_choice, "LEAST_GAIN", 1e6):
+            assert_splits_and_equals(model, dense, each, name, parts=1)
     model.model.layers[1].compile(backend="eager")
     assert "Sequence parallelism: off, because layer 1 is compiled" in tpembed.summary(model)
     assert_splits_and_equals(model, dense, inputs, "compiled", parts=0)

@@ -1,6 +1,7 @@
 """Making tiny models overlap their collectives, and watching or delaying those."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -10,7 +11,7 @@ from tpembed.models._decoder._split import _choice
 from tpembed.ops.experts import _steps
 from tpembed.ops.matmul import _gemm
 
-_COLLECTIVES = {"_all_gather_into": "gather", "_reduce_scatter": "scatter"}
+_COLLECTIVES = {"_start_gather": "gather", "_start_scatter": "scatter"}
 _MATMULS = [(_gemm, "_matmul"), *((_steps, f"project_{each}") for each in ("up", "to_tokens", "down_backward"))]
 _SLEEP_CYCLES = 2_000_000
 
@@ -27,13 +28,15 @@ class _Work:
 
 @contextmanager
 def _around(start):
-    """Each collective goes through `start(kind, collective, result, source, **options)`."""
+    """Each collective goes through `start(kind, collective, result, source)`."""
+
+    def through(kind, real, group, result, source):
+        return start(kind, partial(real, group), result, source)
+
     with ExitStack() as stack:
         for name, kind in _COLLECTIVES.items():
             real = getattr(_transfers, name)
-            stack.enter_context(
-                mock.patch.object(_transfers, name, lambda *a, kind=kind, real=real, **k: start(kind, real, *a, **k))
-            )
+            stack.enter_context(mock.patch.object(_transfers, name, partial(through, kind, real)))
         yield stack
 
 
@@ -42,9 +45,9 @@ def traffic(matmuls=False):
     """Yields a list of "gather" and "scatter". With `matmuls`, also "exposed" for each that hides behind none."""
     events = []
 
-    def start(kind, collective, *tensors, **options):
+    def start(kind, collective, *tensors):
         events.append(kind)
-        work, since = collective(*tensors, **options), len(events)
+        work, since = collective(*tensors), len(events)
 
         def wait():
             events.extend(["exposed"] * (matmuls and "matmul" not in events[since:]))
@@ -68,21 +71,21 @@ def delayed(side, device):
     before anything else runs.
     """
 
-    def on_cpu(kind, collective, result, source, **options):
+    def on_cpu(kind, collective, result, source):
         if side == "compute":
-            collective(result, source, **options).wait()
+            collective(result, source).wait()
             return _Work(lambda: None)
         result.fill_(torch.nan)
-        return _Work(lambda: collective(result, source, **options).wait())
+        return _Work(lambda: collective(result, source).wait())
 
-    def on_gpu(kind, collective, result, source, **options):
+    def on_gpu(kind, collective, result, source):
         if side == "compute":
             # Before the source's last write, and again before the work that follows.
             written = source.clone()
             source.data.fill_(torch.nan)
             torch.cuda._sleep(_SLEEP_CYCLES)
             source.data.copy_(written)
-            work = collective(result, source, **options)
+            work = collective(result, source)
             torch.cuda._sleep(_SLEEP_CYCLES)
             return work
         # The process group's stream waits for the current one.
@@ -90,7 +93,7 @@ def delayed(side, device):
         late.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(late):
             torch.cuda._sleep(_SLEEP_CYCLES)
-            return collective(result, source, **options)
+            return collective(result, source)
 
     late = torch.cuda.Stream() if device == "cuda" else None
     return _around(on_gpu if device == "cuda" else on_cpu)

@@ -11,15 +11,29 @@ mirrors the forward pass: it starts a collective where that one waited, and wait
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tpembed._dtypes import math_dtype
-from tpembed.distributed._collectives import _all_gather_into, _reduce_scatter, refuse_second_derivative
+from tpembed.distributed._collectives import refuse_second_derivative
 
 Tensor = torch.Tensor
+
+# The process group's own methods take the host less time than the functions around them. PyTorch 2.13 renamed them.
+_IS_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")
+_GATHER_OPTIONS, _SCATTER_OPTIONS = dist.distributed_c10d.AllgatherOptions(), dist.ReduceScatterOptions()
+_GATHER_OPTIONS.asyncOp = _SCATTER_OPTIONS.asyncOp = True
+
+
+def _start_gather(group: Any, result: Tensor, rows: Tensor) -> dist.Work:
+    return (group.all_gather_single if _IS_RENAMED else group._allgather_base)(result, rows, _GATHER_OPTIONS)
+
+
+def _start_scatter(group: Any, result: Tensor, rows: Tensor) -> dist.Work:
+    return (group.reduce_scatter_single if _IS_RENAMED else group._reduce_scatter_base)(result, rows, _SCATTER_OPTIONS)
 
 
 class Transfer:
@@ -39,11 +53,13 @@ class Transfer:
 
     def start(self, rows: Tensor) -> Tensor:
         """Start the forward pass's collective, and return a token."""
-        return self._start(rows, self.gathers)
+        self._start(rows, self.gathers)
+        return rows.new_empty(0)
 
     def start_backward(self, grad: Tensor) -> Tensor:
-        """Returns the token's gradient. With `None`, autograd might run the next node on another thread."""
-        return self._start(grad, not self.gathers)
+        """Start the backward pass's collective, and return the token's gradient."""
+        self._start(grad, not self.gathers)
+        return token_gradient(grad.device, grad.dtype)
 
     def wait(self) -> Tensor:
         """The result. On a GPU it is the current stream that waits, and not the host."""
@@ -58,21 +74,26 @@ class Transfer:
         assert self._result is not None
         return self._result
 
-    def _start(self, rows: Tensor, gathers: bool) -> Tensor:
+    def _start(self, rows: Tensor, gathers: bool) -> None:
         if self._work is not None:
             # An earlier backward pass has stopped short of the node that waits.
             self.wait()
         group, (count, width) = self.group, rows.shape
         self._source = rows = rows.contiguous()
         if gathers:
-            self._result = rows.new_empty((count * group.size(), width))
-            self._work = _all_gather_into(self._result, rows, group=group, async_op=True)
+            self._result = rows.new_empty(count * group.size(), width)
+            self._work = _start_gather(group, self._result, rows)
         elif self.is_partial:
-            self._result = rows.new_empty((count // group.size(), width))
-            self._work = _reduce_scatter(self._result, rows, group=group, async_op=True)
+            self._result = rows.new_empty(count // group.size(), width)
+            self._work = _start_scatter(group, self._result, rows)
         else:
             self._result = rows.chunk(group.size())[group.rank()].clone()
-        return rows.new_empty(0)
+
+
+@cache
+def token_gradient(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """With `None` in its place, autograd might run the next node on another thread, and so out of order."""
+    return torch.empty(0, device=device, dtype=dtype)
 
 
 class InFlight(NamedTuple):

@@ -7,10 +7,12 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard
 
 from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._collectives import GatherColumns, SplitColumns, broadcast
@@ -18,6 +20,7 @@ from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
 from tpembed.distributed._redistribution import Redistribution, Spans
 from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.distributed.tensor._autograd import AllToLocal
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_parameters
 from tpembed.nn._region import Part, SharesInput
 from tpembed.nn._source import check_plain
@@ -28,6 +31,9 @@ from tpembed.ops.matmul._lora import adapted_linear
 from tpembed.ops.matmul._sharded import Edges
 
 _Linear = TypeVar("_Linear", bound="ShardedLinear")
+_PLACEMENTS = (Shard(0),), (Shard(1),)
+# A weight and a bias.
+Shards = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class ShardedLinear(Part, Layer, nn.Linear):
@@ -94,9 +100,9 @@ class ShardedLinear(Part, Layer, nn.Linear):
         weight, bias = checked_shard("the weight", self.weight, shape, self._dim, layout), self.bias
         return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_split(), layout)
 
-    def _operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The weight and the bias that this rank computes with."""
-        (weight, bias), redistribution = self._shards(), self._redistribution
+    def _operands(self, x: torch.Tensor, shards: Shards | None = None) -> Shards:
+        """The weight and the bias that this rank computes with, from those that it stores."""
+        (weight, bias), redistribution = shards or self._shards(), self._redistribution
         if redistribution is None or self._gathered:
             return weight, bias
         dtype = matmul_dtype(x, weight, bias)
@@ -222,6 +228,22 @@ class RowParallelLinear(ShardedLinear):
         else:
             out = adapted_linear(input, [weight], [bias], factors, fp8, edges)
         return self._watched(watch_parameters(out, [self]))
+
+
+def shards_of(layers: Sequence[ShardedLinear]) -> list[Shards]:
+    """Each layer's `_shards()`. In the usual case the weights share one autograd node, which spares the host."""
+    weights: list[Any] = [layer.weight for layer in layers]
+    if not all(map(_is_usual, layers, weights)) or not torch.is_grad_enabled():
+        return [layer._shards() for layer in layers]
+    return [(each, None) for each in AllToLocal.apply(*weights)]
+
+
+def _is_usual(layer: ShardedLinear, weight: torch.Tensor) -> bool:
+    if not isinstance(weight, DTensor) or layer._stand_ins is not None or layer._parameters["bias"] is not None:
+        return False
+    spec, shape = weight._spec, (layer.out_features, layer.in_features)
+    has_layout = spec.placements == _PLACEMENTS[layer._dim] and spec.mesh == layer._layout.mesh
+    return has_layout and spec.shape == shape and weight.requires_grad
 
 
 def _check_arguments(

@@ -14,7 +14,7 @@ from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
-from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
+from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, shards_of
 from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
 from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
@@ -173,7 +173,7 @@ class SwiGLUMLP(Block):
         parts = split_off_adapters([self._modules[name] for name in self._names])
         assert parts is not None
         projections, adapters = parts
-        weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
+        weights, biases = zip(*shards_of(projections), strict=True)
         check_activation(self.activation)
         check_hidden_states(like, *weights)
         matmul_dtype(like, *weights)

@@ -11,7 +11,7 @@ from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import total_length
 from tpembed.nn._base import watch_parameters
-from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, ShardedLinear
+from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, ShardedLinear, shards_of
 from tpembed.nn._region import unmixed
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import PLAIN_TYPES
@@ -86,8 +86,8 @@ def prepare_attention(
     assert parts is not None
     bases, adapters = parts
     *inputs, output = bases
-    weights, biases = zip(*(each._operands(like) for each in inputs), strict=True)
-    weight, bias = output._operands(like)
+    *entering, (weight, bias) = (each._operands(like, own) for each, own in zip(bases, shards_of(bases), strict=True))
+    weights, biases = zip(*entering, strict=True)
     check_hidden_states(like, *weights, weight)
     matmul_dtype(like, *weights, weight)
     precision = choose_precision(fp8 or inputs[0].fp8, like)
@@ -96,10 +96,10 @@ def prepare_attention(
     last = prepare_linear([weight], [None], last_precision)
     if not adapters:
         return bases, prepare_linear(weights, biases, precision), last, bias
-    _, (entering, leaving) = enter(like, _matmuls(with_stand_ins(adapters, summed), inputs, weights, output), Layout())
-    if leaving.draws:
-        last = prepare_adapted([weight], [None], leaving, last_precision)
-    return bases, prepare_adapted(weights, biases, entering, precision), last, bias
+    _, (first, second) = enter(like, _matmuls(with_stand_ins(adapters, summed), inputs, weights, output), Layout())
+    if second.draws:
+        last = prepare_adapted([weight], [None], second, last_precision)
+    return bases, prepare_adapted(weights, biases, first, precision), last, bias
 
 
 def _matmuls(adapters: list[Projection], inputs: Sequence[Any], weights: Sequence[Any], output: Any) -> list[Matmul]:

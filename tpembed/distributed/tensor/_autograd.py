@@ -45,12 +45,29 @@ class ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None:
-            return None
-        spec = ctx.spec
-        if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
-            return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
-        return DTensor(grad, spec, requires_grad=False)
+        return None if grad is None else _with_spec(grad, ctx.spec)
+
+
+class AllToLocal(torch.autograd.Function):
+    """`ToLocal` for several tensors that need gradients, in one autograd node."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: DTensor) -> tuple[torch.Tensor, ...]:
+        ctx.specs = [each._spec for each in tensors]
+        ctx.set_materialize_grads(False)
+        return tuple(each._local_tensor.detach() for each in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return tuple(
+            None if grad is None else _with_spec(grad, spec) for grad, spec in zip(grads, ctx.specs, strict=True)
+        )
+
+
+def _with_spec(grad: torch.Tensor, spec: Any) -> DTensor:
+    if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
+        return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+    return DTensor(grad, spec, requires_grad=False)
 
 
 class _Gather(torch.autograd.Function):

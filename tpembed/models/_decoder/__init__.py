@@ -8,7 +8,6 @@
 """
 
 import copy
-import math
 from types import MethodType
 from typing import Any
 
@@ -152,5 +151,7 @@ def describe_splitting(decoder: Any) -> str:
         return "Sequence parallelism: off, because the decoder runs its own code"
     if reason := obstacle_to_splitting(decoder, family, splitting.layout):
         return f"Sequence parallelism: off, because {reason}"
-    overlap = f"with overlap, from {math.ceil(splitting.least_tokens(decoder.config)):,} tokens a call"
-    return f"Sequence parallelism: {'always, and ' * splitting.always}{overlap}"
+    one, two = splitting.least_tokens(decoder.config)
+    return (
+        f"Sequence parallelism: {f'from {one:,} tokens a call' if one > 1 else 'on'}, with overlap from {two:,} tokens"
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tpembed.distributed._collectives import refuse_second_derivative
-from tpembed.distributed._transfers import InFlight, Transfer
+from tpembed.distributed._transfers import InFlight, Transfer, token_gradient
 from tpembed.ops.matmul._precision import PRECISIONS
 from tpembed.ops.matmul._sharded import Gradients, Prepared, TwoStageStep
 
@@ -137,4 +137,4 @@ class _SecondStage(torch.autograd.Function):
         shared, (x, *tensors) = ctx.shared, ctx.saved_tensors
         grad, count = grad.contiguous() if ctx.sink is None else ctx.sink.wait(), len(shared.wanted)
         shared.left = shared.step.backward(grad, x, tensors[:count], tensors[count:], shared.wanted)
-        return None, None, grad.new_empty(0)
+        return None, None, token_gradient(grad.device, grad.dtype)

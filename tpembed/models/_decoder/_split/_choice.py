@@ -1,5 +1,6 @@
 """Whether a call runs with sequence parallelism, and in how many parts. All TP ranks come to the same answer."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from tpembed.ops.matmul import _fp8_casts
 
 # Rough rates of an H100 in a node with NVLink: FLOPs, bytes through its memory, and bytes sent, each a second.
 COMPUTE_RATE, MEMORY_RATE, LINK_RATE = 600e12, 2.8e12, 340e9
+# A reduce-scatter and an all-gather take this much longer than one all-reduce: in seconds, and as a share of its time.
+EXTRA_LATENCY, EXTRA_SHARE = 22e-6, 0.1
 # The host's time for both passes through a layer in two parts. A device that needs less would wait for the host.
 HOST_SECONDS = 3e-3
 # The traffic that is hidden must take this many times as long as adding up the two parts' weight gradients.
@@ -38,28 +41,35 @@ class Verdict(NamedTuple):
 
 
 class Splitting(NamedTuple):
-    """A sharded decoder's setting. `always` splits the sequence also where overlap would not pay."""
+    """A sharded decoder's setting. `always` splits every call's sequence, and takes the host to be fast enough."""
 
     layout: Layout
     always: bool
 
     def parts(self, config: Any, tokens: int) -> int:
-        """Two where overlap pays, else one or none. It follows from shapes alone."""
-        return 2 if tokens >= max(self.least_tokens(config), 2) else int(self.always)
+        """In how many parts to run, or 0 for no sequence parallelism. It follows from shapes, so that bits repeat."""
+        one, two = self.least_tokens(config)
+        return 2 if tokens >= two else int(tokens >= one)
 
-    def least_tokens(self, config: Any) -> float:
-        """From how many tokens on a step is faster in two parts, if its values have 16 bits."""
+    def least_tokens(self, config: Any) -> tuple[int, int]:
+        """From how many tokens on a step in 16 bits is faster in one part, and from how many in two."""
         size, hidden = self.layout.size, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         attention = 2 * hidden * head_dim * (config.num_attention_heads + config.num_key_value_heads)
         mlp = 3 * hidden * getattr(config, "moe_intermediate_size", config.intermediate_size)
         counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
         used, held = getattr(config, "num_experts_per_tok", 1), next(filter(None, counts), 1)
-        # Seconds for each token of a layer: four all-reduces, and three matmuls for each weight.
-        traffic = 4 * 2 * (size - 1) / size * 2 * hidden / LINK_RATE
+        # A layer's seconds for each token: in four all-reduces, in three matmuls for each weight, and in the norms'
+        # 18 reads and writes of the rows that other ranks own.
+        others = 2 * hidden * (size - 1) / size
+        traffic, norms = 4 * 2 * others / LINK_RATE, 18 * others / MEMORY_RATE
         compute = 6 * (attention + used * mlp) / size / COMPUTE_RATE
         adding = 3 * 2 * (attention + held * mlp) / size / MEMORY_RATE
-        return max(HOST_SECONDS / (traffic + compute), LEAST_GAIN * adding / traffic)
+        one = 4 * EXTRA_LATENCY / (norms - EXTRA_SHARE * traffic)
+        two = max(LEAST_GAIN * adding / traffic, 2)
+        if not self.always:
+            two = max(two, HOST_SECONDS / (traffic + compute))
+        return 1 if self.always else math.ceil(min(one, two)), math.ceil(two)
 
     def vote(self, own: Verdict) -> Verdict:
         """One rank's hook decides for all, since the collectives differ. The host waits for the device."""

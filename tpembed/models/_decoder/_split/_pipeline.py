@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tpembed._dtypes import matmul_dtype
+from tpembed._dtypes import as_dtype, matmul_dtype
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._transfers import InFlight, SummedCopies, Transfer, receive, send
@@ -27,6 +27,7 @@ from tpembed.models._decoder._layer import wrappers_of
 from tpembed.models._decoder._split._blocks import Call, replicated_parameters, run_attention, run_mixture, run_mlp
 from tpembed.models._decoder._split._choice import is_gathered_by_fsdp
 from tpembed.nn import SwiGLUMLP
+from tpembed.ops.norm._in_transit import normalize_in_transit
 from tpembed.ops.norm._rms_norm import add_and_normalize, normalize
 
 Tensor = torch.Tensor
@@ -50,12 +51,23 @@ class _Exit(NamedTuple):
     scale: float = 1.0
 
 
+class _Output(NamedTuple):
+    """A block's output on its way, and what is still to be done to the ranks' sum."""
+
+    sent: InFlight
+    bias: Tensor | None = None
+    exit: _Exit = _Exit()
+
+    def only_adds(self) -> bool:
+        return self.bias is None and self.exit.norm is None and self.exit.dropout is None
+
+
 class _Lane:
     """One part's state: this rank's rows of the residual stream, and at most one collective on its way."""
 
     def __init__(self, residual: Tensor | None) -> None:
         self.residual = residual
-        self.output: tuple[InFlight, Tensor | None, _Exit] | None = None
+        self.output: _Output | None = None
         self.input: InFlight | None = None
 
 
@@ -92,21 +104,29 @@ class _Pipeline:
         return Transfer(self._group, gathers=False)
 
     def give(self, part: int, output: InFlight, bias: Tensor | None) -> None:
-        self.lanes[part].output = output, bias, self._exit
+        self.lanes[part].output = _Output(output, bias, self._exit)
 
     def turn(self, lane: _Lane, entry: _Entry) -> InFlight:
         """Start gathering the part's input for this entry, unless that has begun."""
         if lane.input is not None:
             return lane.input
-        if entry.norm is None:
+        gather, norm = Transfer(self._group, gathers=True, is_partial=entry.is_sharded), entry.norm
+        if norm is None:
             x = self.settle(lane)
+            lane.input = send(as_dtype(x, matmul_dtype(x)) if entry.feeds_matmuls else x, gather)
+            return lane.input
+        weight, output, residual = self.summed(norm.weight), lane.output, lane.residual
+        if output is not None and residual is not None and output.only_adds():
+            form = self._family.form_before(norm, output.sent.transfer.unread(), residual, entry.feeds_matmuls)
+            lane.output = None
+            lane.input, lane.residual = normalize_in_transit(
+                output.sent, residual, weight, form, output.exit.scale, gather
+            )
         else:
             x, residual, scale = self._terms(lane)
-            form = self._family.form_before(entry.norm, x, residual, entry.feeds_matmuls)
-            x, lane.residual = add_and_normalize(x, residual, self.summed(entry.norm.weight), form, scale)
-        if entry.feeds_matmuls and x.dtype != (dtype := matmul_dtype(x)):
-            x = x.to(dtype)
-        lane.input = send(x, Transfer(self._group, gathers=True, is_partial=entry.is_sharded))
+            form = self._family.form_before(norm, x, residual, entry.feeds_matmuls)
+            x, lane.residual = add_and_normalize(x, residual, weight, form, scale)
+            lane.input = send(x, gather)
         return lane.input
 
     def settle(self, lane: _Lane) -> Tensor:
@@ -126,7 +146,7 @@ class _Pipeline:
             x = x + self.summed(bias).to(x.dtype)
         if norm is not None:
             x = normalize(x, self.summed(norm.weight), self._family.form(norm, x.dtype))
-        if dropout is not None and dropout.training and dropout.p:
+        if dropout is not None:
             with Seeding(self._layout, sharded=True).during(dropout):
                 x = dropout(x)
         return x, lane.residual, scale
@@ -157,7 +177,7 @@ class SplitDecoder:
         summed = SummedCopies([*parameters, self._last.norm.weight], self.group)
         pipeline = _Pipeline(self, [None] * len(parts), summed)
         for index, (lane, rows) in enumerate(zip(pipeline.lanes, parts, strict=True)):
-            lane.output = send(rows, Transfer(self.group, gathers=False, is_partial=is_partial)), None, _Exit()
+            lane.output = _Output(send(rows, Transfer(self.group, gathers=False, is_partial=is_partial)))
             if runs_on and index == 0:
                 pipeline.turn(lane, self._entry(outer[0], 0))
         del hidden, parts, rows
@@ -202,7 +222,9 @@ class SplitDecoder:
     def _exit(self, layer: Any, branch: int) -> _Exit:
         plan, modules = self.family.plan, layer._modules
         scale = 1.0 if plan.scale is None else getattr(layer, plan.scale)
-        return _Exit(modules.get(plan.after[branch]), modules.get(plan.dropout[branch]), scale)
+        dropout = modules.get(plan.dropout[branch])
+        draws = dropout is not None and dropout.training and dropout.p > 0
+        return _Exit(modules.get(plan.after[branch]), dropout if draws else None, scale)
 
 
 def _stands_alone(layer: Any) -> bool:
