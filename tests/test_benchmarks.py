@@ -1,12 +1,15 @@
 """The benchmarks' harness, cases and report, at tiny shapes on the CPU."""
 
 import dataclasses
+import os
 import sys
 import time
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -23,11 +26,13 @@ from benchmarks import (
     cost_model,
     data,
     environment,
+    link,
     model_rivals,
     profiling,
     records,
     scenes,
     text,
+    timeline,
     timing,
     warm_up,
 )
@@ -39,6 +44,7 @@ from benchmarks.llama import TINY_LLAMA
 from benchmarks.report import __main__ as report
 from benchmarks.report import headline, page
 from benchmarks.report.markdown import END, START, TIMES
+from support.overlap import overlapping
 from tpembed.ops.matmul import _gemm
 from tpembed.testing import run_ranks
 from tpembed_kernels.matmul import hopper
@@ -377,32 +383,81 @@ def test_training_reads_no_text_twice():
         convergence.split_batches(b"too short" * 1000, convergence.FULL)
 
 
-def all_reduced_bytes(shape, tokens):
+def summed_bytes(shape, tokens, splits):
+    """A reduce-scatter and an all-gather each count as half an all-reduce. Small ones, as of the loss, are left out."""
     sizes = []
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if DTensor in types:
                 return NotImplemented
-            if function.__name__.startswith(("allreduce", "all_reduce")):
-                sizes.extend(tensor.nbytes for tensor in tree_leaves(args[0]))
+            if function.namespace == "c10d":
+                whole = max((each for each in tree_leaves(args) if torch.is_tensor(each)), key=torch.numel)
+                if whole.dtype == torch.bfloat16 and whole.ndim > 1:
+                    sizes.append(whole.nbytes * (1 if function.__name__.startswith("allreduce") else 0.5))
             return function(*args, **(kwargs or {}))
 
     model = tpembed.parallelize(shape.build(CPU, torch.bfloat16), tpembed.init_mesh())
     ids = torch.arange(tokens)[None]
     # The first call also compares the replicated weights.
     model(input_ids=ids)
-    with Counting():
+    with Counting(), overlapping() if splits else nullcontext():
         model(input_ids=ids, labels=ids).loss.backward()
     return sum(sizes)
 
 
 @pytest.mark.ranks
-def test_the_cost_model_counts_the_bytes_that_a_step_all_reduces():
+@pytest.mark.parametrize("splits", [False, True])
+def test_the_cost_model_counts_the_bytes_that_a_step_sums(splits):
     pytest.importorskip("transformers")
     shape = dataclasses.replace(TINY_LLAMA, kv_heads=2)
-    modelled = cost_model.rank_cost(shape, tokens=12, sequence=12, tp=2).all_reduced_bytes
-    assert run_ranks(all_reduced_bytes, 2, args=[shape, 12], device_type="cpu") == [modelled] * 2
+    modelled = cost_model.rank_cost(shape, tokens=12, sequence=12, tp=2).summed_bytes
+    assert run_ranks(summed_bytes, 2, args=[shape, 12, splits], device_type="cpu") == [modelled] * 2
+
+
+def sharded_steps(folder):
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        rivals = ["tpembed", "eager", "compile (layers, seq"]
+        return main(
+            ["--smoke", "--rounds", "1", "--rivals", *rivals, "--out", str(folder / f"{os.environ['RANK']}.json")]
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_on_real_ranks_every_rival_computes_the_same_sharded_step(tmp_path):
+    pytest.importorskip("transformers")
+    assert run_ranks(sharded_steps, 2, args=[tmp_path], device_type="cpu") == [0, 0]
+    (file,) = tmp_path.iterdir()
+    cases = records.read(file)["cases"]
+    assert list(cases) == ["tp tiny TP=2 T=2x16", "tp tiny uneven TP=2 T=2x16"]
+    for case in cases.values():
+        assert len(case["rivals"]) == 7 and not case["not_run"] and "modelled" not in case["heading"]
+        assert all(max(rival["errors"].values()) <= 0.02 for rival in case["rivals"].values())
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_link_takes_the_other_ranks_to_hold_the_same(place):
+    group = link.mesh_of(4, torch.device(place)).get_group()
+    for dtype, length in ((torch.bfloat16, 100_000), (torch.uint8, 3)):
+        own = torch.randint(100, (length,), device=place).to(dtype)
+        whole, part = own.new_zeros(4 * length), torch.zeros_like(own)
+        group.all_gather_single(whole, own).wait()
+        assert torch.equal(whole, own.repeat(4))
+        whole[length:] = 0
+        group.reduce_scatter_single(part, whole).wait()
+        group.allreduce([part]).wait()
+        assert torch.equal(part, own)
+    # Within a sixth of the published times that its docstring names.
+    modelled = [link.all_reduce_ns(size << 20, 8) / 1e3 for size in (16, 32, 64)]
+    assert modelled == pytest.approx([115, 196, 322], rel=1 / 6)
+
+
+def test_the_timeline_tells_hidden_from_exposed_traffic():
+    kernels = [(0, 3000, "matmul"), (2000, 7000, "ncclDevKernel_AllGather"), (9000, 10000, "norm")]
+    lines = timeline.render([timeline.Kernel(*each) for each in kernels]).splitlines()
+    assert lines[1].split()[2:] == ["3.00", "1.00", "4.00", "2.00"]
+    assert lines[-1].split() == ["4.00", "ms", "exposed,", "1", "times,", "after", "matmul"]
 
 
 def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(tmp_path):

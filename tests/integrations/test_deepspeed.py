@@ -25,6 +25,7 @@ from support.deepspeed_runs import (
     seeded_batch,
     zero_config,
 )
+from support.overlap import overlapping, traffic
 from tpembed.testing import run_ranks
 
 FUSED = {"fuse_grad_accumulation": True}
@@ -64,6 +65,17 @@ def test_other_settings_match():
     zero = {"overlap_comm": True, "round_robin_gradients": True, "parameter_alignment": True}
     options = {"attention": False, "dedupe": True, "recompute": True}
     run_ranks(training_matches, 4, args=[zero_config(2, zero), {}, options, 2])
+
+
+def overlapped_training_matches(config):
+    with overlapping(), traffic() as events:
+        training_matches(config, {}, {})
+    assert events.count("gather") >= 6 * 16
+
+
+@pytest.mark.ranks
+def test_overlap_matches():
+    run_ranks(overlapped_training_matches, 4, args=[zero_config(2, {"overlap_comm": True})])
 
 
 def replicas_stay_equal(stage):

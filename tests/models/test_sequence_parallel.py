@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from unittest import mock
@@ -122,6 +123,7 @@ def outputs():
                 with torch.inference_mode():
                     evaluated = model.eval()(input_ids=ids, labels=ids)
                     evaluated = evaluated.loss, evaluated.logits
+            torch.save(hidden, io.BytesIO())
             total = later.square().mean() + logits.square().mean() + hidden.sin().mean()
             # A pass that stops halfway, and then two through the same graph.
             torch.autograd.grad(total, model.model.layers[1].mlp.down_proj.weight, retain_graph=True)
@@ -223,8 +225,12 @@ def precisions():
                 loss.backward()
                 errors.append(relative_error(flat(gradients(model)), exact))
             assert errors[0] <= 2 * errors[1], (variant, autocast)
+    mixed = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh, param_dtype=torch.bfloat16)
+    with overlapping(), traffic() as events:
+        assert relative_error(flat(results(mixed, inputs)[1]), exact) <= 3 * errors[1] and "gather" in events
     if device == "cpu" or torch.cuda.get_device_capability() >= (8, 9):
         model, dense = pair("llama", device, mesh, fp8=True, recompute=True)
+        inputs = shapes(device)["5x7"]
         with overlapping(), traffic() as events:
             error = relative_error(flat(results(model, inputs)[1]), flat(results(dense, inputs)[1]))
         assert 0.01 < error < 0.2 and events.count("gather") >= 16
@@ -272,7 +278,10 @@ def training(dp_shard, checkpointing, lora):
 
 @pytest.mark.parametrize(
     ("ranks", "dp_shard", "checkpointing", "lora"),
-    [(2, 1, None, False), (2, 1, True, False), (4, 2, None, False), (4, 2, False, True), (4, 1, True, False)],
+    [
+        *((2, 1, None, False), (2, 1, True, False), (4, 2, False, True)),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ((4, 2, None, False), (4, 1, True, False))),
+    ],
 )
 def test_trains_with_fsdp_checkpointing_and_accumulation(ranks, dp_shard, checkpointing, lora):
     pytest.importorskip("peft")

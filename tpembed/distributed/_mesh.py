@@ -121,7 +121,12 @@ def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta)
     ranks, backend = torch.arange(dist.get_world_size(), device="cpu").view(shape), _world.backend_for(device_type)
     # init_device_mesh would give the groups PyTorch's default timeout.
     groups = [
-        dist.new_subgroups_by_enumeration(ranks.movedim(dim, -1).reshape(-1, size).tolist(), timeout, backend)[0]
+        dist.new_subgroups_by_enumeration(
+            ranks.movedim(dim, -1).reshape(-1, size).tolist(),
+            timeout,
+            backend,
+            _high_priority(timeout) if backend == "nccl" and dim == len(DATA_DIMS) else None,
+        )[0]
         for dim, size in enumerate(shape)
     ]
     mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=(*DATA_DIMS, "tp"))
@@ -131,3 +136,11 @@ def _new_mesh(shape: tuple[int, int, int], device_type: str, timeout: timedelta)
             dist.all_reduce(torch.zeros(1, device=mesh_device(mesh)), group=group)
             torch.cuda.synchronize()
     return mesh
+
+
+def _high_priority(timeout: timedelta) -> object:
+    """For the TP group, whose collectives would otherwise queue for SMs behind the matmuls that should hide them."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    # PyTorch warns if the two timeouts differ.
+    options._timeout = timeout
+    return options

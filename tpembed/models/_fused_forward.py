@@ -67,9 +67,11 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
             kwargs.pop("logits_to_keep", None)
             kind = getattr(modeling_outputs, plan.output_class)
             # Deferred logits may be read at any position, the padding's too.
-            hidden, transform, fields = head_input(self, kwargs, None if defers else targets != ignore_index)
-            if _scatters_gradient(hidden, head):
-                transform["_partial_gradient"] = True
+            read, is_ours = (
+                None if defers else targets != ignore_index,
+                type(head).forward is VocabParallelLMHead.forward,
+            )
+            hidden, transform, fields = head_input(self, kwargs, read, only_for_the_loss=is_ours)
             fields.update(
                 _loss_from_head(head, hidden, targets, divisor, defers, ignore_index=ignore_index, **transform)
             )
@@ -83,18 +85,6 @@ def fused_forward(model_class: type[nn.Module]) -> Callable[..., Any]:
 
 def _targets(labels: torch.Tensor, shift_labels: torch.Tensor | None, ignore_index: int) -> torch.Tensor:
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-
-
-def _scatters_gradient(hidden: torch.Tensor, head: nn.Module) -> bool:
-    """Let a decoder that has split the sequence sum the gradient of `hidden`, which only this head may then read.
-
-    It does that a part at a time, beside its own work, where the head would all-reduce the whole with nothing to do.
-    """
-    is_plain = not is_traced() and isinstance(head, VocabParallelLMHead)
-    transfers = vars(hidden).get("_tpembed_transfers", ()) if is_plain else ()
-    for each in transfers:
-        each.is_partial = True
-    return bool(transfers)
 
 
 def _loss_from_head(

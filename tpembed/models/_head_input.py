@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tpembed._provenance import is_from
+from tpembed.distributed._transfers import Transfer
 from tpembed.models._decoder import reading_only
 from tpembed.models._pending_logits import PendingLogits, pending_logits
 from tpembed.models._plan import ModelPlan
+from tpembed.models._scope import attributes
+from tpembed.ops._dispatch import is_traced
 
 
 class HeadInput(NamedTuple):
@@ -19,15 +22,29 @@ class HeadInput(NamedTuple):
     fields: dict[str, Any]
 
 
-def head_input(model: Any, kwargs: dict[str, Any], read: torch.Tensor | None) -> HeadInput:
-    """`kwargs` are the model's arguments, without labels. Only the positions in `read` are used, or all for `None`."""
+def head_input(
+    model: Any, kwargs: dict[str, Any], read: torch.Tensor | None, only_for_the_loss: bool = False
+) -> HeadInput:
+    """`kwargs` are the model's arguments, without labels. Only the positions in `read` are used, or all for `None`.
+
+    With `only_for_the_loss`, nothing but the head's cross-entropy may read the result. A decoder that has split the
+    sequence then sums its gradient a part at a time, where the head would all-reduce it with nothing else to do.
+    """
     plan, layout = model._tpembed_state.plan, model._tpembed_state.layout
     if plan.loss == "by_parts":
         decoder = model.get_submodule(plan.decoder)
         is_fused = plan.layer is not None and plan.fuse_layers
-        with reading_only(decoder, kwargs, read, layout) if is_fused and read is not None else nullcontext():
+        transform = _logit_transform(plan, model.config)
+        gathers: list[Transfer] = []
+        may_split = only_for_the_loss and layout.size > 1 and not is_traced()
+        with (
+            reading_only(decoder, kwargs, read, layout) if is_fused and read is not None else nullcontext(),
+            attributes(decoder, _tpembed_gathers=gathers) if may_split else nullcontext(),
+        ):
             fields = dict(decoder(return_dict=True, **kwargs))
-        return HeadInput(fields.pop("last_hidden_state"), _logit_transform(plan, model.config), fields)
+        for each in gathers:
+            each.is_partial = transform["_partial_gradient"] = True
+        return HeadInput(fields.pop("last_hidden_state"), transform, fields)
 
     # A subclass's own `forward` may take other arguments.
     methods = (vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))

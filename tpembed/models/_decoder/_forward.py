@@ -227,6 +227,26 @@ def _on_any_rank(flag: bool, layout: Layout) -> bool:
     return bool(votes)
 
 
+def _embed(
+    decoder: Any, family: Family, kwargs: dict[str, Any], sequences: PackedSequences | None, verdict: Verdict
+) -> tuple[Tensor, int]:
+    """The embeddings, and in how many parts to split them. If the split owns them, they are this rank's term."""
+    ids, splitting, parts = kwargs.get("input_ids"), vars(decoder).get("_tpembed_splitting"), 0
+    if splitting is not None and verdict.splits:
+        tokens = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2].numel()
+        parts = splitting.parts(decoder.config, tokens if sequences is None else sequences.tokens)
+    if ids is None:
+        return kwargs["inputs_embeds"], parts
+    if parts and verdict.owns_embedding:
+        return decoder.embed_tokens(ids, _partial=True), parts
+    hidden = decoder.embed_tokens(ids)
+    if splitting is not None and parts:
+        # A hook on the embedding may have changed the layers.
+        changed = change_in_decoder(decoder, family) or obstacle(decoder, family, splitting.layout)
+        parts *= splitting.vote(Verdict(not changed)).splits
+    return hidden, parts
+
+
 def _run(
     decoder: Any,
     family: Family,
@@ -236,19 +256,8 @@ def _run(
     unpadding: Unpadding | None,
     verdict: Verdict,
 ) -> Tensor:
-    plan, config, splitting = family.plan, decoder.config, vars(decoder).get("_tpembed_splitting")
-    ids, parts = kwargs.get("input_ids"), 0
-    if verdict.splits:
-        shape = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
-        parts = splitting.parts(config, shape.numel() if sequences is None else sequences.tokens)
-    if is_partial := bool(parts) and verdict.owns_embedding:
-        hidden = decoder.embed_tokens(ids, _partial=True)
-    else:
-        hidden = kwargs["inputs_embeds"] if ids is None else decoder.embed_tokens(ids)
-        if parts and ids is not None:
-            # A hook on the embedding may have changed the layers.
-            changed = change_in_decoder(decoder, family) or obstacle(decoder, family, splitting.layout)
-            parts *= splitting.vote(Verdict(not changed)).splits
+    plan, config = family.plan, decoder.config
+    hidden, parts = _embed(decoder, family, kwargs, sequences, verdict)
     if plan.embedding_multiplier is not None:
         hidden = hidden * getattr(decoder, plan.embedding_multiplier)
     if (positions := kwargs.get("position_ids")) is None:
@@ -267,17 +276,14 @@ def _run(
         angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
     windows = {kind: None if kind == "full_attention" else window for kind in angles}
     if parts:
-        call = Call(
-            cut(Sequences(tuple(hidden.shape[:2]), sequences, angles), parts, splitting.layout.size), cache, unpadding
-        )
+        layout, whole = vars(decoder)["_tpembed_splitting"].layout, Sequences(hidden.shape[:2], sequences, angles)
+        call = Call(cut(whole, parts, layout.size), cache, unpadding)
         placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
-        rows, transfers = SplitDecoder(family, splitting.layout, call, placed, decoder.norm).run(
-            hidden.flatten(0, 1), is_partial
-        )
-        hidden = rows.view(hidden.shape) if unpadding is None else unpadding.put_back(rows.unsqueeze(0))
-        if verdict.owns_output:
-            vars(hidden)["_tpembed_transfers"] = transfers
-        return hidden
+        split = SplitDecoder(family, layout, call, placed, decoder.norm)
+        rows, gathers = split.run(hidden.flatten(0, 1), is_partial=verdict.owns_embedding)
+        if verdict.owns_output and "_tpembed_gathers" in vars(decoder):
+            decoder._tpembed_gathers.extend(gathers)
+        return rows.view(hidden.shape) if unpadding is None else unpadding.put_back(rows.unsqueeze(0))
     masks = {kind: CausalMask(sequences, unpadding, windows[kind], cache is not None) for kind in angles}
     for index, layer in enumerate(layers):
         arguments = {"attention_mask": masks[kinds[index]], "position_embeddings": angles[kinds[index]]}

@@ -56,9 +56,9 @@ class Splitting(NamedTuple):
         size, hidden = self.layout.size, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         attention = 2 * hidden * head_dim * (config.num_attention_heads + config.num_key_value_heads)
-        mlp = 3 * hidden * getattr(config, "moe_intermediate_size", config.intermediate_size)
+        mlp = 3 * hidden * (getattr(config, "moe_intermediate_size", None) or config.intermediate_size)
         counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-        used, held = getattr(config, "num_experts_per_tok", 1), next(filter(None, counts), 1)
+        used, held = getattr(config, "num_experts_per_tok", None) or 1, next(filter(None, counts), 1)
         # A layer's seconds for each token: in four all-reduces, in three matmuls for each weight, and in the norms'
         # 18 reads and writes of the rows that other ranks own.
         others = 2 * hidden * (size - 1) / size
@@ -145,7 +145,7 @@ def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout) -
         if type(child) is SwiGLUExperts:
             fits = child._layout == layout
         elif type(child) is SwiGLUMLP:
-            projections = [child._modules[each] for each in child._names]
+            projections: list[Any] = [child._modules[each] for each in child._names]
             fits = _is_bare(child, layout) and not child._change()
             # A bias after the sum would be added on every rank.
             fits = fits and all(isinstance(each, ShardedLinear) for each in projections) and projections[2].bias is None

@@ -31,7 +31,8 @@ class Part(NamedTuple):
 class Sequences(NamedTuple):
     """Tokens that attention takes in one call."""
 
-    shape: tuple[int, int]
+    # The rows and their length.
+    shape: tuple[int, ...]
     packed: PackedSequences | None
     # RoPE's cosines and sines for each kind of layer.
     angles: dict[str, Any]

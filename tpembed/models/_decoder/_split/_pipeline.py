@@ -165,6 +165,8 @@ class SplitDecoder:
         self.family, self.layout, self.group = family, layout, layout.group
         self._call, self._layers, self._last = call, layers, _Entry(norm, False, is_sharded=False)
 
+    # Compiling may have given up on the decoder, and would then try the functions below it one by one.
+    @torch.compiler.disable
     def run(self, hidden: Tensor, is_partial: bool) -> tuple[Tensor, list[Transfer]]:
         """The last norm's output for all the tokens, and the transfers that have gathered it.
 
@@ -180,7 +182,6 @@ class SplitDecoder:
             lane.output = _Output(send(rows, Transfer(self.group, gathers=False, is_partial=is_partial)))
             if runs_on and index == 0:
                 pipeline.turn(lane, self._entry(outer[0], 0))
-        del hidden, parts, rows
 
         if runs_on:
             for index, layer in enumerate(outer):
