@@ -1,6 +1,6 @@
 """Drop-in tensor-parallel layers for PyTorch, on Triton kernels."""
 
-from tpembed import checkpoint, functional, migrate, testing
+from tpembed import checkpoint, functional, migrate, optim, testing
 from tpembed.checkpoint._export import _format
 from tpembed.checkpoint._full_state import full_state_dict
 from tpembed.distributed._mesh import data_rank, init_mesh
@@ -14,6 +14,7 @@ from tpembed.models._summary import summary
 from tpembed.nn import (
     ColumnParallelLinear,
     KeyedEmbedding,
+    KeyedEmbeddingBag,
     PackedSequences,
     QuantizedEmbedding,
     RaggedBatch,
@@ -39,6 +40,7 @@ __all__ = [
     "ColumnParallelLinear",
     "GradScaler",
     "KeyedEmbedding",
+    "KeyedEmbeddingBag",
     "MovingAverage",
     "PackedSequences",
     "ParallelState",
@@ -63,6 +65,7 @@ __all__ = [
     "init_mesh",
     "migrate",
     "no_sync",
+    "optim",
     "parallelize",
     "param_groups",
     "sum_gradients_over_tp",

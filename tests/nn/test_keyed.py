@@ -10,7 +10,7 @@ import tpembed
 from support import assert_rounds_to
 from support.lookup_oracles import dense_keyed
 from tpembed import KeyedEmbedding
-from tpembed.ops.lookup import _key_index
+from tpembed.ops.lookup.keyed import _index
 
 KEYS = [2**63 - 1, 0, 2**32, 7, 2**32 + 7, 2**62 + 5]
 
@@ -78,8 +78,8 @@ def test_a_full_table_changes_nothing(device):
 def test_keys_that_share_bits_spread_evenly(shift):
     keys = torch.arange(1 << 16) << shift | (12345 << 32 if shift == 0 else 12345)
     slots = KeyedEmbedding.from_rows(keys, torch.zeros(len(keys), 1))._slots
-    (taken,) = (slots != _key_index.FREE).nonzero(as_tuple=True)
-    detours = (taken - _key_index.home_slots(keys[slots[taken]], len(slots))) % len(slots)
+    (taken,) = (slots != _index.FREE).nonzero(as_tuple=True)
+    detours = (taken - _index.home_slots(keys[slots[taken]], len(slots))) % len(slots)
     # Random keys in a half-full table average 0.5.
     assert len(taken) == len(keys) and detours.double().mean() < 0.55 and detours.max() < 100
 
@@ -88,7 +88,7 @@ def test_keys_that_share_bits_spread_evenly(shift):
 def test_the_kernels_and_pytorch_share_an_index(device):
     keys = torch.randint(2**63 - 1, (256,))
     slots = KeyedEmbedding.from_rows(keys, torch.zeros(256, 1, device=device))._slots
-    assert torch.equal(_key_index._probe(keys, keys, slots.cpu(), -1), torch.arange(256, dtype=torch.int32))
+    assert torch.equal(_index._probe(keys, _index.Index(keys, slots.cpu()), None), torch.arange(256, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.SGD])
@@ -133,7 +133,7 @@ def test_a_restored_table_finds_its_keys_and_inserts_after_them(how):
     assert torch.equal(module(torch.tensor([*KEYS, 99])), torch.cat([values, source.weight[6:7]]))
 
 
-@pytest.mark.parametrize("row_keys", [[1, 1, 2, 3, 4, 5], [1, -1, 2, 3, 4, 5]])
+@pytest.mark.parametrize("row_keys", [[1, 1, 2, 3, 4, 5], [1, -2, 2, 3, 4, 5]])
 def test_a_bad_checkpoint_overwrites_nothing(row_keys):
     module, values = table()
     with pytest.raises(ValueError, match=r"duplicate|free row"):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from support import NO_BATCHING, NO_FORWARD_MODE, NO_FUNCTORCH, assert_outcome, seeded_mesh, whole
 from support.lookup_cases import CASES, TRAINABLE, KeyedCase, RaggedCase, SparseCase
 from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, RaggedEmbedding
-from tpembed.ops.lookup import _key_index
+from tpembed.ops.lookup.keyed import _index
 from tpembed.testing import run_ranks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -235,9 +235,9 @@ def test_a_batch_updated_before_recomputation_is_refused(reentrant, form):
 def test_a_compiled_table_notices_other_keys_and_indexes_them_once(backend, monkeypatch):
     torch.compiler.reset()
     case, other = KeyedCase(DEVICE), KeyedCase(DEVICE)
-    module, builds, place = case.module(), [], _key_index._place
+    module, builds, place = case.module(), [], _index._place
     compiled = torch.compile(module, fullgraph=True, backend=backend)
-    monkeypatch.setattr(_key_index, "_place", lambda *args: (builds.append(1), place(*args)))
+    monkeypatch.setattr(_index, "_place", lambda *args: (builds.append(1), place(*args)))
     with torch.no_grad():
         functional_call(module, other.state, other.inputs())
         case.check(compiled)

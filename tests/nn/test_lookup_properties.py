@@ -117,7 +117,7 @@ def keyed(draw, device, dtype, mesh):
         dtype = draw.choice([torch.int8, torch.int16])
     values = (30 * torch.randn(known, width, device=device)).to(dtype)
     options = {"capacity": capacity, "padding_idx": padding, "missing": missing, "mesh": mesh}
-    options["sparse"] = mesh is None and dtype.is_floating_point and draw.random() < 0.5
+    options["sparse"] = dtype.is_floating_point and draw.random() < 0.5
     module = KeyedEmbedding.from_rows(as_ids(draw, keys[:known], -1, device), strided(draw, values), **options)
     if mesh is None:
         restride(draw, module)

@@ -107,8 +107,6 @@ def errors_reach_every_rank():
     weight[4, 0] = torch.nan if dist.get_rank() == 0 else 1
     with pytest.raises(ValueError, match="row 4 is not finite"):
         QuantizedEmbedding.from_float(weight, mesh=mesh)
-    with pytest.raises(NotImplementedError, match="sparse=True"):
-        KeyedEmbedding(5, 4, sparse=True, mesh=mesh)
     if device == "cpu":
         bad, batch = torch.tensor([5]), RaggedBatch.from_lengths([1])
         for call in (
@@ -147,7 +145,7 @@ def replicas_insert_alike(tp, dp_shard, given, path):
     close(whole(module.weight), dense.weight)
     for keys, error in (([-3], IndexError), (range(100, 109), RuntimeError)):
         with pytest.raises(error, match=r"negative|capacity is 9"), torch.no_grad():
-            module._insert(torch.tensor(keys if replica == 1 else [50], device=device), -1)
+            module._insert(torch.tensor(keys if replica == 1 else [50], device=device))
     dcp.save(module.state_dict(), checkpoint_id=path)
     return dense.row_keys[: dense.num_keys].cpu(), dense.weight[: dense.num_keys].detach().cpu()
 

@@ -110,7 +110,11 @@ class _Loading:
     def _plan_model(self) -> None:
         reader, saved = self._reader, self._reader.index["model"]
         state = self._model_state = self._model.state_dict(keep_vars=True)
-        _model.check_same_keys(map(_model.plain_key, state), saved, f"{reader.folder} is of another model")
+        optional = _model.optional_keys(self._model)
+        for key in [key for key in state if _model.plain_key(key) in optional - saved.keys()]:
+            del state[key]
+        own = set(map(_model.plain_key, state))
+        _model.check_same_keys(own, saved.keys() - (optional - own), f"{reader.folder} is of another model")
         _model.check_same_architecture(self._model, reader.index["transformers"])
         sources: dict[int, tuple[str, str]] = {}
         for key, tensor in list(state.items()):

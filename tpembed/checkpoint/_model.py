@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from tpembed._optional import is_instance
 from tpembed.checkpoint._engine import engine_of
 from tpembed.checkpoint._source import source_of
-from tpembed.distributed._mesh import tp_dim
+from tpembed.distributed._mesh import spans_every_rank, tp_dim
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.nn._base import ShardedModule
 
@@ -47,6 +47,13 @@ def check_same_keys(wanted: Iterable[str], stored: Iterable[str], what: str) -> 
         raise ValueError(f"{what}: {'; '.join(problems)}")
 
 
+def optional_keys(model: nn.Module) -> set[str]:
+    """The keys that a module takes care of by itself, if only one of the model and a checkpoint has them."""
+    modules = model.named_modules(remove_duplicate=False)
+    keys = (f"{path}.{name}" for path, module in modules for name in getattr(module, "_optional_state", ()))
+    return {plain_key(key.removeprefix(".")) for key in keys}
+
+
 def store_group(operation: str, model: nn.Module) -> StoreGroup:
     """A `StoreGroup` of all the job's ranks, with the timeout of the model's process groups."""
     return StoreGroup.of(operation, dist.group.WORLD if dist.is_initialized() else None, groups_of(model))
@@ -63,7 +70,7 @@ def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
 def first_tp_peer(model: nn.Module) -> int:
     """The lowest global rank in this rank's TP group, which identifies its data-parallel replica."""
     for mesh in _meshes(model):
-        if (dim := tp_dim(mesh)) is not None:
+        if (dim := tp_dim(mesh)) is not None and not spans_every_rank(mesh):
             return min(dist.get_process_group_ranks(mesh.get_group(dim)))
     return dist.get_rank() if dist.is_initialized() else 0
 

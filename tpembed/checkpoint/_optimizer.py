@@ -13,6 +13,8 @@ from tpembed.checkpoint._storage import _values
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.checkpoint._storage._stored import Stored, empty_like
 from tpembed.distributed.tensor._replaced import update_optimizer
+from tpembed.nn._lookup._row_reuse import watch_optimizer
+from tpembed.optim._base import RowOptimizer
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -103,8 +105,13 @@ def plan(
         for key, value in saved["state"].get(name, {}).items():
             stored_name = _values.tensor_name(value)
             stored = None if stored_name is None else reader.tensor(stored_name)
-            if stored is not None and stored.shape and stored.shape == parameter.shape:
-                value = _room_for(stored, parameter, optimizer.state.get(parameter, {}).get(key))
+            present = optimizer.state.get(parameter, {}).get(key)
+            if stored is not None and isinstance(optimizer, RowOptimizer):
+                value = optimizer.empty_state(parameter, key) if present is None else present
+                stored.check_fits(f"{name}'s {key}", value)
+                fills.append((stored, value))
+            elif stored is not None and stored.shape and stored.shape == parameter.shape:
+                value = _room_for(stored, parameter, present)
                 fills.append((stored, value))
             else:
                 # Such as a step count or Adafactor's factors, which every rank gets whole. `load_state_dict` moves
@@ -135,6 +142,7 @@ def _members(optimizer: Optimizer, model: nn.Module) -> list[dict[str, torch.Ten
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
     update_optimizer(optimizer)
+    watch_optimizer(optimizer)
     names = {id(parameter): plain_key(name) for name, parameter in model.named_parameters()}
     for group in optimizer.param_groups:
         for parameter in group["params"]:

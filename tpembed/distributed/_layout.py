@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.distributed._mesh import DATA_DIMS, mesh_device, tp_dim
+from tpembed.distributed._mesh import DATA_DIMS, mesh_device, spans_every_rank, tp_dim
 
 MeshLike = DeviceMesh | dist.ProcessGroup | None
 
@@ -120,6 +120,11 @@ def tp_shards(weight: torch.Tensor) -> int:
     if not isinstance(weight, DTensor) or (dim := tp_dim(weight.device_mesh)) is None:
         return 1
     return 1 if weight.placements[dim].is_replicate() else weight.device_mesh.size(dim)
+
+
+def is_spread(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is sharded over replicas as well as TP peers, so that no rank has a copy of another's part."""
+    return isinstance(tensor, DTensor) and spans_every_rank(tensor.device_mesh)
 
 
 def layers_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

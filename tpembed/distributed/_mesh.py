@@ -12,6 +12,8 @@ from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.distributed.agreement._store import StoreGroup
 
 DATA_DIMS = ("dp_replicate", "dp_shard")
+# The one dimension of a mesh over all of another's ranks, whether TP peers or replicas. Keyed tables make such meshes.
+EVERY_RANK = "every_rank"
 
 # Meshes are cached, since each new process group costs a rendezvous and, under NCCL, device memory.
 _meshes: dict[tuple[object, ...], DeviceMesh] = {}
@@ -90,6 +92,10 @@ def tp_dim(mesh: DeviceMesh) -> int | None:
         return names.index("tp")
     others = [dim for dim, name in enumerate(names) if name not in DATA_DIMS]
     return others[0] if len(others) == 1 else None
+
+
+def spans_every_rank(mesh: DeviceMesh) -> bool:
+    return mesh.mesh_dim_names == (EVERY_RANK,)
 
 
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpembed._process_hook import ProcessHook
-from tpembed.distributed._layout import Layout, local, tp_shards
+from tpembed.distributed._layout import Layout, is_spread, local, tp_shards
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._batches import is_due
 from tpembed.distributed.agreement._weights import check_copies_equal, check_gradients_close, check_replicas_equal
@@ -77,6 +77,7 @@ def _check(parameters: list[torch.Tensor], run: _Run) -> None:
             adopt_parameters(model)
             names.update(own)
             layout, replicas = watched.layout, watched.replicas
+    parameters = [each for each in parameters if not is_spread(each)]
     if layout is None:
         sharded = next((each for each in parameters if isinstance(each, ShardedTensor) and tp_shards(each) > 1), None)
         layout = Layout.of(None if sharded is None else sharded.device_mesh)

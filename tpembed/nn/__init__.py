@@ -5,7 +5,7 @@ from tpembed.nn._experts import SwiGLUExperts
 from tpembed.nn._head import VocabParallelLMHead
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._lookup._embedding import VocabParallelEmbedding
-from tpembed.nn._lookup._keyed import KeyedEmbedding
+from tpembed.nn._lookup._keyed import KeyedEmbedding, KeyedEmbeddingBag
 from tpembed.nn._lookup._quantized import QuantizedEmbedding
 from tpembed.nn._lookup._ragged import RaggedEmbedding
 from tpembed.nn._mlp import SwiGLUMLP
@@ -16,6 +16,7 @@ from tpembed.ops.lookup._ragged_batch import RaggedBatch
 __all__ = [
     "ColumnParallelLinear",
     "KeyedEmbedding",
+    "KeyedEmbeddingBag",
     "PackedSequences",
     "QuantizedEmbedding",
     "RMSNorm",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from tpembed.distributed._layout import Layout, local
+from tpembed.distributed._layout import Layout, is_spread, local
 from tpembed.distributed._mesh import data_dims, data_rank
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._ranks import Ranks
@@ -23,7 +24,7 @@ from tpembed.training._fsdp._gradient_hooks import check_hooks_can_move, moving_
 from tpembed.training._fsdp._outside_calls import allow_outside_calls
 from tpembed.training._fsdp._passes import averaged_modules, syncs_gradients, take_over_gradients
 from tpembed.training._mixed_precision import cast_inputs, compute_in, has_mixed_precision
-from tpembed.training._model_parts import find_blocks
+from tpembed.training._model_parts import find_blocks, is_sparse_table, sparse_tables
 from tpembed.training._model_settings import model_settings
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -64,6 +65,8 @@ def data_parallel(
             _apply_fsdp(model, mesh, param_dtype, reduce_dtype)
     elif param_dtype is not None:
         compute_in(param_dtype, model)
+    for table in sparse_tables(model):
+        table._output_dtype = param_dtype
     if debug_requested():
         check_ranks(model, mesh)
     return model
@@ -101,7 +104,7 @@ def _copy_first_replica(model: nn.Module, mesh: DeviceMesh) -> None:
         if join_replicas := getattr(module, "_join_replicas", None):
             join_replicas(mesh)
     replicas = Ranks.replicas(mesh)
-    for tensor in (*model.parameters(), *_saved_buffers(model)):
+    for tensor in filterfalse(is_spread, (*model.parameters(), *_saved_buffers(model))):
         if replicas.groups and 0 in tensor.stride():
             # An expanded tensor cannot be written to.
             tensor.data = tensor.contiguous()
@@ -120,6 +123,7 @@ def _apply_fsdp(
     # Reshard the root too. By default it keeps its all-gathered weights until a backward pass, and if none comes,
     # those copies are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
+    options["ignored_params"] = {table.weight for table in sparse_tables(model)}
     blocks = find_blocks(model)
     for block in blocks:
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype), **options)
@@ -153,7 +157,13 @@ def _check_is_outermost(model: nn.Module) -> None:
 
 def _check_fsdp_can_take(model: nn.Module) -> None:
     """Refuse a model early, since FSDP would fail halfway through it, and for an empty shard on only one rank."""
+    left_out = {id(table.weight) for table in sparse_tables(model)}
+    for path, module in model.named_modules():
+        if not is_sparse_table(module) and not left_out.isdisjoint(map(id, module._parameters.values())):
+            raise ValueError(f"data_parallel cannot average a sparse table that {path or 'the model'} is tied to")
     for name, parameter in model.named_parameters():
+        if id(parameter) in left_out:
+            continue
         if parameter.ndim == 0:
             raise ValueError(f"data_parallel cannot shard a scalar, and {name} is one; give it the shape (1,)")
         if isinstance(parameter, DTensor) and isinstance(placement := parameter.placements[-1], Shard):

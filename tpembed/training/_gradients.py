@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.distributed._mesh import tp_dim
 from tpembed.distributed.tensor._reductions import by_layout, reduce_each
+from tpembed.ops.lookup.keyed._gradients import coalesced
 
 _NO_CLIPPING = "_tpembed_no_clipping"
 
@@ -59,7 +60,7 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not norm_type > 0 or not max_norm >= 0:
         raise ValueError(f"norm_type must be positive and max_norm not negative, but they are {norm_type}, {max_norm}")
-    gradients = []
+    gradients, sharded_rows = [], []
     for parameter in [parameters] if isinstance(parameters, torch.Tensor) else parameters:
         if reason := getattr(parameter, _NO_CLIPPING, None):
             raise NotImplementedError(reason)
@@ -69,14 +70,17 @@ def clip_grad_norm_(
             grad = parameter.grad = grad.redistribute(placements=parameter.placements)
         if grad.is_sparse:
             # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
-            parameter.grad = grad.coalesce()
-            grad = parameter.grad.values()
+            parameter.grad = coalesced(grad)
+            grad = torch.Tensor._values(parameter.grad)
+            if isinstance(parameter, DTensor):
+                sharded_rows.append((parameter, [grad]))
+                continue
         gradients.append(grad)
-    if not gradients:
+    groups = [(gradients[indices[0]], parts) for indices, parts in by_layout(gradients)] + sharded_rows
+    if not groups:
         return torch.tensor(0.0)
 
-    groups = by_layout(gradients)
-    norms = [reduce_each(parts, gradients[indices[0]], norm_type) for indices, parts in groups]
+    norms = [reduce_each(parts, like, norm_type) for like, parts in groups]
     total = torch.linalg.vector_norm(torch.cat([each.to(norms[0].device) for each in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradient norm is {float(total)}, so the gradients cannot be clipped")

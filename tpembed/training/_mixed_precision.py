@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tpembed._dtypes import MIXED_PRECISION
 from tpembed.nn._block import Block
 from tpembed.nn._linear import ShardedLinear
-from tpembed.training._model_parts import find_blocks, parts_outside
+from tpembed.training._model_parts import find_blocks, is_sparse_table, parts_outside
 
 _CALLS = "_tpembed_mixed_precision"
 # Larger parameters are cast one by one, so that the backward pass can free each gradient as soon as it has widened it.
@@ -127,7 +127,7 @@ class _Copies:
             (each._parameters, name, parameter)
             for each in modules
             # Batch norm takes narrow inputs, but needs weights in the dtype of its running statistics.
-            if not (isinstance(each, _NormBase) and each.track_running_stats)
+            if not (isinstance(each, _NormBase) and each.track_running_stats) and not is_sparse_table(each)
             for name, parameter in each._parameters.items()
             if parameter is not None and parameter.dtype != dtype and parameter.dtype.is_floating_point
         ]

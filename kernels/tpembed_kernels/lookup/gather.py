@@ -160,7 +160,7 @@ def gather_rows(
     `out` must be contiguous. With a `layout` the table is packed bytes, `out` is needed, and `padding_id` gives zeros.
     """
     owned_rows, width = table.shape
-    table, table_stride = _with_adjacent_columns(table)
+    table, table_stride = with_adjacent_columns(table)
     if out is None:
         out = table.new_empty(*ids.shape, width)
     aligned_rows = True
@@ -174,7 +174,7 @@ def gather_rows(
         if position_table is not None:
             sequences, token_sequence = all_sequences, all_token_sequences
             sequence_count, positions = sequences.numel() // 4, position_table.shape[0]
-            position_table, position_stride = _with_adjacent_columns(position_table)
+            position_table, position_stride = with_adjacent_columns(position_table)
     launch, tile_rows, tiles_across = plan(
         width, out.dtype, table_stride, position_stride, layout, aligned_rows, vocab_size is not None, scale
     )
@@ -188,6 +188,6 @@ def gather_rows(
     return out
 
 
-def _with_adjacent_columns(table: torch.Tensor) -> tuple[torch.Tensor, int]:
+def with_adjacent_columns(table: torch.Tensor) -> tuple[torch.Tensor, int]:
     row_stride, column_stride = table.stride()
     return (table, row_stride) if column_stride == 1 else (table.contiguous(), table.shape[1])

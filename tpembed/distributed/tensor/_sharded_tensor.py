@@ -22,6 +22,7 @@ from tpembed.distributed.tensor._autograd import ToLocal, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
+from tpembed.distributed.tensor._sparse import TAKE_SPARSE, SparseShard, with_sparse
 from tpembed.distributed.tensor._views import GatheredCopy
 
 _Value = TypeVar("_Value")
@@ -76,6 +77,8 @@ class ShardedTensor(DTensor):
                 return _adopt_all(func(*args, **kwargs))
             if name == "__set__":
                 return _set_data(*args)
+            if name in TAKE_SPARSE and len(args) == 2 and isinstance(args[0], DTensor) and _is_sparse(args[1]):
+                return with_sparse(name, *args, **kwargs)
             if works_on_lists(name) and (result := run_on_parts(func, args, kwargs)) is not NotImplemented:
                 return result if name.endswith("_") else _adopt_all(result)
             if torch.is_grad_enabled():
@@ -91,12 +94,12 @@ class ShardedTensor(DTensor):
             if type(grad) is DTensor and grad.placements != self.placements:
                 # Autograd leaves a gradient that came only through a gathered copy whole.
                 _GRAD.__set__(self, grad := _laid_out(grad, self))
-            return adopt(grad)
+            return SparseShard.adopt(grad, self) if _is_sparse(grad) else adopt(grad)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         with _plain():
-            _GRAD.__set__(self, value if value is None else _laid_out(value, self))
+            _GRAD.__set__(self, value if value is None or _is_sparse(value) else _laid_out(value, self))
 
     @grad.deleter
     def grad(self) -> None:
@@ -191,6 +194,10 @@ def adopt_parameters(model: nn.Module) -> None:
     for parameter in model.parameters():
         if isinstance(parameter, DTensor) and _is_fsdps(parameter):
             adopt(parameter)
+
+
+def _is_sparse(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_sparse
 
 
 def _is_fsdps(tensor: DTensor) -> bool:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._mesh import DATA_DIMS
-from tpembed.nn import KeyedEmbedding
+from tpembed.nn import KeyedEmbedding, KeyedEmbeddingBag
 from tpembed.training._data_parallel import is_data_parallel
 
 # The allowed settings, by section: they leave the shards, ZeRO's partitions and the ranks' batches as they are.
@@ -72,8 +72,9 @@ def check_model(model: nn.Module, mesh: DeviceMesh, config: dict[str, Any]) -> N
             raise ValueError("the model already has a DeepSpeed engine")
         if is_data_parallel(module) or isinstance(module, nn.parallel.DistributedDataParallel):
             raise ValueError("the model is already data-parallel; DeepSpeed takes the place of data_parallel")
-        if isinstance(module, KeyedEmbedding):
-            raise NotImplementedError(f"{name or 'the model'} is a KeyedEmbedding, whose keys DeepSpeed cannot share")
+        if isinstance(module, KeyedEmbedding | KeyedEmbeddingBag):
+            kind = type(module).__name__
+            raise NotImplementedError(f"{name or 'the model'} is a {kind}, whose keys DeepSpeed cannot share")
     peers = mesh["tp"].mesh.tolist()
     for name, parameter in model.named_parameters():
         if parameter.is_meta:

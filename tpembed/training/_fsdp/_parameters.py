@@ -7,6 +7,7 @@ gathers or frees them. It also fixes the gathered copies' dtypes at the first ca
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from tpembed.distributed.tensor._sharded_tensor import adopt
 from tpembed.training._fsdp._backward_inputs import intercept_autograd
+from tpembed.training._model_parts import is_sparse_table
 
 
 class HeldParameter(FSDPParam):
@@ -166,7 +168,7 @@ class Inventory:
             held.reset_sharded_param()
         known, frozen = {place for held in self._everything for place in held.places()}, []
         sharded = {id(held.sharded_param) for held in self._everything}
-        for module in modules:
+        for module in filterfalse(is_sparse_table, modules):
             for name, parameter in module._parameters.items():
                 if parameter is not None and (module, name) not in known:
                     if parameter.requires_grad or id(parameter) in sharded:
