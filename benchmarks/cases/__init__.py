@@ -10,6 +10,7 @@ FAMILIES = (
     "ragged",
     "quantized",
     "keyed",
+    "keyed_training",
     "swiglu",
     "mlp",
     "mlp_inference",

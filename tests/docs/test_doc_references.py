@@ -73,6 +73,7 @@ def signatures(name, value):
         ".functional",
         ".checkpoint",
         ".migrate",
+        ".optim",
         ".testing",
         *(f".integrations.{name}" for name in INTEGRATIONS),
     ],

@@ -1,8 +1,11 @@
 import math
+import runpy
 
 import pytest
 
-from support import run_python
+import tpembed
+from support import ROOT, run_python
+from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -22,3 +25,14 @@ def test_hashed_features_are_learned():
     assert run.returncode == 0, run.stderr
     assert "1320 of 4096 rows" in run.stdout
     assert float(run.stdout.split()[-1]) < 0.75 * math.log(2)
+
+
+def learn_hashed_features():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "examples")
+        return runpy.run_path(str(ROOT / "examples/hashed_features.py"))["train"](tpembed.init_mesh(tp=1), steps=100)
+
+
+@pytest.mark.ranks
+def test_hashed_features_are_learned_on_two_ranks():
+    assert max(run_ranks(learn_hashed_features, 2)) < 0.75 * math.log(2)

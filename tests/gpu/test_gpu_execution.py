@@ -90,7 +90,8 @@ def test_same_bits(check, name):
 @patch("tpembed.distributed.agreement._batches.is_due", lambda call: False)
 def check_sharded(check):
     mesh, _ = seeded_mesh()
-    for name in ("embedding", "embedding_dedupe", "mlp", "mlp_fp8", "loss", "logits", "ragged", "torch4", "keyed"):
+    keyed = ("keyed", "keyed_bags", "keyed_adam", "keyed_adagrad")
+    for name in ("embedding", "embedding_dedupe", "mlp", "mlp_fp8", "loss", "logits", "ragged", "torch4", *keyed):
         if name in workload_names():
             check(name, mesh)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from support import DenseMLP, assert_rounds_to, dense_loss, relative_error, results_of
 from support.lookup_oracles import dense_unpacked, random_packed
-from tpembed import KeyedEmbedding, RaggedBatch, SwiGLUMLP
+from tpembed import KeyedEmbedding, KeyedEmbeddingBag, RaggedBatch, SwiGLUMLP, optim
 from tpembed.functional import dequant_embedding, linear_cross_entropy, ragged_embedding, sharded_embedding, swiglu
 
 # One at a time, or they would not fit.
@@ -71,6 +71,17 @@ def test_keyed_table():
     out = module(keys[-2:])
     out.backward(out)
     assert torch.equal(out, module.weight[-2:]) and torch.equal(module.weight.grad[-2:], out)
+
+
+@pytest.mark.parametrize("kind", [optim.SparseSGD, optim.SparseAdam, optim.RowwiseAdagrad])
+def test_keyed_training(kind):
+    keys, weights = torch.arange(ROWS, device="cuda") << 32, torch.ones(1, 2, **BF16).requires_grad_()
+    module = KeyedEmbeddingBag.from_rows(keys, torch.ones(1, 1, **BF16).expand(ROWS, WIDTH), sparse=True)
+    out = module(keys[None, -2:], per_sample_weights=weights)
+    out.sum().backward()
+    kind(module.parameters(), lr=0.5).step()
+    assert (out == 2).all() and (weights.grad == WIDTH).all() and (module.weight[:-2] == 1).all()
+    torch.testing.assert_close(module.weight[-2:], torch.full((2, WIDTH), 0.5, **BF16))
 
 
 @pytest.mark.parametrize(

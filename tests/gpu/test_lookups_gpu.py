@@ -5,7 +5,7 @@ import torch
 
 from support import run_python
 from support.lookup_oracles import dense_ragged
-from tpembed import KeyedEmbedding, RaggedBatch, RaggedEmbedding
+from tpembed import KeyedEmbedding, RaggedBatch, RaggedEmbedding, optim
 from tpembed.functional import ragged_embedding
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gpu
         ("QuantizedEmbedding(7, 8).cuda()(bad)", "id is outside"),
         ("KeyedEmbedding(7, 8).cuda()(bad)", "key is not in the table"),
         ("KeyedEmbedding(7, 8).cuda().eval()(-bad)", "key is negative"),
+        ("KeyedEmbeddingBag(7, 8, missing='zeros').cuda()(bad, bad)", "offsets must start at 0"),
     ],
 )
 def test_a_bad_id_is_a_device_side_assertion(call, message):
@@ -71,3 +72,19 @@ def test_a_million_keys_inserted_at_once_are_all_found():
     assert torch.cuda.max_memory_allocated() - before < module.weight.nbytes // 16
     assert not module.eval()(keys + 1).any()
     assert torch.equal(module.cpu()(keys[:1000].cpu()), module.weight[:1000])
+
+
+def test_a_skewed_step_is_exact_and_its_scratch_does_not_follow_the_table():
+    ranks, upstream = (1e5 ** torch.rand(1 << 20, device="cuda")).long(), torch.randn(1 << 20, 8, device="cuda")
+    exact = torch.zeros(10**5 + 1, 8, device="cuda").double().index_add_(0, ranks, upstream.double())
+    peaks = []
+    for count in (10_000_000, 100_000_000):
+        table = KeyedEmbedding.from_rows(torch.arange(count).cuda(), torch.zeros(count, 8, device="cuda"), sparse=True)
+        optimizer = optim.SparseSGD(table.parameters(), lr=1)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        table(count - 1 - ranks).backward(upstream)
+        optimizer.step()
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+        torch.testing.assert_close(table.weight[-len(exact) :].flip(0).double(), -exact, rtol=1e-4, atol=1e-3)
+    assert peaks[1] <= 1.05 * peaks[0]

@@ -51,7 +51,7 @@ def assert_same_backward(draw, out, expected, parameters, exact_tables):
     assert torch.equal(upstream, before)
     for parameter, exact in zip(parameters, exact_tables, strict=True):
         if parameter.requires_grad:
-            assert_rounds_to(whole(parameter.grad).to_dense(), exact.grad)
+            assert_rounds_to(whole(parameter.grad.detach().to_dense()), exact.grad)
         else:
             assert parameter.grad is None
 

@@ -10,7 +10,7 @@ from support.lookup_oracles import LAYOUTS, random_packed
 from tpembed import RaggedBatch
 from tpembed.functional import ragged_embedding
 
-MODULES = tuple(f"tpembed.ops.lookup._{stem}" for stem in ("ragged", "key", "quantized", "packing"))
+MODULES = tuple(f"tpembed.ops.lookup.{stem}" for stem in ("_ragged", "keyed", "_quantized", "_packing"))
 
 
 def id_samples(device):
@@ -39,10 +39,24 @@ def decode_samples(device):
 def find_samples(device):
     module = KeyedCase(device).module()
     for keys in [*id_samples(device), module.row_keys.flip(0)]:
-        yield keys, module.row_keys, module._slots, 3, True, False
+        yield keys, module.row_keys, module._slots, None, 3, True, False
+
+
+def segment_samples(device):
+    source, segments = torch.randn(3, 4, device=device).T, torch.tensor([0, 0, 2, 2, 2, 3], device=device).int()
+    for picks in id_samples(device):
+        yield source, picks.flatten(), 2, segments[: picks.numel()]
+
+
+def sum_samples(device):
+    for source, picks, *rest in segment_samples(device):
+        yield source.half(), picks, *rest, torch.randn(len(picks), device=device), 5, False
 
 
 SAMPLES = {
+    "sum_segments": sum_samples,
+    "dot_rows": lambda device: [(*each, torch.randn(4, 3, device=device)) for each in segment_samples(device)],
+    "sort_rows": lambda device: [(ids.flatten(), 2, 4) for ids in id_samples(device)],
     "ragged_rows": ragged_samples,
     "ragged_rows_into": ragged_samples_with_out,
     "decode_rows": decode_samples,

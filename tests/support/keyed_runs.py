@@ -32,7 +32,7 @@ OPTIMIZERS = {
     "sgd": (tpembed.optim.SparseSGD, torch.optim.SGD, {}),
     "adam": (tpembed.optim.SparseAdam, torch.optim.SparseAdam, ADAM),
     "adagrad": (tpembed.optim.RowwiseAdagrad, PlainRowwiseAdagrad, {"initial_accumulator_value": 0.25}),
-    "PyTorch's sgd": (torch.optim.SGD, torch.optim.SGD, {}),
+    "PyTorch's sgd": (torch.optim.SGD, torch.optim.SGD, {"foreach": True}),
     "PyTorch's adam": (torch.optim.SparseAdam, torch.optim.SparseAdam, ADAM),
 }
 

@@ -195,6 +195,36 @@ def inserting(device, mesh):
     return Workload(lambda n: [ids(n, device) << 32], from_empty, waits_for_device=True)
 
 
+def keyed_bags(device, mesh):
+    keys, rows = torch.arange(VOCAB, device=device) << 32, torch.randn(VOCAB, HIDDEN, device=device)
+    module = tpembed.KeyedEmbeddingBag.from_rows(keys, rows, padding_idx=1 << 32, mesh=mesh)
+
+    def draw(tokens):
+        offsets = torch.randint(tokens + 1, (tokens // 8 + 1,), device=device).sort().values
+        return [ids(tokens, device) << 32, offsets - offsets[0], torch.randn(tokens, device=device)]
+
+    return Workload(draw, step_of(module, True))
+
+
+def keyed_training(device, mesh, kind, dtype=torch.float32, **options):
+    options.update(missing="insert", sparse=True, evict=True, negative_keys=True, mesh=mesh, device=device, dtype=dtype)
+    module = tpembed.KeyedEmbedding(VOCAB, HIDDEN, **options)
+    module(-1 - torch.arange(VOCAB, device=device))
+    full = {name: value.clone() for name, value in module.state_dict().items()}
+
+    def step(keys):
+        optimizer = kind(module.parameters(), lr=0.1)
+        for part in (keys, keys // 2):
+            module(part << 32).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        trained = local(module.weight).detach().clone()
+        module.load_state_dict(full)
+        return [trained]
+
+    return Workload(lambda n: [ids(n, device)], step, waits_for_device=True)
+
+
 WORKLOADS = {
     "embedding": embedding,
     "embedding_options": partial(embedding, dtype=torch.float32, id_dtype=torch.int32, padding_idx=1, scale=3.0),
@@ -230,6 +260,12 @@ WORKLOADS = {
     "torch4": partial(quantized, layout="torch4", width=HIDDEN),
     "keyed": keyed,
     "keyed_inserting": inserting,
+    "keyed_bags": keyed_bags,
+    "keyed_sgd": partial(keyed_training, kind=tpembed.optim.SparseSGD, dtype=torch.float16),
+    "keyed_adam": partial(keyed_training, kind=tpembed.optim.SparseAdam),
+    "keyed_adagrad": partial(
+        keyed_training, kind=tpembed.optim.RowwiseAdagrad, dtype=torch.bfloat16, batch_per_rank=True
+    ),
 }
 
 

@@ -106,7 +106,7 @@ def plan(
             stored_name = _values.tensor_name(value)
             stored = None if stored_name is None else reader.tensor(stored_name)
             present = optimizer.state.get(parameter, {}).get(key)
-            if stored is not None and isinstance(optimizer, RowOptimizer):
+            if stored is not None and isinstance(optimizer, RowOptimizer) and key in optimizer.state_dims:
                 value = optimizer.empty_state(parameter, key) if present is None else present
                 stored.check_fits(f"{name}'s {key}", value)
                 fills.append((stored, value))

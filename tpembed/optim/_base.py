@@ -104,6 +104,8 @@ class RowOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As for any optimizer, but the state is not rounded to a 16-bit table's dtype."""
         update_optimizer(self)
+        for group in state_dict["param_groups"]:
+            _check_options(group)
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         saved = {table: state_dict["state"].get(number) for number, table in zip(numbers, self._tables(), strict=False)}
         state = {

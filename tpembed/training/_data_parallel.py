@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from tpembed.distributed._layout import Layout, is_spread, local
-from tpembed.distributed._mesh import data_dims, data_rank
+from tpembed.distributed._mesh import data_dims, data_rank, mesh_device
 from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._settings import ranks_agree
@@ -123,7 +123,12 @@ def _apply_fsdp(
     # Reshard the root too. By default it keeps its all-gathered weights until a backward pass, and if none comes,
     # those copies are what gets trained.
     options: dict[str, Any] = {"mesh": mesh[data_dims(mesh)], "reshard_after_forward": True}
-    options["ignored_params"] = {table.weight for table in sparse_tables(model)}
+    if tables := sparse_tables(model):
+        # FSDP moves only what it manages to the mesh's device.
+        for table in tables:
+            if type(table.weight) is nn.Parameter and not table.weight.is_meta:
+                table.to(mesh_device(mesh))
+        options["ignored_params"] = {table.weight for table in tables}
     blocks = find_blocks(model)
     for block in blocks:
         fully_shard(block, mp_policy=MixedPrecisionPolicy(param_dtype), **options)

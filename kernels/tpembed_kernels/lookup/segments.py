@@ -128,7 +128,7 @@ def _dot_kernel(
 def _plan(width: int, stride: int) -> tuple[Launcher, Launcher, int, int]:
     """Return the two launchers, the chunks that a program sums, and the strips across a row."""
     cols = block_width(width, _MOST_COLS)
-    chunks, shared = min(_SUM_TILE // cols, 32 * _SUM_WARPS), {"WIDTH": width, "BLOCK_COLS": cols}
+    chunks, shared = min(_SUM_TILE // cols, 16 * _SUM_WARPS), {"WIDTH": width, "BLOCK_COLS": cols}
     return (
         Launcher(_sum_chunks_kernel, STRIDE=stride, BLOCK_CHUNKS=chunks, num_warps=_SUM_WARPS, **shared),
         Launcher(_add_spills_kernel, BLOCK_CHUNKS=min(_SPILL_TILE // cols, 128), num_warps=_SPILL_WARPS, **shared),

@@ -22,6 +22,8 @@ from tpembed import (
 )
 from tpembed.ops import _dispatch
 from tpembed.ops.matmul import _gemm
+from tpembed_kernels.lookup import key_index, row_updates, runs
+from tpembed_kernels.lookup.segments import dot_rows, sum_segments
 from tpembed_kernels.runtime.launcher import Launcher
 
 CAPABILITY = int(sys.argv[1])
@@ -69,6 +71,7 @@ def run_operations(dtype):
     for layout, width in (("paddle8", 1024), ("torch8", 1023), ("torch4", 1024)):
         QuantizedEmbedding(32, width, layout=layout, dtype=dtype)(ids)
     KeyedEmbedding.from_rows(torch.arange(32), leaf(32, 128), padding_idx=0)(ids)
+    run_keyed_training(dtype)
     for activation in ("silu", "gelu", "gelu_tanh"):
         functional.swiglu(leaf(16, 2048), activation=activation).sum().backward()
     for width in (100, 2048, 16384):
@@ -93,6 +96,18 @@ def run_operations(dtype):
         SwiGLUMLP(64, 128, bias=dtype == torch.float32, fp8=True, dtype=dtype)(leaf(16, 64)).sum().backward()
         for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):
             functional.swiglu(leaf(16, 2048).detach(), out_dtype=fp8, scale=torch.ones(1), amax=torch.ones(1))
+
+
+def run_keyed_training(dtype):
+    """Through the launchers, since the layers would size their work by results that no kernel writes here."""
+    table, rows, segments = torch.zeros(32, 128, dtype=dtype), torch.arange(100), torch.zeros(100, dtype=torch.int32)
+    sums = torch.zeros(100, 128, dtype=torch.promote_types(dtype, torch.float32))
+    key_index.find_rows(rows, rows, segments, rows.bool(), None, False, True)
+    runs.number_runs(segments, 0, 32)
+    sum_segments(sums, table, segments, 0, segments, sums[:, 0])
+    dot_rows(table, segments, 0, segments, sums)
+    for rule, state in (("sgd", []), ("adam", [sums, sums]), ("adagrad", [sums])):
+        row_updates.update_rows(rule, table, 0, rows, sums, state, 1, (0.1, 0.0, 0.1, 0.1))
 
 
 def run_experts(form, dtype, tokens, size=512):

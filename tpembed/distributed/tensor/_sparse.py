@@ -46,6 +46,15 @@ class SparseShard(torch.Tensor):
         values.__class__, values._weight = _Values, self._weight
         return values
 
+    def coalesce(self) -> torch.Tensor:
+        return self.adopt(super().coalesce(), self._weight())
+
+    def detach(self) -> torch.Tensor:  # type: ignore[override]
+        return self.adopt(super().detach(), self._weight())
+
+    def clone(self, **options: Any) -> torch.Tensor:
+        return self.adopt(super().clone(**options), self._weight())
+
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
 

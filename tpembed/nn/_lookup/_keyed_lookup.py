@@ -42,6 +42,7 @@ class KeyedLookup(KeyedTable):
         (named,) = concatenate("the keys to remove", sharing.groups, batch.keys.reshape(-1).long())
         store = self._spread_keys() if self._is_spread else WholeKeys(self._index(), sharing.groups)
         rows = store.rows_of(named.unique())
+        self._reuse.drop_gradients(self.weight, rows)
         self._free(store, rows)
         return len(rows)
 
@@ -141,8 +142,8 @@ class KeyedLookup(KeyedTable):
 
     def _average(self, use: Use, replicas: Groups, rows: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         if replicas:
-            gathered = concatenate(f"the gradient of a table of shape {self._shape}", replicas, rows, sums)
-            rows, sums = self._mean(*gathered, math.prod(group.size() for group in replicas))
+            rows, sums = concatenate(f"the gradient of a table of shape {self._shape}", replicas, rows, sums)
+            rows, sums = self._mean(rows, sums, math.prod(group.size() for group in replicas))
         use.finish()
         return use.without_freed(rows, sums)
 

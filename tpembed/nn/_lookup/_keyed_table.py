@@ -34,6 +34,8 @@ class KeyedTable(Layer):
     row_in_use: Tensor
     last_used: Tensor
     _slots: Tensor
+    # With `batch_per_rank`, the keys' store, and the version of `row_keys` that it was built for.
+    _spread: tuple[SpreadKeys, int] | None
     # A pickle holds only the options that its release had.
     evict = negative_keys = batch_per_rank = False
     init_std = 1.0
@@ -208,7 +210,7 @@ class KeyedTable(Layer):
 
     def _spread_keys(self, rebuild: bool = False) -> SpreadKeys:
         """Building them is a collective."""
-        if rebuild or self._is_outdated():
+        if rebuild or self._spread is None or self._is_outdated():
             self._spread = None
             keys = SpreadKeys(self._own("row_keys"), self._own("row_in_use"), self.capacity, self._layout)
             self._spread = keys, self.row_keys._version
@@ -229,12 +231,16 @@ class KeyedTable(Layer):
         """Make the mesh's replicas exchange their new keys and sparse gradients. `data_parallel` calls this."""
         if not self._is_spread:
             self._replicas = Replicas.of(mesh)
+        elif self._layout.size < mesh.size():
+            raise ValueError(
+                "a table with batch_per_rank=True must span all of data_parallel's ranks; give it that mesh"
+            )
 
     @torch.inference_mode(False)
     def _leave_inference_mode(self) -> None:
         """Replace inference tensors with copies, as `_register_keys` explains."""
         for name in ("row_keys", "_slots", *_OPTIONS_BUFFERS):
-            if (own := self._own(name)) is not None and (own.is_inference() or self._buffers[name].is_inference()):
+            if (own := self._own(name)) is not None and (own.is_inference() or getattr(self, name).is_inference()):
                 layout = self._layout if self._is_spread else Layout()
                 self.register_buffer(name, layout.wrap(own.clone(), (self.capacity,), 0), name != "_slots")
 
@@ -256,6 +262,12 @@ class KeyedTable(Layer):
         if was_meta:
             self._clear_keys()
         return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._is_spread and not keep_vars:
+            # A detached DTensor's part has a version counter of its own, which would hide a load in place.
+            destination[prefix + "row_keys"]._local_tensor = self._own("row_keys").detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # Checked first, so that a bad checkpoint overwrites nothing.

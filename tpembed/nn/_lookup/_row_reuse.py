@@ -77,12 +77,24 @@ class RowReuse:
         rows = torch.cat([each.reshape(-1).long() for each in parts]).unique()
         return rows[rows >= 0]
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def drop_gradients(self, weight: Tensor, rows: Tensor) -> None:
+        """Discard what these rows have in `weight.grad`, and what earlier calls would yet add to them."""
+        for use in self._uses:
+            use.forget(rows)
+        if weight.is_leaf and (grad := weight.grad) is not None:
+            if lists_rows(grad):
+                weight.grad = without_rows(grad, rows)
+            else:
+                local(grad).index_fill_(0, _own(grad, rows)[0], 0)
+
+    @torch.inference_mode(False)
     @torch.no_grad()
     def restart(self, weight: Tensor, rows: Tensor, keys: Tensor, std: float) -> None:
-        """Draw these rows again, and drop their gradients and optimizer state. `keys` have just left them."""
-        shard, start = local(weight).data, shard_offsets(weight)[0]
-        owned = (rows >= start) & (rows < start + len(shard))
-        own = rows[owned] - start
+        """Draw these rows again, and reset their optimizer state. `keys` have just left them."""
+        # Through `data`, since a pending backward pass may have saved the shard for other rows.
+        shard, (own, owned) = local(weight).data, _own(weight, rows)
         if not shard.is_floating_point():
             shard.index_fill_(0, own, 0)
             return
@@ -90,17 +102,9 @@ class RowReuse:
         generator = torch.Generator(shard.device).manual_seed(int(mix(keys + 1).sum()))
         fresh = shard.new_empty((len(rows), shard.shape[1]), dtype=torch.float32).normal_(std=std, generator=generator)
         shard[own] = fresh[owned].to(shard.dtype)
-        for use in self._uses:
-            use.forget(rows)
-        if weight.is_leaf and (grad := weight.grad) is not None:
-            if lists_rows(grad):
-                weight.grad = without_rows(grad, rows)
-            else:
-                local(grad).index_fill_(0, own, 0)
         if not any([_restart_state(optimizer, weight, own) for optimizer in _optimizers]):
             if self._freed_unseen is None:
-                with torch.inference_mode(False):
-                    self._freed_unseen = shard.new_zeros(len(shard), dtype=torch.bool)
+                self._freed_unseen = shard.new_zeros(len(shard), dtype=torch.bool)
             self._freed_unseen = self._freed_unseen.to(shard.device).index_fill_(0, own, True)
             _waiting[self] = weakref.ref(weight)
 
@@ -123,6 +127,13 @@ def watch_optimizer(optimizer: Optimizer, *_: object) -> None:
         if (weight := reference()) is not None and _group_of(optimizer, weight := current(weight)) is not None:
             reuse.before_step(optimizer, weight)
             del _waiting[reuse]
+
+
+def _own(tensor: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the rows that this rank holds, numbered within its shard, and which of them they are."""
+    rows = rows - shard_offsets(tensor)[0]
+    owned = (rows >= 0) & (rows < len(local(tensor)))
+    return rows[owned], owned
 
 
 def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any] | None:

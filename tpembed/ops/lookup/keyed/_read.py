@@ -104,12 +104,12 @@ class _SparselyRead(torch.autograd.Function):
         refuse_second_derivative("the keyed embedding")
         shard, weights, rows, of_key = ctx.saved_tensors
         # Only rows that were used may be listed: Adam moves every listed row, even one whose gradient is zero.
-        listed = ctx.deliver(*ctx.runs.sum(as_rows(grad), of_key, weights))
+        listed, sums = ctx.deliver(*ctx.runs.sum(as_rows(grad), of_key, weights))
         if not keeps_graph():
             ctx.runs = ctx.deliver = None
         grad_weights = None if shard is None else reduce(dot_rows(shard, rows, ctx.start, of_key, grad), ctx.layout)
         # Autograd rounds both to their tensors' dtypes, unless a row optimizer has asked it to keep the first.
-        return sparse_rows(*listed, ctx.shape), grad_weights, None, None, None
+        return sparse_rows(listed, sums, ctx.shape), grad_weights, None, None, None
 
 
 def keeps_graph() -> bool:

@@ -20,6 +20,7 @@ class Recency:
     queue's entries that are still true remain the oldest, and the order is exact.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, last_used: Tensor) -> None:
         self.last_used = last_used
         self.clock = int(last_used.max()) if len(last_used) else 0
