@@ -1,5 +1,7 @@
 """What only a GPU can show about the ragged, quantized and keyed lookups."""
 
+import gc
+
 import pytest
 import torch
 
@@ -81,6 +83,7 @@ def test_a_skewed_step_is_exact_and_its_scratch_does_not_follow_the_table():
     for count in (10_000_000, 100_000_000):
         table = KeyedEmbedding.from_rows(torch.arange(count).cuda(), torch.zeros(count, 8, device="cuda"), sparse=True)
         optimizer = optim.SparseSGD(table.parameters(), lr=1)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         table(count - 1 - ranks).backward(upstream)

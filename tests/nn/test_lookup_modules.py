@@ -13,7 +13,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from support import NO_BATCHING, NO_FORWARD_MODE, NO_FUNCTORCH, assert_outcome, seeded_mesh, whole
-from support.lookup_cases import CASES, TRAINABLE, KeyedCase, RaggedCase, SparseCase
+from support.lookup_cases import CASES, TRAINABLE, KeyedCase, RaggedCase, SparseCase, SpreadCase
 from tpembed import KeyedEmbedding, QuantizedEmbedding, RaggedBatch, RaggedEmbedding
 from tpembed.ops.lookup.keyed import _index
 from tpembed.testing import run_ranks
@@ -134,7 +134,7 @@ def test_without_a_mesh(habit, kind):
 
 def on_a_mesh(habit):
     mesh, device = seeded_mesh()
-    for kind in CASES:
+    for kind in (*CASES, SparseCase, SpreadCase):
         habit(partial(kind, device, mesh))
 
 

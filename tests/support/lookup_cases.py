@@ -41,7 +41,7 @@ class Case:
             out.backward(upstream.to(dtype))
             expected.backward(upstream.double())
             for name, parameter in module.named_parameters():
-                assert torch.equal(whole(parameter.grad).to_dense().double(), exact[name].grad), name
+                assert torch.equal(whole(parameter.grad.to_dense()).double(), exact[name].grad), name
 
 
 class RaggedCase(Case):
@@ -73,14 +73,15 @@ class QuantizedCase(Case):
 
 
 class KeyedCase(Case):
-    sparse = False
+    sparse = batch_per_rank = False
 
     def random_state(self):
         keys = torch.randint(2**63 - 1, (ROWS,), device=self.device)
         return {"weight": exact_in_half(ROWS, WIDTH, device=self.device), "row_keys": keys}
 
     def blank(self, device):
-        return KeyedEmbedding(ROWS, WIDTH, missing="zeros", sparse=self.sparse, mesh=self.mesh, device=device)
+        options = {"sparse": self.sparse, "batch_per_rank": self.batch_per_rank}
+        return KeyedEmbedding(ROWS, WIDTH, missing="zeros", mesh=self.mesh, device=device, **options)
 
     def inputs(self):
         return (self.state["row_keys"][self.ids].where(self.ids != 5, 5),)
@@ -91,6 +92,10 @@ class KeyedCase(Case):
 
 class SparseCase(KeyedCase):
     sparse = True
+
+
+class SpreadCase(SparseCase):
+    batch_per_rank = True
 
 
 TRAINABLE = [RaggedCase, KeyedCase]

@@ -198,9 +198,9 @@ def test_each_rank_holds_a_share_and_notices_a_load_in_place(tmp_path):
     run_ranks(each_rank_holds_a_share, 2, args=[tmp_path])
 
 
-def run(path, batch_per_rank, resumes):
+def run(path, batch_per_rank, resumes, sharded=True):
     """Six steps on full tables, with a checkpoint after the third. Returns the rows and their state by key."""
-    mesh = tpembed.init_mesh(tp=1 if batch_per_rank else None) if dist.is_initialized() else None
+    mesh = tpembed.init_mesh(tp=1 if batch_per_rank else None) if sharded else None
     replica, replicas = tpembed.data_rank(mesh)
     options = {"missing": "insert", "sparse": True, "evict": True, "negative_keys": True, "init_std": 0.0}
     options.update(mesh=mesh, batch_per_rank=batch_per_rank, dtype=torch.float64)
@@ -239,5 +239,5 @@ def test_a_run_resumes_at_another_number_of_ranks(saved, ranks, batch_per_rank):
     path, expected = saved
     assert expected[0].keys() == {-1, *range(20, 30)}
     arguments = path, batch_per_rank, True
-    for results in run_ranks(run, ranks, args=arguments) if ranks else [run(*arguments)]:
+    for results in run_ranks(run, ranks, args=arguments) if ranks else [run(*arguments, sharded=False)]:
         close(results, expected, **({"rtol": 0, "atol": 0} if ranks == 2 else {}))

@@ -94,7 +94,7 @@ class ShardedTensor(DTensor):
             if type(grad) is DTensor and grad.placements != self.placements:
                 # Autograd leaves a gradient that came only through a gathered copy whole.
                 _GRAD.__set__(self, grad := _laid_out(grad, self))
-            return SparseShard.adopt(grad, self) if _is_sparse(grad) else adopt(grad)
+            return SparseShard.of(grad, self) if _is_sparse(grad) else adopt(grad)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:

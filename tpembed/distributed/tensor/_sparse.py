@@ -4,7 +4,6 @@ DTensor cannot be sparse. So such a gradient is a plain sparse tensor with the w
 which each rank lists only its own rows.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -25,35 +24,41 @@ class SparseShard(torch.Tensor):
 
     __slots__ = ()
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _weight: Any
+    # An alias of the weight. The weight itself would make a cycle, and a weak reference would stop `Module.to`.
+    _like: DTensor
 
     @classmethod
-    def adopt(cls, grad: Any, weight: DTensor) -> torch.Tensor:
-        grad.__class__, grad._weight = cls, weakref.ref(weight)
+    def of(cls, grad: torch.Tensor, weight: DTensor) -> torch.Tensor:
+        like = with_part(weight._local_tensor, weight)
+        like.__class__ = type(weight)
+        return cls._adopt(grad, like)
+
+    @classmethod
+    def _adopt(cls, grad: Any, like: DTensor) -> torch.Tensor:
+        grad.__class__, grad._like = cls, like
         return grad
 
     def to_dense(self) -> torch.Tensor:  # type: ignore[override]
-        weight = self._weight()
-        dense = with_part(_own_rows(self, weight).to_dense(), weight)
-        dense.__class__ = type(weight)
+        dense = with_part(_own_rows(self, self._like).to_dense(), self._like)
+        dense.__class__ = type(self._like)
         return dense
 
     def norm(self, p: float | str = 2) -> torch.Tensor:  # type: ignore[override]
-        return reduce_each([self.coalesce().values()], self._weight(), 2 if p == "fro" else float(p))[0]
+        return reduce_each([self.coalesce().values()], self._like, 2 if p == "fro" else float(p))[0]
 
     def _values(self) -> torch.Tensor:
         values: Any = super()._values()
-        values.__class__, values._weight = _Values, self._weight
+        values.__class__, values._like = _Values, self._like
         return values
 
     def coalesce(self) -> torch.Tensor:
-        return self.adopt(super().coalesce(), self._weight())
+        return self._adopt(super().coalesce(), self._like)
 
     def detach(self) -> torch.Tensor:  # type: ignore[override]
-        return self.adopt(super().detach(), self._weight())
+        return self._adopt(super().detach(), self._like)
 
     def clone(self, **options: Any) -> torch.Tensor:
-        return self.adopt(super().clone(**options), self._weight())
+        return self._adopt(super().clone(**options), self._like)
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
@@ -63,7 +68,7 @@ class _Values(torch.Tensor):
     """What the stock `GradScaler` unscales. An overflow in one rank's rows must skip the step on all ranks."""
 
     __slots__ = ()
-    _weight: Any
+    _like: DTensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,7 +77,7 @@ class _Values(torch.Tensor):
                 return func(*args, **(kwargs or {}))
         gradients, found_inf, inverse_scale = args
         func([each.detach() if type(each) is cls else each for each in gradients], found_inf, inverse_scale)
-        weights = [each._weight() for each in gradients if type(each) is cls]
+        weights = [each._like for each in gradients if type(each) is cls]
         for group in dict.fromkeys(group for weight in weights for group in sharded_over(weight)):
             dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=group)
         return None

@@ -20,7 +20,7 @@ from tpembed.ops.lookup.keyed._read import keeps_graph
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr", "average": None, "ax": None}
 _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 # Those that have something to do at their weight's next step.
-_waiting: "weakref.WeakKeyDictionary[RowReuse, weakref.ref[Tensor]]" = weakref.WeakKeyDictionary()
+_waiting: "weakref.WeakKeyDictionary[RowReuse, Tensor]" = weakref.WeakKeyDictionary()
 
 
 class Use:
@@ -67,7 +67,7 @@ class RowReuse:
         # Within an autograd function's forward, unlike under `no_grad`, forward-mode AD is off too.
         if weight.requires_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             self._until_next_step.append(self.use(rows))
-            _waiting[self] = weakref.ref(weight)
+            _waiting[self] = weight
 
     def awaited(self, weight: Tensor, own: Tensor) -> Tensor:
         """The sorted rows that await a gradient or hold one, as far as this rank knows, with those in `own`."""
@@ -106,7 +106,7 @@ class RowReuse:
             if self._freed_unseen is None:
                 self._freed_unseen = shard.new_zeros(len(shard), dtype=torch.bool)
             self._freed_unseen = self._freed_unseen.to(shard.device).index_fill_(0, own, True)
-            _waiting[self] = weakref.ref(weight)
+            _waiting[self] = weight
 
     def forget_freed(self) -> None:
         """For a table that has loaded other rows."""
@@ -123,8 +123,8 @@ class RowReuse:
 def watch_optimizer(optimizer: Optimizer, *_: object) -> None:
     """From now on, reset the optimizer's state for a row as soon as a keyed table frees that row."""
     _optimizers.add(optimizer)
-    for reuse, reference in list(_waiting.items()):
-        if (weight := reference()) is not None and _group_of(optimizer, weight := current(weight)) is not None:
+    for reuse, weight in list(_waiting.items()):
+        if _group_of(optimizer, weight := current(weight)) is not None:
             reuse.before_step(optimizer, weight)
             del _waiting[reuse]
 
