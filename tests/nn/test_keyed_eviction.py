@@ -48,6 +48,9 @@ def test_a_row_that_awaits_its_gradient_stays(awaits):
         loss.backward(retain_graph=awaits == "second backward")
     if awaits == "second backward":
         table.zero_grad()
+    if awaits != "zero_grad":
+        # As for an earlier batch, while this one has been prefetched.
+        optimizer.step()
     with torch.no_grad():
         for key in (2, 3, 4):
             table(keys(key))
@@ -72,8 +75,11 @@ def test_evaluation_and_dropped_outputs_keep_no_row():
         table(keys(2))
         table(keys(3))
     table.eval()(keys(2, 9))
-    table.train()(keys(4))
+    checkpoint(lambda one: table.train()(keys(3)) * one, torch.ones((), requires_grad=True), use_reentrant=True)
+    table(keys(4))
     assert table.row_keys.tolist() == [3, 4]
+    table(keys(5, 6))
+    assert table.row_keys.tolist() == [5, 6]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Clicks(nn.Module):
         return self.layers(self.tables[0](keys)).float().square().mean()
 
 
-def beside_data_parallel(tp, dp_shard, given, batch_per_rank, param_dtype):
+def beside_data_parallel(tp, dp_shard, given, batch_per_rank, param_dtype, path):
     mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
     replica, replicas = tpembed.data_rank(mesh)
     oracle = Clicks(nn.EmbeddingBag(KEYS, WIDTH, mode="mean", sparse=True)).to(device)
@@ -52,7 +52,8 @@ def beside_data_parallel(tp, dp_shard, given, batch_per_rank, param_dtype):
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
             assert table.weight.grad.is_sparse and table.weight.grad.dtype == torch.float32
-            close(table.weight.grad.norm(), oracle.tables[0].weight.grad.norm(), **tolerances)
+            for read in (torch.norm, torch.sum, lambda grad: (2 * grad.detach()).norm(1)):
+                close(read(table.weight.grad), read(oracle.tables[0].weight.grad), **tolerances)
             norm = tpembed.clip_grad_norm_(model.parameters(), 0.1)
             close(norm, nn.utils.clip_grad_norm_(oracle.parameters(), 0.1), **tolerances)
             for optimizer in optimizers:
@@ -61,6 +62,10 @@ def beside_data_parallel(tp, dp_shard, given, batch_per_rank, param_dtype):
             oracles_optimizer.step()
             model.zero_grad()
             oracle.zero_grad()
+    tpembed.checkpoint.save(path, model, optimizers, extra=replica)
+    model(first << 40).backward()
+    optimizers[0].step()
+    assert tpembed.checkpoint.load(path, model, optimizers) == replica
     close([whole(each) for each in model.parameters()], list(oracle.parameters()), **tolerances)
     assert_equal_across_ranks(whole(table.weight))
 
@@ -77,8 +82,8 @@ def beside_data_parallel(tp, dp_shard, given, batch_per_rank, param_dtype):
     ],
     ids=str,
 )
-def test_beside_data_parallel(layout):
-    run_ranks(beside_data_parallel, 4, args=layout)
+def test_beside_data_parallel(layout, tmp_path):
+    run_ranks(beside_data_parallel, 4, args=[*layout, tmp_path])
 
 
 def a_table_alone_or_tied():

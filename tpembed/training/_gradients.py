@@ -70,8 +70,8 @@ def clip_grad_norm_(
             grad = parameter.grad = grad.redistribute(placements=parameter.placements)
         if grad.is_sparse:
             # A row that is listed twice counts as its sum. The values are a view, so scaling them scales the gradient.
-            parameter.grad = coalesced(grad)
-            grad = torch.Tensor._values(parameter.grad)
+            summed = coalesced(grad)
+            parameter.grad, grad = summed, summed.values()
             if isinstance(parameter, DTensor):
                 sharded_rows.append((parameter, [grad]))
                 continue

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._parameters import shard_offsets
@@ -17,13 +18,13 @@ from tpembed.distributed.tensor._reductions import reduce_each
 
 # The methods of a sharded tensor that take a sparse one, with which PyTorch's sparse optimizers work.
 TAKE_SPARSE = ("add_", "sparse_mask")
+_plain = torch._C.DisableTorchFunctionSubclass
 
 
 class SparseShard(torch.Tensor):
-    """This rank's rows of the gradient. `to_dense` and `norm` are those of the whole, and the rest sees these rows."""
+    """This rank's rows of the gradient. `to_dense`, `norm` and `sum` are those of the whole; `values` are its own."""
 
     __slots__ = ()
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     # An alias of the weight. The weight itself would make a cycle, and a weak reference would stop `Module.to`.
     _like: DTensor
 
@@ -38,27 +39,27 @@ class SparseShard(torch.Tensor):
         grad.__class__, grad._like = cls, like
         return grad
 
-    def to_dense(self) -> torch.Tensor:  # type: ignore[override]
-        dense = with_part(_own_rows(self, self._like).to_dense(), self._like)
-        dense.__class__ = type(self._like)
-        return dense
-
-    def norm(self, p: float | str = 2) -> torch.Tensor:  # type: ignore[override]
-        return reduce_each([self.coalesce().values()], self._like, 2 if p == "fro" else float(p))[0]
-
-    def _values(self) -> torch.Tensor:
-        values: Any = super()._values()
-        values.__class__, values._like = _Values, self._like
-        return values
-
-    def coalesce(self) -> torch.Tensor:
-        return self._adopt(super().coalesce(), self._like)
-
-    def detach(self) -> torch.Tensor:  # type: ignore[override]
-        return self._adopt(super().detach(), self._like)
-
-    def clone(self, **options: Any) -> torch.Tensor:
-        return self._adopt(super().clone(**options), self._like)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if any(issubclass(each, DTensor) for each in types):
+            with _plain():
+                args, kwargs = tree_map_only(cls, torch.Tensor.detach, (args, kwargs))
+            return func(*args, **kwargs)
+        with _plain():
+            like = getattr(args[0], "_like", None) if args else None
+            if like is not None and name in ("norm", "sum"):
+                return _reduced(name, like, *args, **kwargs)
+            if like is not None and name == "to_dense":
+                dense = with_part(_own_rows(args[0], like).to_dense(*args[1:], **kwargs), like)
+                dense.__class__ = type(like)
+                return dense
+            result = func(*args, **kwargs)
+            if like is not None and name == "_values":
+                result.__class__, result._like = _Values, like
+            elif like is not None and type(result) is torch.Tensor and result.is_sparse and result.shape == like.shape:
+                cls._adopt(result, like)
+            return result
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
@@ -73,7 +74,7 @@ class _Values(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch._amp_foreach_non_finite_check_and_unscale_:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _plain():
                 return func(*args, **(kwargs or {}))
         gradients, found_inf, inverse_scale = args
         func([each.detach() if type(each) is cls else each for each in gradients], found_inf, inverse_scale)
@@ -81,6 +82,13 @@ class _Values(torch.Tensor):
         for group in dict.fromkeys(group for weight in weights for group in sharded_over(weight)):
             dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=group)
         return None
+
+
+def _reduced(name: str, like: DTensor, grad: torch.Tensor, p: Any = None, **options: Any) -> torch.Tensor:
+    if (name == "sum" and p is not None) or options.get("dim") is not None:
+        raise NotImplementedError(f"a sharded sparse gradient has no {name} along a dimension; call to_dense() first")
+    order = None if name == "sum" else 2.0 if p in (None, "fro") else float(p)
+    return reduce_each([grad.coalesce().values()], like, order, options.get("dtype"))[0]
 
 
 def with_sparse(name: str, tensor: DTensor, sparse: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -99,7 +107,7 @@ def _own_rows(sparse: torch.Tensor, like: DTensor) -> torch.Tensor:
     part, start = like._local_tensor, shard_offsets(like)[0]
     if sparse.shape != like.shape or part.shape[1:] != like.shape[1:]:
         raise NotImplementedError("a sparse tensor works only with a tensor of its shape that is sharded by rows")
-    indices, values = sparse._indices(), torch.Tensor._values(sparse)
+    indices, values = sparse._indices(), sparse._values()
     own = (indices[0] >= start) & (indices[0] < start + len(part))
     return _moved(indices[:, own], values[own], -start, part.shape)
 

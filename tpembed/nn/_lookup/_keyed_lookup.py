@@ -113,7 +113,7 @@ class KeyedLookup(KeyedTable):
             used = rows[rows >= 0]
             (used,) = concatenate("the rows in use", replicas, used.unique() if replicas else used)
             index.occupancy().recency(self.last_used).touch(used)
-            self._reuse.keep_if_recomputed(self.weight, rows)
+            self._reuse.keep_if_recomputed(rows)
         return rows
 
     def _admit(self, store: KeyStore, keys: Tensor, own_rows: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class KeyedLookup(KeyedTable):
         asked = route.there(rows)
         if self.evict and self.training:
             store.touch(self._own("last_used"), asked)
-            self._reuse.keep_if_recomputed(self.weight, rows)
+            self._reuse.keep_if_recomputed(rows)
         fetched = route.back(gather(asked, shard.detach(), self._layout.span(self.capacity)[0], None, None))
         read = Read(places, 0, Layout(), batch.bags)
         if not needs_grad(self.weight):

@@ -1,10 +1,13 @@
 """Making a keyed table's freed rows start afresh, and knowing which rows still await a gradient."""
 
+import sys
+import traceback
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -19,7 +22,7 @@ from tpembed.ops.lookup.keyed._read import keeps_graph
 # Optimizer state that does not start at zero: the option that gives its first value, or `None` for the weight itself.
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr", "average": None, "ax": None}
 _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-# Those that have something to do at their weight's next step.
+# Those with freed rows that their weight's optimizer has yet to hear of.
 _waiting: "weakref.WeakKeyDictionary[RowReuse, Tensor]" = weakref.WeakKeyDictionary()
 
 
@@ -53,7 +56,6 @@ class RowReuse:
 
     def __init__(self) -> None:
         self._uses: weakref.WeakSet[Use] = weakref.WeakSet()
-        self._until_next_step: list[Use] = []
         # This rank's rows that were freed before any optimizer was seen. One may have loaded state for them.
         self._freed_unseen: Tensor | None = None
         self._hook = ProcessHook.hold(register_optimizer_step_pre_hook, watch_optimizer)
@@ -62,12 +64,19 @@ class RowReuse:
         self._uses.add(use := Use(rows))
         return use
 
-    def keep_if_recomputed(self, weight: Tensor, rows: Tensor) -> None:
-        """Reentrant checkpointing builds no graph until the backward pass, so its rows are kept until the next step."""
-        # Within an autograd function's forward, unlike under `no_grad`, forward-mode AD is off too.
-        if weight.requires_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-            self._until_next_step.append(self.use(rows))
-            _waiting[self] = weight
+    def keep_if_recomputed(self, rows: Tensor) -> None:
+        """Tie the rows to any autograd function around this call, as reentrant checkpointing is.
+
+        The call then has no graph of its own until the backward pass repeats it, and only the stack shows the function.
+        """
+        # Within such a function, unlike under `no_grad`, forward-mode AD is off too.
+        if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+            return
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+                node: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
+                if isinstance(node, BackwardCFunction):
+                    node.register_hook(self.use(rows).finish)
 
     def awaited(self, weight: Tensor, own: Tensor) -> Tensor:
         """The sorted rows that await a gradient or hold one, as far as this rank knows, with those in `own`."""
@@ -115,7 +124,7 @@ class RowReuse:
     def before_step(self, optimizer: Optimizer, weight: Tensor) -> None:
         if self._freed_unseen is not None:
             _restart_state(optimizer, weight, self._freed_unseen.nonzero().squeeze(1).to(weight.device))
-        self._freed_unseen, self._until_next_step = None, []
+        self._freed_unseen = None
 
 
 @torch.compiler.disable

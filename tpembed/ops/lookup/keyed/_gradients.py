@@ -20,7 +20,8 @@ def lists_rows(grad: Tensor) -> bool:
 
 def listed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The rows that a sparse gradient lists, perhaps several times, and their values."""
-    return grad._indices()[0], Tensor._values(grad)
+    with torch._C.DisableTorchFunctionSubclass():
+        return grad._indices()[0], grad._values()
 
 
 def distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
