@@ -117,6 +117,10 @@ class Link(dist.ProcessGroup):
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
+    def hold(self, buffer: Tensor, ns: int) -> dist.Work:
+        """Take a collective's SMs for this long."""
+        return self._carry(buffer, buffer, buffer.nbytes, ns)
+
     def getBackendName(self) -> str:
         return BACKEND
 

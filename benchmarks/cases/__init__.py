@@ -13,6 +13,7 @@ FAMILIES = (
     "keyed_training",
     "swiglu",
     "mlp",
+    "shared_gpu",
     "mlp_inference",
     "experts",
     "loss",
