@@ -154,7 +154,7 @@ def test_only_the_long_part_of_a_call_counts_as_waiting():
 
 @pytest.mark.gpu
 def test_host_time_leaves_out_waits_and_launches_are_counted():
-    x = torch.ones(8, device="cuda")
+    x = torch.ones(1, device="cuda")
 
     def run(_iteration):
         torch.cuda._sleep(200_000_000)

@@ -22,7 +22,7 @@ def matches_embedding_bag(device, dtype, sizes, width, mode, weighted, sparse, m
     exact_rows = F.pad(values.double(), (0, 0, 0, 1)).requires_grad_()
     exact_scales = scales.double().requires_grad_() if weighted else None
     exact = F.embedding_bag(ids, exact_rows, offsets, mode=mode, per_sample_weights=exact_scales, padding_idx=3)
-    scales = scales.to(device).requires_grad_() if weighted else None
+    scales = scales.detach().to(device).requires_grad_() if weighted else None
     out = wrap(module)(keys[ids].to(device), None if offsets is None else offsets.to(device, torch.int32), scales)
     upstream = torch.randn(exact.shape).to(dtype)
     out.mul_(1).backward(upstream.to(device))

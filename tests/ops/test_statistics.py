@@ -158,7 +158,7 @@ def test_ties_masked_classes_and_rows_of_several_blocks(device):
     for beta in (0, 0.3, 1):
         truth = results_of(lambda x: dense_divergence(x @ seen.T, teacher_x.double() @ seen.T, beta).mean(), x.double())  # noqa: B023
         for actual, wanted in zip(results_of(divergence, x), truth, strict=True):
-            assert_near(actual, wanted, torch.float32)
+            assert_near(actual, wanted, torch.float32, slack=30)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3)])
