@@ -51,7 +51,7 @@ def assert_same_backward(draw, out, expected, parameters, exact_tables):
     assert torch.equal(upstream, before)
     for parameter, exact in zip(parameters, exact_tables, strict=True):
         if parameter.requires_grad:
-            assert_rounds_to(whole(parameter.grad).to_dense(), exact.grad)
+            assert_rounds_to(whole(parameter.grad.detach().to_dense()), exact.grad)
         else:
             assert parameter.grad is None
 
@@ -117,7 +117,7 @@ def keyed(draw, device, dtype, mesh):
         dtype = draw.choice([torch.int8, torch.int16])
     values = (30 * torch.randn(known, width, device=device)).to(dtype)
     options = {"capacity": capacity, "padding_idx": padding, "missing": missing, "mesh": mesh}
-    options["sparse"] = mesh is None and dtype.is_floating_point and draw.random() < 0.5
+    options["sparse"] = dtype.is_floating_point and draw.random() < 0.5
     module = KeyedEmbedding.from_rows(as_ids(draw, keys[:known], -1, device), strided(draw, values), **options)
     if mesh is None:
         restride(draw, module)
