@@ -46,9 +46,9 @@ def compile_layers(model: Any) -> None:
         module.compile(fullgraph=True, dynamic=False)
 
 
-def step(model: Any, ids: Tensor) -> Callable[[], Tensor]:
+def step(model: Any, ids: Tensor, labels: Tensor) -> Callable[[], Tensor]:
     """Both passes. It calls the layers itself, since the decoder would take a rank's tokens for the whole length."""
-    decoder, labels = model.model, F.pad(ids[:, 1:], (0, 1), value=IGNORED).flatten()
+    decoder, labels = model.model, F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
 
     def run() -> Tensor:

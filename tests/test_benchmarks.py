@@ -38,7 +38,7 @@ from benchmarks import (
 )
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Step, Workload
-from benchmarks.cases import all_cases, loss, whole_step
+from benchmarks.cases import all_cases, loss, tensor_parallel, whole_step
 from benchmarks.harness import Harness
 from benchmarks.llama import TINY_LLAMA
 from benchmarks.report import __main__ as report
@@ -451,6 +451,18 @@ def test_the_link_takes_the_other_ranks_to_hold_the_same(place):
     # Within a sixth of the published times that its docstring names.
     modelled = [link.all_reduce_ns(size << 20, 8) / 1e3 for size in (16, 32, 64)]
     assert modelled == pytest.approx([115, 196, 322], rel=1 / 6)
+
+
+@pytest.mark.parametrize(("family", "heads", "kv_heads"), [("llama", 8, 8), ("qwen2", 28, 4)])
+def test_gradients_stay_small_through_many_layers_on_the_link(family, heads, kv_heads):
+    pytest.importorskip("transformers")
+    shape = dataclasses.replace(
+        TINY_LLAMA, family=family, layers=32, heads=heads, kv_heads=kv_heads, head_dim=4, tied=False
+    )
+    rivals = tensor_parallel.build(shape, link.mesh_of(8, CPU), CPU, (2, 16), is_checked=False).rivals
+    for name in ("tpembed", "tpembed (two parts)", "eager", "eager (sequence parallel)"):
+        _, *grads = rivals[name]().run(0)
+        assert all(0 < each.to_local().abs().max() < 1 for each in grads), name
 
 
 def test_the_timeline_tells_hidden_from_exposed_traffic():

@@ -66,10 +66,9 @@ def _case(name: str, shape: LlamaShape, batch: tuple[int, int], mesh_on: Callabl
 def build(
     shape: LlamaShape, mesh: DeviceMesh, device: torch.device, batch: tuple[int, int], is_checked: bool
 ) -> Workload:
-    ids, weights = (
-        data.skewed_ids(math.prod(batch), shape.vocab, device).view(batch),
-        _Weights(shape, mesh.size(), device),
-    )
+    labels = data.skewed_ids(math.prod(batch), shape.vocab, device).view(batch)
+    # On the link, another rank's row of the embedding would stay zero, where a norm's gradient overflows.
+    ids, weights = labels if is_checked else labels % (shape.vocab // mesh.size()), _Weights(shape, mesh.size(), device)
 
     def step(model: Any, both_passes: Callable[[], Tensor], context: Callable[[], Any] = nullcontext) -> Step:
         parameters, checked = list(model.parameters()), [model.get_parameter(name) for name in _CHECKED]
@@ -98,7 +97,7 @@ def build(
         model = our_model(**options)
 
         def both_passes() -> Tensor:
-            loss = model(input_ids=ids, labels=ids).loss
+            loss = model(input_ids=ids, labels=labels).loss
             loss.backward()
             return loss.detach()
 
@@ -109,13 +108,13 @@ def build(
         weights.fill(model, pads_heads=True)
         if compiles:
             pytorch_tp.compile_layers(model)
-        return step(model, pytorch_tp.step(model, ids))
+        return step(model, pytorch_tp.step(model, ids, labels))
 
     def reference() -> dict[str, Tensor]:
         if not is_checked:
             return {}
-        eager, labels = peer(False, False), ("loss", *(f"{name} gradient" for name in _CHECKED))
-        return {label: each.float() for label, each in zip(labels, eager.unpack(*eager.run(0)), strict=True)}
+        eager, names = peer(False, False), ("loss", *(f"{name} gradient" for name in _CHECKED))
+        return {name: each.float() for name, each in zip(names, eager.unpack(*eager.run(0)), strict=True)}
 
     rivals: Rivals = {
         OURS: ours,
@@ -172,7 +171,14 @@ class _Weights:
     def _whole(self, name: str) -> Tensor:
         whole = torch.ones(self._shapes[name], device=self._device, dtype=data.DTYPE)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return whole if "norm" in name else whole.normal_(std=0.02, generator=generator)
+        return whole if "norm" in name else whole.normal_(std=self._deviation(name), generator=generator)
+
+    def _deviation(self, name: str) -> float:
+        """Blocks add little to the residual stream, and logits are small, so values stay in range without the sums."""
+        if "embed" in name:
+            return 1.0
+        gain = 0.1 if any(each in name for each in ("o_proj", "down_proj", "lm_head")) else 1.0
+        return gain * self._shapes[name][-1] ** -0.5
 
     def _with_padded_heads(self, name: str) -> Tensor:
         whole, dim = self._whole(name), int("o_proj" in name)

@@ -14,11 +14,13 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tpembed
+from benchmarks.llama import LLAMA_3_8B
 from support import assert_equal_across_ranks, relative_error, seeded_mesh
 from support.fused_variants import CHANGES, LENGTH, VARIANTS, batches, close, pair, results
 from support.overlap import delayed, overlapping, traffic
 from support.tiny_models import VOCAB, tiny_model
 from support.training_oracle import assert_trains_alike, gradients
+from tpembed.distributed._layout import Layout
 from tpembed.models._decoder._split import _choice
 from tpembed.testing import run_ranks
 
@@ -57,16 +59,22 @@ def families(variants, names):
                     assert_splits_and_equals(model, dense, inputs, f"{variant}, {name}")
 
 
+@pytest.mark.parametrize(("ranks", "variant"), [(2, "qwen2_moe"), (3, "llama"), (4, "qwen3")])
+def test_loss_and_gradients_equal_dense(ranks, variant):
+    run_ranks(families, ranks, args=[[variant], ["packed", "right", "1x37", "5x7"]])
+
+
 @pytest.mark.parametrize(
     ("ranks", "variants", "names"),
     [
-        (2, [each for each in VARIANTS if each != "gemma2"], ["packed", "right", "1x37"]),
-        (3, ["llama", "qwen2_moe", "phi3"], None),
-        (4, ["qwen3", "olmo2"], None),
+        (2, ["qwen2", "smollm3", "gemma3", "olmo3", "glm4_moe", "granitemoe"], ["packed", "left"]),
+        (3, ["phi3"], None),
+        pytest.param(2, [each for each in VARIANTS if each != "gemma2"], ["packed", "1x37"], marks=pytest.mark.slow),
+        pytest.param(4, ["qwen3", "olmo2", "qwen2_moe"], None, marks=pytest.mark.slow),
     ],
-    ids=["2", "3", "4"],
+    ids=["families", "shapes", "all families", "all shapes"],
 )
-def test_loss_and_gradients_equal_dense(ranks, variants, names):
+def test_other_families_and_shapes(ranks, variants, names):
     run_ranks(families, ranks, args=[variants, names])
 
 
@@ -103,6 +111,21 @@ def choices():
         pair("llama", device, mesh, sequence_parallel=True, attention=False)
     with pytest.raises(ValueError, match="sequence_parallel"):
         pair("llama", device, mesh, sequence_parallel=dist.get_rank() == 0)
+
+
+def slow_peer():
+    mesh, _ = seeded_mesh()
+    layout, config = Layout.of(mesh), LLAMA_3_8B.build(torch.device("meta"), torch.bfloat16).config
+    with mock.patch.object(Layout, "device", lambda *_: torch.device("cuda")):
+        assert _choice.Splitting.agreed(layout, always=False).slowness > 0
+        with mock.patch.object(_choice, "host_slowness", lambda: 1 + 3 * dist.get_rank()):
+            slow = _choice.Splitting.agreed(layout, always=False)._replace(layout=Layout(size=8))
+    chosen = [[each.parts(config, n) for n in (512, 8192, 32768)] for each in (slow, slow._replace(slowness=1))]
+    assert slow.slowness == 4 and chosen == [[0, 1, 2], [0, 2, 2]]
+
+
+def test_the_slowest_peers_host_decides_for_all():
+    run_ranks(slow_peer, 2)
 
 
 def test_the_option_and_the_shape_choose():
