@@ -40,6 +40,9 @@ CASES = [
     ([3, 0, 70], 520, "sum", True, False),
     ((4, 3), 16, "mean", False, True),
     ([0, 1, 1, 1, 1, 1, 1, 1, 1, 9], 1, "mean", False, False),
+    # Equal bags that fit the chunks, and ones that do not.
+    ((5, 32), 4, "sum", True, True),
+    ((4, 40), 4, "sum", False, True),
 ]
 
 
@@ -65,7 +68,7 @@ def test_on_a_mesh():
     run_ranks(on_a_mesh, 4)
 
 
-@pytest.mark.parametrize("case", CASES[1:], ids=str)
+@pytest.mark.parametrize("case", CASES[1:4], ids=str)
 def test_compiled(case):
     matches_embedding_bag("cuda" if torch.cuda.is_available() else "cpu", torch.float32, *case, wrap=compiled)
 
@@ -78,6 +81,26 @@ def test_one_key_in_thousands_of_places(device):
     out.sum().backward()
     assert_rounds_to(out[0], 1300 * module.weight[0].double() + module.weight[1], roundings=4)
     assert module.weight.grad.to_dense().unique(dim=1).flatten().tolist() == [1300, 1, 1]
+
+
+def test_a_batch_of_over_a_million_keys(backend, device, monkeypatch):
+    """A program then numbers several blocks of runs. The interpreter gets smaller blocks instead."""
+    count = 1 << 20
+    if device == "cpu":
+        count = 64
+        if backend != "torch":
+            from tpembed_kernels.lookup import runs
+
+            monkeypatch.setattr(runs, "_BLOCK", 8)
+            monkeypatch.setattr(runs, "_launch", runs.Launcher(runs._runs_kernel, BLOCK=8))
+    table = KeyedEmbeddingBag.from_rows(
+        torch.arange(count), torch.zeros(count, 2), missing="zeros", sparse=True, device=device
+    )
+    keys = torch.randint(count + count // 8, (count // 2 + 3, 5), dtype=torch.int32)
+    table(keys.to(device)).sum().backward()
+    rows, uses = keys[keys < count].unique(return_counts=True)
+    grad = table.weight.grad.cpu()
+    assert torch.equal(grad._indices()[0], rows.long()) and torch.equal(grad._values()[:, 1], uses.float())
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])

@@ -50,7 +50,7 @@ def segment_samples(device):
 
 def sum_samples(device):
     for source, picks, *rest in segment_samples(device):
-        yield source.half(), picks, *rest, torch.randn(len(picks), device=device), 5, False
+        yield source.half(), picks, *rest, torch.randn(len(picks), device=device), 5, False, 0
 
 
 SAMPLES = {

@@ -47,14 +47,22 @@ class RowOptimizer(Optimizer):
     def _tables(self) -> list[Any]:
         return [current(table) for group in self.param_groups for table in group["params"]]
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        # The base class's profiler range takes longer than this loop.
+        for group in self.param_groups:
+            for table in group["params"]:
+                table.grad = None
+
     @torch.compiler.disable
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the rows that the gradients list. A row that is listed several times gets one update, of their sum."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        tables = [(group, table, table.grad) for group in self.param_groups for table in group["params"]]
-        tables = [each for each in tables if each[2] is not None]
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        groups = self.param_groups
+        tables = [
+            (group, each, grad) for group in groups for each in group["params"] if (grad := each.grad) is not None
+        ]
         for _, table, grad in tables:
             if not lists_rows(grad):
                 raise RuntimeError(
@@ -62,13 +70,18 @@ class RowOptimizer(Optimizer):
                     f"{tuple(table.shape)} has a dense one; build its table with sparse=True, and give the rest of "
                     "the model to another optimizer"
                 )
-        for group, table, grad in tables:
-            state = self._state_of(table, group)
-            state["step"] += 1
-            shard, parts = local(table), [local(state[name]) for name in self.state_dims]
-            update_rows(shard, shard_offsets(table)[0], *distinct_rows(grad), parts, self._update(group, state["step"]))
-            torch.autograd.graph.increment_version([table, shard])
+        with torch.no_grad():
+            for each in tables:
+                self._step_table(*each)
         return loss
+
+    def _step_table(self, group: dict[str, Any], table: Tensor, grad: Tensor) -> None:
+        state = self._state_of(table, group)
+        state["step"] += 1
+        shard, parts = local(table), [local(state[name]) for name in self.state_dims]
+        start = 0 if shard is table else shard_offsets(table)[0]
+        update_rows(shard, start, *distinct_rows(grad), parts, self._update(group, state["step"]))
+        torch.autograd.graph.increment_version([table, shard])
 
     def _state_of(self, table: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         state, shard = self.state[table], local(table)

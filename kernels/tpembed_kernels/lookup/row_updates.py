@@ -136,8 +136,8 @@ def update_rows(
     # As bits, since Triton would round a float argument to fp32.
     bits = struct.unpack("4q", struct.pack("4d", *numbers))
     launch(
-        ceil_div(len(rows), rows_a_program),
+        ceil_div(rows.shape[0], rows_a_program),
         table.device,
         (table, rows.contiguous(), grad.contiguous(), *state, *[None] * (2 - len(state))),
-        (len(rows), start, len(table), step, *bits),
+        (rows.shape[0], start, table.shape[0], step, *bits),
     )

@@ -144,13 +144,17 @@ def sum_segments(
     start: int,
     segments: torch.Tensor,
     scales: torch.Tensor | None,
+    length: int = 0,
 ) -> None:
     """Set `out[s]` to the sum of `source[picks[i] - start] * scales[i]` over the items `i` with `segments[i] == s`.
 
     Equal `segments` must be adjacent, and `out` contiguous. Rows outside `source` are zeros, segments outside `out` are
     skipped, and a row of `out` that has no item is left as it is. The sums are in the dtype of `out`.
+
+    Args:
+        length: The number of items in every segment, or 0 if that varies.
     """
-    (source, stride), items, width = with_adjacent_columns(source), len(picks), out.shape[1]
+    (source, stride), items, (count, width) = with_adjacent_columns(source), picks.shape[0], out.shape
     sum_chunks, add_spills, chunks_a_program, strips = _plan(width, stride)
     chunks, segments = ceil_div(items, _CHUNK.value), segments.contiguous()
     spills = out.new_empty(chunks, width)
@@ -158,9 +162,10 @@ def sum_segments(
         ceil_div(chunks, chunks_a_program) * strips,
         out.device,
         (source, picks.contiguous(), segments, None if scales is None else scales.contiguous(), spills, out),
-        (items, start, len(source), len(out)),
+        (items, start, source.shape[0], count),
     )
-    add_spills(max(chunks - 1, 0) * strips, out.device, (segments, spills, out), (items, len(out)))
+    if length == 0 or _CHUNK.value % length:
+        add_spills(max(chunks - 1, 0) * strips, out.device, (segments, spills, out), (items, count))
 
 
 @functools.cache

@@ -48,11 +48,13 @@ _order = Launcher(_order_kernel, BLOCK_TOKENS=_TOKENS_A_PROGRAM, BLOCK_OTHERS=51
 
 def order_by_row(ids: torch.Tensor, start: int, owned_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Stably sort the rows `ids - start`, and return them and their tokens. Rows outside the shard may be merged."""
-    tokens = len(ids)
+    tokens = ids.shape[0]
     if tokens > _MOST_TOKENS_IN_PAIRS:
         rows = ids.long() - start if start else ids
-        # Narrow keys halve the radix sort's passes.
-        return (rows.clamp(-1, owned_rows).int() if owned_rows < 2**31 else rows).sort(stable=True)
+        if rows.dtype != torch.int32 and owned_rows < 2**31:
+            # Narrow keys halve the radix sort's passes.
+            rows = rows.clamp(-1, owned_rows).int()
+        return rows.sort(stable=True)
     narrow = (owned_rows + 1) * tokens + 1024 < 2**31
     rows, order = (
         ids.new_empty(tokens, dtype=torch.int32 if narrow else torch.int64),

@@ -60,7 +60,8 @@ class KeyedEmbeddingBag(KeyedLookup):
         pooled, (keys, bags) = self._look_up((input, offsets, per_sample_weights), self._parse)
         if self.mode == "mean" and bags is not None:
             pooled = pooled / bags.sizes(keys, self.padding_idx).clamp(min=1)[:, None]
-        return pooled.to(self._output_dtype or self.weight.dtype)
+        dtype = self._output_dtype or self.weight.dtype
+        return pooled if pooled.dtype == dtype else pooled.to(dtype)
 
     def _parse(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Batch:
         keys = self._checked_keys(input)

@@ -15,7 +15,7 @@ from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._lookup._keyed_table import KeyedTable, checked_keys
 from tpembed.nn._lookup._row_reuse import Use
 from tpembed.ops._checks import check_same_device, check_shard, checked_shard
-from tpembed.ops._dispatch import needs_grad
+from tpembed.ops._dispatch import PLAIN_TYPES, needs_grad
 from tpembed.ops.lookup._rows import gather
 from tpembed.ops.lookup.keyed import _index
 from tpembed.ops.lookup.keyed._bags import Bags
@@ -57,9 +57,10 @@ class KeyedLookup(KeyedTable):
             return self._look_up_spread(partial(parse, *inputs))
         self._compare_inputs(*inputs)
         keys, bags = batch = parse(*inputs)
-        is_sparse = self.sparse and needs_grad(self.weight)
+        weight = self.weight
+        is_sparse = self.sparse and needs_grad(weight)
         shard = (
-            self._own_rows() if is_sparse else checked_shard("the weight", self.weight, self._shape, 0, self._layout)
+            self._own_rows(weight) if is_sparse else checked_shard("the weight", weight, self._shape, 0, self._layout)
         )
         if self._inserts:
             rows = self._insert(keys)
@@ -67,7 +68,7 @@ class KeyedLookup(KeyedTable):
             rows = _index.find(keys, *self._index(), self.padding_idx, not self.negative_keys, self._refuses_unknown)
         read = Read(rows, self._layout.span(self.capacity)[0], self._layout, bags)
         if is_sparse:
-            return self._read_sparsely(shard, read), batch
+            return self._read_sparsely(weight, shard, read), batch
         out = read_rows(shard, read)
         if not torch.compiler.is_compiling() and out.grad_fn is not None:
             out.grad_fn.register_prehook(self._reuse.use(rows).finish)
@@ -85,11 +86,14 @@ class KeyedLookup(KeyedTable):
     def _refuses_unknown(self) -> bool:
         return self.missing == "error" or (self.missing is None and self.training)
 
-    def _own_rows(self) -> Tensor:
+    def _own_rows(self, weight: Tensor) -> Tensor:
         """This rank's shard, outside autograd."""
-        with torch.no_grad():
-            shard = self._layout.unwrap(self.weight)
-        check_shard("the weight", self.weight, shard, self._shape, 0, self._layout)
+        if type(weight) in PLAIN_TYPES:
+            shard = weight.detach()
+        else:
+            with torch.no_grad():
+                shard = self._layout.unwrap(weight).detach()
+        check_shard("the weight", weight, shard, self._shape, 0, self._layout)
         return shard
 
     def _sharing_groups(self) -> Groups:
@@ -136,9 +140,10 @@ class KeyedLookup(KeyedTable):
             self._reuse.restart(self.weight, rows, store.release(rows), self.init_std)
 
     @torch.compiler.disable(reason="the keyed table has sparse=True, and torch.compile has no sparse gradients")
-    def _read_sparsely(self, shard: Tensor, read: Read) -> Tensor:
-        deliver = partial(self._average, self._reuse.use(read.rows), Ranks.replicas(self._replicas.mesh).groups)
-        return read_sparsely(self.weight, shard, read, deliver)
+    def _read_sparsely(self, weight: Tensor, shard: Tensor, read: Read) -> Tensor:
+        replicas = () if (mesh := self._replicas.mesh) is None else Ranks.replicas(mesh).groups
+        deliver = partial(self._average, self._reuse.use(read.rows), replicas)
+        return read_sparsely(weight, shard, read, deliver)
 
     def _average(self, use: Use, replicas: Groups, rows: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         if replicas:
@@ -154,7 +159,7 @@ class KeyedLookup(KeyedTable):
     @torch.compiler.disable(reason="the keyed table has batch_per_rank=True, and its exchanges are sized by the data")
     def _look_up_spread(self, parse: Callable[[], Batch]) -> tuple[Tensor, Batch]:
         batch = self._checked_on_all(Ranks.tp_peers(self._layout), parse)
-        store, shard = self._spread_keys(), self._own_rows()
+        store, shard = self._spread_keys(), self._own_rows(self.weight)
         distinct, places = batch.keys.long().unique(return_inverse=True)
         rows, order = self._find_spread(store, distinct).sort()
         # Sorted rows are sorted by their owners. Those of padding and unknown keys come first, and are not fetched.
@@ -165,7 +170,7 @@ class KeyedLookup(KeyedTable):
         if self.evict and self.training:
             store.touch(self._own("last_used"), asked)
             self._reuse.keep_if_recomputed(rows)
-        fetched = route.back(gather(asked, shard.detach(), self._layout.span(self.capacity)[0], None, None))
+        fetched = route.back(gather(asked, shard, self._layout.span(self.capacity)[0], None, None))
         read = Read(places, 0, Layout(), batch.bags)
         if not needs_grad(self.weight):
             return read_rows(fetched, read), batch

@@ -121,6 +121,7 @@ class RowReuse:
         """For a table that has loaded other rows."""
         self._freed_unseen = None
 
+    @torch.no_grad()
     def before_step(self, optimizer: Optimizer, weight: Tensor) -> None:
         if self._freed_unseen is not None:
             _restart_state(optimizer, weight, self._freed_unseen.nonzero().squeeze(1).to(weight.device))
@@ -128,11 +129,10 @@ class RowReuse:
 
 
 @torch.compiler.disable
-@torch.no_grad()
 def watch_optimizer(optimizer: Optimizer, *_: object) -> None:
     """From now on, reset the optimizer's state for a row as soon as a keyed table frees that row."""
     _optimizers.add(optimizer)
-    for reuse, weight in list(_waiting.items()):
+    for reuse, weight in list(_waiting.items()) if _waiting else ():
         if _group_of(optimizer, weight := current(weight)) is not None:
             reuse.before_step(optimizer, weight)
             del _waiting[reuse]

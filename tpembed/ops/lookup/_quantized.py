@@ -8,7 +8,7 @@ from tpembed.ops import _dispatch
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_in_range, check_padding, check_same_device
 from tpembed.ops._dispatch import operator
 from tpembed.ops.lookup._packing import as_packed_bytes, decode, unpacked_width
-from tpembed.ops.lookup._rows import gather_kernel, take_rows
+from tpembed.ops.lookup._rows import kernels, take_rows
 
 
 def dequant_embedding(
@@ -49,7 +49,7 @@ def _decode_rows(
         check_in_range("id", ids, (ids >= 0) & (ids < vocab_size), vocab_size)
     out = _empty_output(ids, shard, layout, dtype)
     if _dispatch.uses_kernels(shard):
-        return gather_kernel().gather_rows(ids, shard, out, start, vocab_size, layout=layout, padding_id=padding_id)
+        return kernels("gather").gather_rows(ids, shard, out, start, vocab_size, layout=layout, padding_id=padding_id)
     ids = ids.reshape(-1).long()
     # A row of zero bytes decodes to zeros in every layout.
     rows = take_rows(shard, (ids - start).where(ids != padding_id, -1))

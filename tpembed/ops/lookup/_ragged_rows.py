@@ -11,7 +11,7 @@ from tpembed.ops import _dispatch
 from tpembed.ops._checks import check_in_range
 from tpembed.ops._dispatch import as_rows, operator
 from tpembed.ops.lookup._ragged_updates import refuse_stale_recomputation
-from tpembed.ops.lookup._rows import gather_kernel, scatter, take_rows
+from tpembed.ops.lookup._rows import kernels, scatter, take_rows
 
 
 def _locate(
@@ -38,7 +38,7 @@ def _lookup(out: Tensor | None, ids: Tensor, shard: Tensor, positions: Tensor | 
         _check_tokens(ids, positions, buffers, vocab_size)
     if _dispatch.uses_kernels(shard):
         batch = (*buffers, positions, offset)
-        return gather_kernel().gather_rows(ids, shard, out, start, vocab_size if strict else None, None, batch)
+        return kernels("gather").gather_rows(ids, shard, out, start, vocab_size if strict else None, None, batch)
     rows, position = (flat.view(ids.shape) for flat in _locate(ids, positions, buffers, vocab_size, offset))
     result = take_rows(shard, rows - start)
     if positions is not None:

@@ -19,7 +19,7 @@ def gather(
     if vocab_size is not None and not ids.is_cuda:
         check_in_range("id", ids, (ids >= 0) & (ids < vocab_size), vocab_size)
     if _dispatch.uses_kernels(shard):
-        return gather_kernel().gather_rows(ids, shard, None, start, vocab_size, scale)
+        return kernels("gather").gather_rows(ids, shard, None, start, vocab_size, scale)
     out = take_rows(shard, ids.long() - start)
     return out if scale is None else out.mul_(scale)
 
@@ -36,9 +36,9 @@ def take_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def gather_kernel() -> ModuleType:
-    """Import the kernel on first use: Triton may be absent, and an `import` in each call costs a microsecond."""
-    return importlib.import_module("tpembed_kernels.lookup.gather")
+def kernels(name: str) -> ModuleType:
+    """Import lookup kernels on first use: Triton may be absent, and an `import` in each call costs a microsecond."""
+    return importlib.import_module(f"tpembed_kernels.lookup.{name}")
 
 
 @operator("scatter_rows", fake=lambda grad, ids, start, owned_rows, *_: grad.new_empty((owned_rows, grad.shape[1])))

@@ -12,13 +12,20 @@ from tpembed.ops._checks import check_float, check_ids, check_same_device
 class Bags(NamedTuple):
     # For each key, its bag. They do not decrease.
     of_key: Tensor
-    # Each bag's first key, and then the number of keys.
-    bounds: Tensor
     # For each key, what its row is multiplied by.
     weights: Tensor | None
+    number: int
+    # The number of keys in every bag of a matrix, or 0.
+    length: int = 0
+    # With offsets: each bag's first key, and then the number of keys.
+    bounds: Tensor | None = None
 
     def sizes(self, keys: Tensor, padding_key: int | None) -> Tensor:
         """The number of keys in each bag, without the padding key."""
+        if self.bounds is None and padding_key is None:
+            return keys.new_full((self.number,), self.length)
+        if self.bounds is None:
+            return (keys.long() != padding_key).view(self.number, self.length).sum(1)
         if padding_key is None:
             return self.bounds.diff()
         return F.pad((keys.long() != padding_key).cumsum(0), (1, 0))[self.bounds].diff()
@@ -36,14 +43,16 @@ def find_bags(
             raise ValueError(f"per_sample_weights must have the shape of the keys, {shapes}")
         weights = weights.reshape(-1)
     if keys.ndim == 2 and offsets is None:
-        bounds = torch.arange(keys.shape[0] + 1, device=keys.device) * keys.shape[1]
-    elif keys.ndim == 1 and offsets is not None:
-        bounds = _bounds(keys, offsets, include_last_offset, may_wait)
-    else:
+        number, length = keys.shape
+        of_key = torch.arange(number, dtype=torch.int32, device=keys.device).repeat_interleave(length)
+        return Bags(of_key, weights, number, length)
+    if keys.ndim != 1 or offsets is None:
         given = f"the shape {tuple(keys.shape)} {'without' if offsets is None else 'with'} offsets"
         raise ValueError(f"bags are a vector of keys with offsets, or a matrix without, not {given}")
+    bounds = _bounds(keys, offsets, include_last_offset, may_wait)
     places = torch.arange(keys.numel(), device=keys.device)
-    return Bags(torch.searchsorted(bounds[1:], places, right=True, out_int32=True), bounds, weights)
+    of_key = torch.searchsorted(bounds[1:], places, right=True, out_int32=True)
+    return Bags(of_key, weights, bounds.shape[0] - 1, 0, bounds)
 
 
 def _bounds(keys: Tensor, offsets: Tensor, include_last_offset: bool, may_wait: bool) -> Tensor:

@@ -9,9 +9,9 @@ from tpembed.ops.lookup.keyed._segments import Runs
 def sparse_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """A coalesced sparse tensor with `values` in the sorted, distinct `rows`."""
     # Autograd drops `is_coalesced` when it stores a gradient, but keeps the memory. This spares a step its second sort.
-    rows.untyped_storage()._distinct_rows = rows.data_ptr(), len(rows)  # type: ignore[attr-defined]
+    rows.untyped_storage()._distinct_rows = rows.data_ptr(), rows.numel()  # type: ignore[attr-defined]
     # In PyTorch 2.11, `torch.sparse_coo_tensor` warns about unchecked invariants even when told not to check.
-    return torch.ops.aten._sparse_coo_tensor_unsafe(rows.unsqueeze(0), values, shape, is_coalesced=True)
+    return torch.ops.aten._sparse_coo_tensor_unsafe.default(rows.unsqueeze(0), values, shape, is_coalesced=True)
 
 
 def lists_rows(grad: Tensor) -> bool:
@@ -27,7 +27,10 @@ def listed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
 def distinct_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """As `listed_rows`, but the values of a row that is listed several times are summed, in at least fp32."""
     rows, values = listed_rows(grad)
-    if grad.is_coalesced() or getattr(rows.untyped_storage(), "_distinct_rows", None) == (rows.data_ptr(), len(rows)):
+    if (
+        getattr(rows.untyped_storage(), "_distinct_rows", None) == (rows.data_ptr(), rows.numel())
+        or grad.is_coalesced()
+    ):
         return rows, values
     if len(grad) >= 2**31:
         return listed_rows(grad.coalesce())

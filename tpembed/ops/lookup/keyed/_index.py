@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tpembed.ops import _dispatch
 from tpembed.ops._dispatch import operator
+from tpembed.ops.lookup._rows import kernels
 from tpembed.ops.lookup.keyed._occupancy import Occupancy, check_row_keys
 
 FREE = 2**31 - 1
@@ -96,9 +97,7 @@ def find(
     index = Index(row_keys, slots, in_use)
     index.occupancy()
     if _dispatch.uses_kernels(slots):
-        from tpembed_kernels.lookup.key_index import find_rows
-
-        rows = find_rows(keys, *index, padding_key, refuse_negative, refuse_unknown)
+        rows = kernels("key_index").find_rows(keys, *index, padding_key, refuse_negative, refuse_unknown)
     else:
         rows = _probe(keys.reshape(-1).long(), index, padding_key).view(keys.shape)
     if not keys.is_cuda:
@@ -131,9 +130,7 @@ def _probe(keys: Tensor, index: Index, padding_key: int | None) -> Tensor:
 def _place(rows: Tensor, row_keys: Tensor, slots: Tensor) -> None:
     """Give each of these distinct rows a slot."""
     if _dispatch.uses_kernels(slots):
-        from tpembed_kernels.lookup.key_index import place_rows
-
-        place_rows(rows, row_keys, slots)
+        kernels("key_index").place_rows(rows, row_keys, slots)
         return
     rows, slot = rows.int(), home_slots(row_keys[rows], len(slots))
     while len(rows):
@@ -146,6 +143,9 @@ def _place(rows: Tensor, row_keys: Tensor, slots: Tensor) -> None:
 def unknown_keys(keys: Tensor, rows: Tensor, padding_key: int | None) -> Tensor:
     """The keys for which `find` gave no row, apart from the padding key."""
     keys = keys.long()
+    # A reduction takes a fraction of the launches that a selection does.
+    if padding_key is None and rows.numel() and int(rows.min()) >= 0:
+        return keys.new_empty(0)
     return keys[rows < 0 if padding_key is None else (rows < 0) & (keys != padding_key)]
 
 

@@ -33,22 +33,22 @@ def read_rows(shard: Tensor, read: Read) -> Tensor:
     rows, start, layout, bags = read
     if bags is not None:
         if needs_grad(shard, bags.weights):
-            return _Pooled.apply(shard, bags.weights, rows, bags.of_key, bags.bounds.shape[0] - 1, start, layout)
+            return _Pooled.apply(shard, bags.weights, rows, bags.of_key, bags.number, start, layout)
     elif shard.is_floating_point():
         return embedding(rows, shard, Lookup(start, layout))
     return _read(shard, read)
 
 
 def read_sparsely(weight: Tensor, shard: Tensor, read: Read, deliver: Delivery) -> Tensor:
-    """As `read_rows`, but `weight` gets a sparse gradient. `shard` holds rows of it, and gets none."""
-    return _SparselyRead.apply(weight, read.bags and read.bags.weights, shard.detach(), read, deliver)
+    """As `read_rows`, but `weight` gets a sparse gradient. `shard` holds rows of it, outside autograd."""
+    return _SparselyRead.apply(weight, read.bags and read.bags.weights, shard, read, deliver)
 
 
 def _read(shard: Tensor, read: Read) -> Tensor:
     rows, start, layout, bags = read
     if bags is not None:
-        count = bags.bounds.shape[0] - 1
-        return reduce(sum_segments(shard, rows, start, bags.of_key, bags.weights, count, False), layout)
+        sums = sum_segments(shard, rows, start, bags.of_key, bags.weights, bags.number, bags.length > 0, bags.length)
+        return reduce(sums, layout)
     partial = gather(rows, shard, start, None, None)
     if shard.is_floating_point() or layout.size == 1:
         return reduce(partial, layout)
@@ -70,7 +70,7 @@ class _Pooled(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(shard if ctx.needs_input_grad[1] else None, weights, rows, of_key)
         ctx.start, ctx.owned_rows, ctx.dtype, ctx.layout = start, shard.shape[0], shard.dtype, layout
-        return reduce(sum_segments(shard, rows, start, of_key, weights, count, False), layout)
+        return reduce(sum_segments(shard, rows, start, of_key, weights, count, False, 0), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -80,7 +80,7 @@ class _Pooled(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             ordered, order = sort_rows(rows, ctx.start, ctx.owned_rows)
             scales = None if weights is None else weights[order]
-            grad_shard = sum_segments(grad, of_key[order], 0, ordered, scales, ctx.owned_rows, False).to(ctx.dtype)
+            grad_shard = sum_segments(grad, of_key[order], 0, ordered, scales, ctx.owned_rows, False, 0).to(ctx.dtype)
         if ctx.needs_input_grad[1]:
             grad_weights = reduce(dot_rows(shard, rows, ctx.start, of_key, grad), ctx.layout).to(weights.dtype)
         return grad_shard, grad_weights, *[None] * 5
@@ -96,7 +96,7 @@ class _SparselyRead(torch.autograd.Function):
         ctx.save_for_backward(shard if wanted else None, weights, read.rows, of_key)
         ctx.start, ctx.layout, ctx.shape, ctx.deliver = read.start, read.layout, weight.shape, deliver
         # Before the gather, which then runs while the host learns the gradient's size.
-        ctx.runs = Runs(read.rows.reshape(-1), read.start, len(shard))
+        ctx.runs = Runs(read.rows.flatten(), read.start, shard.shape[0])
         return _read(shard, read)
 
     @staticmethod

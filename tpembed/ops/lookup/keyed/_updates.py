@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tpembed._dtypes import math_dtype
 from tpembed.ops import _dispatch
+from tpembed.ops.lookup._rows import kernels
 
 _MULTIPLIER, _LOW_BITS = 0x45D9F3B, 0xFFFFFFFF
 # The bits of each dtype's mantissa, and the fp32 exponent below which its values are evenly spaced or negligible.
@@ -36,9 +37,9 @@ def update_rows(table: Tensor, start: int, rows: Tensor, grad: Tensor, state: Se
     """
     rule, step, rate, eps, (beta1, beta2) = update
     if _dispatch.uses_kernels(table):
-        from tpembed_kernels.lookup.row_updates import update_rows
-
-        update_rows(rule, table, start, rows, grad, state, step, (rate, eps, 1 - beta1, 1 - beta2))
+        kernels("row_updates").update_rows(
+            rule, table, start, rows, grad, state, step, (rate, eps, 1 - beta1, 1 - beta2)
+        )
         return
     owned = (rows >= start) & (rows < start + len(table))
     rows, direction = rows[owned] - start, grad[owned].to(math_dtype(table.dtype))
