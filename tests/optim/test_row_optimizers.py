@@ -126,3 +126,21 @@ def test_a_dense_gradient_is_refused_before_any_table_changes():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         SparseAdam([{"params": table_of(torch.zeros(3, 1)).parameters(), **options}])
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_table_that_is_cast_after_its_optimizer_was_built_keeps_fp32_sums(swaps, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+    table = tpembed.KeyedEmbedding(2, 4, missing="insert", sparse=True, init_std=0.0)
+    optimizer = tpembed.optim.SparseSGD(table.parameters(), lr=2**-17)
+    table.half()(torch.ones(128, dtype=torch.long)).float().sum().mul(1024).backward()
+    optimizer.step()
+    assert table.weight[0].tolist() == [-1] * 4
+
+
+def test_another_rules_state_is_refused():
+    table = tpembed.KeyedEmbedding(2, 4, missing="insert", sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    (adagrad := tpembed.optim.RowwiseAdagrad(table.parameters())).step()
+    with pytest.raises(ValueError, match="not a SparseAdam's"):
+        tpembed.optim.SparseAdam(table.parameters()).load_state_dict(adagrad.state_dict())

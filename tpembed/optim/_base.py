@@ -39,8 +39,9 @@ class RowOptimizer(Optimizer):
 
     def _take_tables(self) -> None:
         for table in self._tables():
-            if table.is_leaf and table.dtype.itemsize == 2:
+            if table.is_leaf:
                 # Autograd then keeps the fp32 sums, which could overflow or lose their small terms in 16 bits.
+                # A wider table may yet be cast.
                 table.grad_dtype = None
         watch_optimizer(self)
 
@@ -121,6 +122,9 @@ class RowOptimizer(Optimizer):
             _check_options(group)
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         saved = {table: state_dict["state"].get(number) for number, table in zip(numbers, self._tables(), strict=False)}
+        for own in filter(None, saved.values()):
+            if missing := sorted({"step", *self.state_dims} - own.keys()):
+                raise ValueError(f"the state is not a {type(self).__name__}'s: it has {sorted(own)}, but not {missing}")
         state = {
             table: {
                 "step": int(own["step"]),

@@ -59,12 +59,10 @@ class KeyedTable(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.capacity, self.embedding_dim, self.padding_idx, self.missing = (
-            capacity,
-            embedding_dim,
-            padding_idx,
-            missing,
-        )
+        if negative_keys and isinstance(padding_idx, int) and 2**63 <= padding_idx < 2**64:
+            padding_idx -= 2**64
+        self.capacity, self.embedding_dim = capacity, embedding_dim
+        self.padding_idx, self.missing = padding_idx, missing
         self.sparse, self.evict, self.negative_keys, self.batch_per_rank = sparse, evict, negative_keys, batch_per_rank
         self.init_std = init_std
         self._check_options(dtype)
@@ -257,7 +255,12 @@ class KeyedTable(Layer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = self.row_keys.is_meta
+        weight = self._parameters.get("weight")
+        keeps_sums = weight is not None and weight.is_leaf and weight.grad_dtype is None
         super()._apply(sparing_integers(fn), recurse)
+        if keeps_sums:
+            # As a row optimizer has asked. A cast may make a new tensor, which would round its gradient.
+            self.weight.grad_dtype = None
         self._leave_inference_mode()
         if was_meta:
             self._clear_keys()
