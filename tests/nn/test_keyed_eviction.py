@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tpembed
 from support.keyed_runs import rows_by_key
-from tpembed import KeyedEmbedding
+from tpembed import KeyedEmbedding, KeyedEmbeddingBag
 
 
 def evicting(capacity, width=2, **options):
@@ -108,6 +108,44 @@ def test_a_removed_keys_row_trains_as_an_unused_one(sparse, make, reloaded):
     assert torch.equal(table.weight[0], table.weight[2])
 
 
+@pytest.mark.parametrize(
+    ("kind", "missing", "compiler"),
+    [
+        (KeyedEmbedding, "zeros", "inductor"),
+        (KeyedEmbedding, "insert", "aot_eager"),
+        (KeyedEmbeddingBag, "insert", "aot_eager"),
+    ],
+)
+def test_a_compiled_call_drops_a_removed_keys_gradient(kind, missing, compiler):
+    torch.compiler.reset()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    table = kind.from_rows(keys(1, 2, 3), torch.randn(3, 2), missing=missing, device=device)
+    compiled = torch.compile(table, backend=compiler, fullgraph=missing != "insert")
+    batch = keys(1, 2, 3).to(device)[None]
+    for removed, expected in ((1, [0, 1, 1]), (3, [1, 1, 0])):
+        before = compiled(batch)
+        table.remove(keys(removed).to(device))
+        # The key comes back, and to the same row. Only calls from then on train it.
+        table.row_keys.copy_(batch[0])
+        (before.sum() + 10 * compiled(batch).sum()).backward()
+        assert (table.weight.grad[:, 0] - 10).tolist() == expected
+        table.zero_grad()
+    assert torch.equal(copy.deepcopy(table)(batch), table(batch))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputing_a_call_does_not_bring_a_removed_key_back(reentrant):
+    table, one = KeyedEmbedding(4, 2, missing="insert", sparse=True), torch.ones((), requires_grad=True)
+    first, second = (
+        checkpoint(lambda one, key: (table(key) * one).sum(), one, keys(key), use_reentrant=reentrant) for key in (1, 2)
+    )
+    table.remove(keys(2))
+    first.backward()
+    with pytest.raises(RuntimeError, match="call remove after the backward pass"):
+        second.backward()
+    assert rows_by_key(table) == {1: 0}
+
+
 def test_a_reused_row_is_drawn_as_the_first_ones_were():
     table = evicting(64, 64, init_std=0.01)
     average = tpembed.MovingAverage(table)
@@ -118,8 +156,9 @@ def test_a_reused_row_is_drawn_as_the_first_ones_were():
     assert (first != second).all() and torch.equal(average.state[table.weight]["average"], second)
 
 
-def test_all_64_bits_are_keys(device):
-    table = KeyedEmbedding(4, 2, missing="insert", negative_keys=True, padding_idx=-2, device=device)
+@pytest.mark.parametrize("padding", [-2, 2**64 - 2])
+def test_all_64_bits_are_keys(padding, device):
+    table = KeyedEmbedding(4, 2, missing="insert", negative_keys=True, padding_idx=padding, device=device)
     unsigned = torch.tensor([2**64 - 1, 2**63, 2**64 - 2], dtype=torch.uint64).to(device)
     assert not table.eval()(unsigned).any()
     out = table.train()(unsigned)

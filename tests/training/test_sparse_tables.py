@@ -146,6 +146,13 @@ def replicas_that_are_out_of_step_raise():
         table(keys) if dist.get_rank() else loss.backward()
 
 
+def ddp_is_told_what_to_use_instead():
+    _, device = seeded_mesh(tp=1)
+    table = KeyedEmbedding(4, 1, missing="zeros", sparse=True, device=device)
+    with pytest.raises(NotImplementedError, match=r"call tpembed\.data_parallel"):
+        nn.parallel.DistributedDataParallel(table)(torch.arange(2, device=device))
+
+
 def one_ranks_bad_batch_raises_on_all():
     mesh, device = seeded_mesh()
     options = {"sparse": True, "batch_per_rank": True, "mesh": mesh}
@@ -191,6 +198,7 @@ def each_rank_holds_a_share(path):
         a_16_bit_table_gets_the_bits_of_one_device,
         a_key_is_removed_from_a_dense_table_under_fsdp,
         replicas_that_are_out_of_step_raise,
+        ddp_is_told_what_to_use_instead,
         one_ranks_bad_batch_raises_on_all,
     ],
 )

@@ -40,6 +40,16 @@ class Replicas:
         return groups
 
 
+def refuse_ddp(weight: torch.Tensor) -> None:
+    """Call it for a weight that will get a sparse gradient, which the wrapper expects only of PyTorch's own tables."""
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and any(each is weight for each in wrapper._module_parameters):
+        raise NotImplementedError(
+            "DistributedDataParallel cannot average the gradient of a keyed table with sparse=True; in its place, "
+            "call tpembed.data_parallel(model, tpembed.init_mesh(tp=1))"
+        )
+
+
 def concatenate(subject: str, groups: Groups, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """All-gather tensors of one length, which may differ between the ranks, and join each along its first dimension."""
     # The count carries a tag, so that a rank that is at another collective is noticed before any data is mixed up.

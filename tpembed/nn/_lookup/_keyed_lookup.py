@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tpembed.distributed._key_exchange import Groups, Route, concatenate
+from tpembed.distributed._key_exchange import Groups, Route, concatenate, refuse_ddp
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._protocol import agree
@@ -20,6 +20,7 @@ from tpembed.ops.lookup._rows import gather
 from tpembed.ops.lookup.keyed import _index
 from tpembed.ops.lookup.keyed._bags import Bags
 from tpembed.ops.lookup.keyed._read import Read, read_rows, read_sparsely
+from tpembed.ops.lookup.keyed._removals import note_freed
 from tpembed.ops.lookup.keyed._segments import Runs
 from tpembed.ops.lookup.keyed._stores import KeyStore, SpreadKeys, WholeKeys
 
@@ -43,6 +44,8 @@ class KeyedLookup(KeyedTable):
         store = self._spread_keys() if self._is_spread else WholeKeys(self._index(), sharing.groups)
         rows = store.rows_of(named.unique())
         self._reuse.drop_gradients(self.weight, rows)
+        if not self._is_spread:
+            note_freed(self._slots, rows, self.capacity)
         self._free(store, rows)
         return len(rows)
 
@@ -62,6 +65,7 @@ class KeyedLookup(KeyedTable):
         shard = (
             self._own_rows(weight) if is_sparse else checked_shard("the weight", weight, self._shape, 0, self._layout)
         )
+        check_same_device("keys", keys, "the weight", shard)
         if self._inserts:
             rows = self._insert(keys)
         else:
@@ -69,8 +73,9 @@ class KeyedLookup(KeyedTable):
         read = Read(rows, self._layout.span(self.capacity)[0], self._layout, bags)
         if is_sparse:
             return self._read_sparsely(weight, shard, read), batch
-        out = read_rows(shard, read)
-        if not torch.compiler.is_compiling() and out.grad_fn is not None:
+        if torch.compiler.is_compiling():
+            return read_rows(shard, read, self._index().slots), batch
+        if (out := read_rows(shard, read)).grad_fn is not None:
             out.grad_fn.register_prehook(self._reuse.use(rows).finish)
         return out, batch
 
@@ -117,11 +122,12 @@ class KeyedLookup(KeyedTable):
             used = rows[rows >= 0]
             (used,) = concatenate("the rows in use", replicas, used.unique() if replicas else used)
             index.occupancy().recency(self.last_used).touch(used)
-            self._reuse.keep_if_recomputed(rows)
+        self._reuse.keep_if_recomputed(rows)
         return rows
 
     def _admit(self, store: KeyStore, keys: Tensor, own_rows: Tensor) -> Tensor:
         """Insert all the new keys or none, evicting others if need be, but none in this call's `own_rows`."""
+        self._reuse.check_not_recomputing_removed()
         if (shortage := store.count + len(keys) - self.capacity) > 0:
             full = f"the table is full: its capacity is {self.capacity}, it holds {store.count} keys, and {len(keys)}"
             if not self.evict:
@@ -141,6 +147,7 @@ class KeyedLookup(KeyedTable):
 
     @torch.compiler.disable(reason="the keyed table has sparse=True, and torch.compile has no sparse gradients")
     def _read_sparsely(self, weight: Tensor, shard: Tensor, read: Read) -> Tensor:
+        refuse_ddp(weight)
         replicas = () if (mesh := self._replicas.mesh) is None else Ranks.replicas(mesh).groups
         deliver = partial(self._average, self._reuse.use(read.rows), replicas)
         return read_sparsely(weight, shard, read, deliver)
@@ -169,6 +176,7 @@ class KeyedLookup(KeyedTable):
         asked = route.there(rows)
         if self.evict and self.training:
             store.touch(self._own("last_used"), asked)
+        if self._inserts:
             self._reuse.keep_if_recomputed(rows)
         fetched = route.back(gather(asked, shard, self._layout.span(self.capacity)[0], None, None))
         read = Read(places, 0, Layout(), batch.bags)

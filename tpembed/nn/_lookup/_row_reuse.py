@@ -31,18 +31,18 @@ class Use:
 
     def __init__(self, rows: Tensor) -> None:
         self.rows: Tensor | None = rows
-        self._freed: list[Tensor] = []
+        self.freed: list[Tensor] = []
 
     def forget(self, freed: Tensor) -> None:
-        if self.rows is not None:
+        if self.rows is not None and len(freed):
             # A dense backward pass has saved these rows, and gives -1 no gradient.
             self.rows.data.masked_fill_(torch.isin(self.rows, freed), -1)
-            self._freed.append(freed)
+            self.freed.append(freed)
 
     def without_freed(self, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._freed:
+        if not self.freed:
             return rows, values
-        kept = ~torch.isin(rows, torch.cat(self._freed))
+        kept = ~torch.isin(rows, torch.cat(self.freed))
         return rows[kept], values[kept]
 
     def finish(self, *_: object) -> None:
@@ -77,6 +77,14 @@ class RowReuse:
                 node: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
                 if isinstance(node, BackwardCFunction):
                     node.register_hook(self.use(rows).finish)
+
+    def check_not_recomputing_removed(self) -> None:
+        """Call it before inserting keys: a call that checkpointing repeats would bring removed ones back."""
+        if torch._C._current_graph_task_id() >= 0 and any(use.freed and use.rows is not None for use in self._uses):
+            raise RuntimeError(
+                "activation checkpointing is repeating a call of a keyed table, but some of its keys have been removed "
+                "since; call remove after the backward pass, or keep the table outside the checkpoint"
+            )
 
     def awaited(self, weight: Tensor, own: Tensor) -> Tensor:
         """The sorted rows that await a gradient or hold one, as far as this rank knows, with those in `own`."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from tpembed.distributed._collectives import reduce, refuse_second_derivative
 from tpembed.distributed._layout import Layout
 from tpembed.ops._dispatch import as_rows, needs_grad
-from tpembed.ops.lookup._embedding import Lookup, embedding
-from tpembed.ops.lookup._rows import gather
+from tpembed.ops.lookup._rows import gather, scatter
 from tpembed.ops.lookup.keyed._bags import Bags
 from tpembed.ops.lookup.keyed._gradients import sparse_rows
+from tpembed.ops.lookup.keyed._removals import stamp_rows, surviving_rows
 from tpembed.ops.lookup.keyed._segments import Runs, dot_rows, sort_rows, sum_segments
 
 # From a call's distinct rows and their gradients, to those that this rank adds to the table's gradient.
@@ -28,15 +28,20 @@ class Read(NamedTuple):
     bags: Bags | None
 
 
-def read_rows(shard: Tensor, read: Read) -> Tensor:
-    """The rows, or each bag's sum in at least fp32. The shard gets a dense gradient."""
-    rows, start, layout, bags = read
-    if bags is not None:
-        if needs_grad(shard, bags.weights):
-            return _Pooled.apply(shard, bags.weights, rows, bags.of_key, bags.number, start, layout)
-    elif shard.is_floating_point():
-        return embedding(rows, shard, Lookup(start, layout))
-    return _read(shard, read)
+def read_rows(shard: Tensor, read: Read, slots: Tensor | None = None) -> Tensor:
+    """The rows, or each bag's sum in at least fp32. The shard gets a dense gradient.
+
+    Args:
+        slots: For a compiled call, the table's index. Rows that it frees before the backward pass get no gradient.
+    """
+    (rows, start, layout, bags), stamp = read, None
+    weights = None if bags is None else bags.weights
+    if not needs_grad(shard, weights):
+        return _read(shard, read)
+    if slots is not None:
+        rows, stamp = stamp_rows(rows, slots)
+    pooling = (None, 0, 0) if bags is None else (bags.of_key, bags.number, bags.length)
+    return _DenselyRead.apply(shard, weights, rows, stamp, *pooling, start, layout)
 
 
 def read_sparsely(weight: Tensor, shard: Tensor, read: Read, deliver: Delivery) -> Tensor:
@@ -56,34 +61,42 @@ def _read(shard: Tensor, read: Read) -> Tensor:
     return reduce(partial.view(torch.uint8), layout).view(shard.dtype)
 
 
-class _Pooled(torch.autograd.Function):
+class _DenselyRead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         shard: Tensor,
         weights: Tensor | None,
         rows: Tensor,
-        of_key: Tensor,
-        count: int,
+        stamp: Tensor | None,
+        of_key: Tensor | None,
+        number: int,
+        length: int,
         start: int,
         layout: Layout,
     ) -> Tensor:
-        ctx.save_for_backward(shard if ctx.needs_input_grad[1] else None, weights, rows, of_key)
+        ctx.save_for_backward(shard if ctx.needs_input_grad[1] else None, weights, rows, stamp, of_key)
         ctx.start, ctx.owned_rows, ctx.dtype, ctx.layout = start, shard.shape[0], shard.dtype, layout
-        return reduce(sum_segments(shard, rows, start, of_key, weights, count, False, 0), layout)
+        return _read(
+            shard, Read(rows, start, layout, None if of_key is None else Bags(of_key, weights, number, length))
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the keyed embedding")
-        shard, weights, rows, of_key = ctx.saved_tensors
+        shard, weights, rows, stamp, of_key = ctx.saved_tensors
         grad_shard = grad_weights = None
-        if ctx.needs_input_grad[0]:
+        if stamp is not None:
+            rows = surviving_rows(rows, stamp, grad)
+        if of_key is None:
+            grad_shard = scatter(as_rows(grad), rows.reshape(-1), ctx.start, ctx.owned_rows, -1, None)
+        elif ctx.needs_input_grad[0]:
             ordered, order = sort_rows(rows, ctx.start, ctx.owned_rows)
             scales = None if weights is None else weights[order]
             grad_shard = sum_segments(grad, of_key[order], 0, ordered, scales, ctx.owned_rows, False, 0).to(ctx.dtype)
-        if ctx.needs_input_grad[1]:
+        if weights is not None and ctx.needs_input_grad[1]:
             grad_weights = reduce(dot_rows(shard, rows, ctx.start, of_key, grad), ctx.layout).to(weights.dtype)
-        return grad_shard, grad_weights, *[None] * 5
+        return grad_shard, grad_weights, *[None] * 7
 
 
 class _SparselyRead(torch.autograd.Function):
@@ -100,6 +113,7 @@ class _SparselyRead(torch.autograd.Function):
         return _read(shard, read)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("the keyed embedding")
         shard, weights, rows, of_key = ctx.saved_tensors
