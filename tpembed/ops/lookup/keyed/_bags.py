@@ -22,13 +22,12 @@ class Bags(NamedTuple):
 
     def sizes(self, keys: Tensor, padding_key: int | None) -> Tensor:
         """The number of keys in each bag, without the padding key."""
-        if self.bounds is None and padding_key is None:
-            return keys.new_full((self.number,), self.length)
-        if self.bounds is None:
-            return (keys.long() != padding_key).view(self.number, self.length).sum(1)
         if padding_key is None:
-            return self.bounds.diff()
-        return F.pad((keys.long() != padding_key).cumsum(0), (1, 0))[self.bounds].diff()
+            return keys.new_full((self.number,), self.length) if self.bounds is None else self.bounds.diff()
+        counted = keys.long() != padding_key
+        if self.bounds is None:
+            return counted.view(self.number, self.length).sum(1)
+        return F.pad(counted.cumsum(0), (1, 0))[self.bounds].diff()
 
 
 def find_bags(
