@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tpembed.distributed._key_exchange import Groups, Route, concatenate
+from tpembed.distributed._key_exchange import Groups, Route, concatenate, refuse_ddp
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._lookup._keyed_table import KeyedTable, checked_keys
 from tpembed.nn._lookup._row_reuse import Use
 from tpembed.ops._checks import check_same_device, check_shard, checked_shard
-from tpembed.ops._dispatch import needs_grad
+from tpembed.ops._dispatch import PLAIN_TYPES, needs_grad
 from tpembed.ops.lookup._rows import gather
 from tpembed.ops.lookup.keyed import _index
 from tpembed.ops.lookup.keyed._bags import Bags
 from tpembed.ops.lookup.keyed._read import Read, read_rows, read_sparsely
+from tpembed.ops.lookup.keyed._removals import note_freed
 from tpembed.ops.lookup.keyed._segments import Runs
 from tpembed.ops.lookup.keyed._stores import KeyStore, SpreadKeys, WholeKeys
 
@@ -43,6 +44,8 @@ class KeyedLookup(KeyedTable):
         store = self._spread_keys() if self._is_spread else WholeKeys(self._index(), sharing.groups)
         rows = store.rows_of(named.unique())
         self._reuse.drop_gradients(self.weight, rows)
+        if not self._is_spread:
+            note_freed(self._slots, rows, self.capacity)
         self._free(store, rows)
         return len(rows)
 
@@ -57,19 +60,22 @@ class KeyedLookup(KeyedTable):
             return self._look_up_spread(partial(parse, *inputs))
         self._compare_inputs(*inputs)
         keys, bags = batch = parse(*inputs)
-        is_sparse = self.sparse and needs_grad(self.weight)
+        weight = self.weight
+        is_sparse = self.sparse and needs_grad(weight)
         shard = (
-            self._own_rows() if is_sparse else checked_shard("the weight", self.weight, self._shape, 0, self._layout)
+            self._own_rows(weight) if is_sparse else checked_shard("the weight", weight, self._shape, 0, self._layout)
         )
+        check_same_device("keys", keys, "the weight", shard)
         if self._inserts:
             rows = self._insert(keys)
         else:
             rows = _index.find(keys, *self._index(), self.padding_idx, not self.negative_keys, self._refuses_unknown)
         read = Read(rows, self._layout.span(self.capacity)[0], self._layout, bags)
         if is_sparse:
-            return self._read_sparsely(shard, read), batch
-        out = read_rows(shard, read)
-        if not torch.compiler.is_compiling() and out.grad_fn is not None:
+            return self._read_sparsely(weight, shard, read), batch
+        if torch.compiler.is_compiling():
+            return read_rows(shard, read, self._index().slots), batch
+        if (out := read_rows(shard, read)).grad_fn is not None:
             out.grad_fn.register_prehook(self._reuse.use(rows).finish)
         return out, batch
 
@@ -85,11 +91,14 @@ class KeyedLookup(KeyedTable):
     def _refuses_unknown(self) -> bool:
         return self.missing == "error" or (self.missing is None and self.training)
 
-    def _own_rows(self) -> Tensor:
+    def _own_rows(self, weight: Tensor) -> Tensor:
         """This rank's shard, outside autograd."""
-        with torch.no_grad():
-            shard = self._layout.unwrap(self.weight)
-        check_shard("the weight", self.weight, shard, self._shape, 0, self._layout)
+        if type(weight) in PLAIN_TYPES:
+            shard = weight.detach()
+        else:
+            with torch.no_grad():
+                shard = self._layout.unwrap(weight).detach()
+        check_shard("the weight", weight, shard, self._shape, 0, self._layout)
         return shard
 
     def _sharing_groups(self) -> Groups:
@@ -113,11 +122,12 @@ class KeyedLookup(KeyedTable):
             used = rows[rows >= 0]
             (used,) = concatenate("the rows in use", replicas, used.unique() if replicas else used)
             index.occupancy().recency(self.last_used).touch(used)
-            self._reuse.keep_if_recomputed(rows)
+        self._reuse.keep_if_recomputed(rows)
         return rows
 
     def _admit(self, store: KeyStore, keys: Tensor, own_rows: Tensor) -> Tensor:
         """Insert all the new keys or none, evicting others if need be, but none in this call's `own_rows`."""
+        self._reuse.check_not_recomputing_removed()
         if (shortage := store.count + len(keys) - self.capacity) > 0:
             full = f"the table is full: its capacity is {self.capacity}, it holds {store.count} keys, and {len(keys)}"
             if not self.evict:
@@ -136,9 +146,11 @@ class KeyedLookup(KeyedTable):
             self._reuse.restart(self.weight, rows, store.release(rows), self.init_std)
 
     @torch.compiler.disable(reason="the keyed table has sparse=True, and torch.compile has no sparse gradients")
-    def _read_sparsely(self, shard: Tensor, read: Read) -> Tensor:
-        deliver = partial(self._average, self._reuse.use(read.rows), Ranks.replicas(self._replicas.mesh).groups)
-        return read_sparsely(self.weight, shard, read, deliver)
+    def _read_sparsely(self, weight: Tensor, shard: Tensor, read: Read) -> Tensor:
+        refuse_ddp(weight)
+        replicas = () if (mesh := self._replicas.mesh) is None else Ranks.replicas(mesh).groups
+        deliver = partial(self._average, self._reuse.use(read.rows), replicas)
+        return read_sparsely(weight, shard, read, deliver)
 
     def _average(self, use: Use, replicas: Groups, rows: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         if replicas:
@@ -154,7 +166,7 @@ class KeyedLookup(KeyedTable):
     @torch.compiler.disable(reason="the keyed table has batch_per_rank=True, and its exchanges are sized by the data")
     def _look_up_spread(self, parse: Callable[[], Batch]) -> tuple[Tensor, Batch]:
         batch = self._checked_on_all(Ranks.tp_peers(self._layout), parse)
-        store, shard = self._spread_keys(), self._own_rows()
+        store, shard = self._spread_keys(), self._own_rows(self.weight)
         distinct, places = batch.keys.long().unique(return_inverse=True)
         rows, order = self._find_spread(store, distinct).sort()
         # Sorted rows are sorted by their owners. Those of padding and unknown keys come first, and are not fetched.
@@ -164,8 +176,9 @@ class KeyedLookup(KeyedTable):
         asked = route.there(rows)
         if self.evict and self.training:
             store.touch(self._own("last_used"), asked)
+        if self._inserts:
             self._reuse.keep_if_recomputed(rows)
-        fetched = route.back(gather(asked, shard.detach(), self._layout.span(self.capacity)[0], None, None))
+        fetched = route.back(gather(asked, shard, self._layout.span(self.capacity)[0], None, None))
         read = Read(places, 0, Layout(), batch.bags)
         if not needs_grad(self.weight):
             return read_rows(fetched, read), batch
