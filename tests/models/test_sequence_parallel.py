@@ -113,19 +113,10 @@ def choices():
         pair("llama", device, mesh, sequence_parallel=dist.get_rank() == 0)
 
 
-def slow_peer():
-    mesh, _ = seeded_mesh()
-    layout, config = Layout.of(mesh), LLAMA_3_8B.build(torch.device("meta"), torch.bfloat16).config
-    with mock.patch.object(Layout, "device", lambda *_: torch.device("cuda")):
-        assert _choice.Splitting.agreed(layout, always=False).slowness > 0
-        with mock.patch.object(_choice, "host_slowness", lambda: 1 + 3 * dist.get_rank()):
-            slow = _choice.Splitting.agreed(layout, always=False)._replace(layout=Layout(size=8))
-    chosen = [[each.parts(config, n) for n in (512, 8192, 32768)] for each in (slow, slow._replace(slowness=1))]
-    assert slow.slowness == 4 and chosen == [[0, 1, 2], [0, 2, 2]]
-
-
-def test_the_slowest_peers_host_decides_for_all():
-    run_ranks(slow_peer, 2)
+def test_larger_batches_take_more_parts():
+    config = LLAMA_3_8B.build(torch.device("meta"), torch.bfloat16).config
+    splitting = _choice.Splitting(Layout(size=8), always=False)
+    assert [splitting.parts(config, tokens) for tokens in (512, 4096, 8192)] == [0, 1, 2]
 
 
 def test_the_option_and_the_shape_choose():

@@ -32,7 +32,7 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
         if "forward" not in vars(decoder):
             _override(decoder, "forward")
             if plan.attentions and not plan.layer.has_own_decoder and plan.sequence_parallel is not False:
-                vars(decoder)["_tpembed_splitting"] = Splitting.agreed(layout, always=bool(plan.sequence_parallel))
+                vars(decoder)["_tpembed_splitting"] = Splitting(layout, always=bool(plan.sequence_parallel))
     if plan.embedding is not None and plan.head is not None:
         _override(model, "_load_from_state_dict")
     for part in filter(is_transformers_model, model.modules()):

@@ -1,7 +1,6 @@
 """Whether a call runs with sequence parallelism, and in how many parts. All TP ranks come to the same answer."""
 
 import math
-import timeit
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._ranks import Ranks
-from tpembed.distributed.agreement._protocol import agree
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._layer import is_compiled, within_wrappers, wrappers_of
 from tpembed.nn import SwiGLUExperts, SwiGLUMLP, VocabParallelEmbedding
@@ -28,9 +25,8 @@ COMPUTE_RATE, MEMORY_RATE, LINK_RATE = 600e12, 2.8e12, 340e9
 # A reduce-scatter and an all-gather take this much longer than one all-reduce: in seconds, and as a share of its time.
 EXTRA_LATENCY, EXTRA_SHARE = 22e-6, 0.1
 # The host's time for both passes through a layer in two parts. A device that needs less would wait for the host.
-HOST_SECONDS = 2e-3
-# How long `_probe` takes on the host that this was timed on, and how much slower to take a host that is not timed.
-PROBE_SECONDS, USUAL_SLOWNESS = 100e-6, 1.5
+# Timing the host instead would let two runs of one script choose differently, and so end with other bits.
+HOST_SECONDS = 3e-3
 # The traffic that is hidden must take this many times as long as adding up the two parts' weight gradients.
 LEAST_GAIN = 2.0
 
@@ -50,15 +46,6 @@ class Splitting(NamedTuple):
 
     layout: Layout
     always: bool
-    # The slowest peer's host time, as a multiple of `HOST_SECONDS`.
-    slowness: float = USUAL_SLOWNESS
-
-    @classmethod
-    def agreed(cls, layout: Layout, always: bool) -> "Splitting":
-        """Call it on every TP rank. Hosts differ severalfold, and on a slow one two parts take longer than one."""
-        if always or layout.device(None).type != "cuda":
-            return cls(layout, always)
-        return cls(layout, always, agree(Ranks.tp_peers(layout), host_slowness, lambda found: max(found.values())))
 
     def parts(self, config: Any, tokens: int) -> int:
         """In how many parts to run, or 0 for no sequence parallelism. It is the same for the same shape."""
@@ -82,7 +69,7 @@ class Splitting(NamedTuple):
         one = 4 * EXTRA_LATENCY / (norms - EXTRA_SHARE * traffic)
         two = max(LEAST_GAIN * adding / traffic, 2)
         if not self.always:
-            two = max(two, self.slowness * HOST_SECONDS / (compute + (1 + EXTRA_SHARE) * traffic))
+            two = max(two, HOST_SECONDS / (compute + (1 + EXTRA_SHARE) * traffic))
         return 1 if self.always else math.ceil(min(one, two)), math.ceil(two)
 
     def vote(self, own: Verdict) -> Verdict:
@@ -92,21 +79,6 @@ class Splitting(NamedTuple):
         dist.all_reduce(votes, group=self.layout.group)
         total = int(votes)
         return Verdict(*(total >> 20 * place & 0xFFFFF == 0 for place in range(len(own))))
-
-
-def host_slowness() -> float:
-    """From a few milliseconds of small operations. A run that must repeat its bits takes a fixed value."""
-    if torch.are_deterministic_algorithms_enabled():
-        return USUAL_SLOWNESS
-    # A default device would slow every operation.
-    with torch._C.DisableTorchFunction():
-        return min(timeit.repeat(_probe, number=1, repeat=100)) / PROBE_SECONDS
-
-
-def _probe() -> None:
-    x = torch.empty(2, 2, device="cpu")
-    for _ in range(40):
-        x = x.new_empty(x.shape).view(2, 2)
 
 
 def owns_embedding(decoder: Any, layout: Layout) -> bool:
