@@ -186,5 +186,6 @@ def test_summary():
         "post_attention_layernorm, norm",
         "  attention stays replicated, because attention=False",
         "Decoder layers: fused",
+        "Sequence parallelism: off",
         "Weights on this rank: 49.8 KiB of 74.8 KiB, 43.4 KiB of them trainable",
     ]
