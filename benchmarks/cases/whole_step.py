@@ -76,4 +76,7 @@ def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch
     }
     if fp8:
         rivals |= {f"{OURS} ({FP8})": partial(ours, fp8=True), f"torchao ({FP8})": peer(model_rivals.torchao)}
-    return Workload(partial(scenes.fp32_reference, stock, tokens.documents, checked), rivals, **scenes.TOLERANCES)
+    # Liger tunes its experts' kernels for minutes.
+    slow_rivals = {"Liger": rivals.pop("Liger")} if shape.experts else {}
+    reference = partial(scenes.fp32_reference, stock, tokens.documents, checked)
+    return Workload(reference, rivals, slow_rivals, **scenes.TOLERANCES)

@@ -11,9 +11,9 @@ from tpembed_kernels.matmul.hopper import Matmul
 launched_epilogues, launch_product = set(), Matmul.launch
 
 
-def record_product(matmul, *args):
+def record_product(matmul, *args, **options):
     launched_epilogues.add(matmul.epilogue.partition("<")[0])
-    launch_product(matmul, *args)
+    launch_product(matmul, *args, **options)
 
 
 Matmul.launch = record_product
