@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from unittest import mock
@@ -193,6 +194,21 @@ def test_what_could_tell_gets_whole_sequences_even_on_one_rank():
     run_ranks(changes, 2)
 
 
+def different_batches():
+    mesh, device = seeded_mesh()
+    model, dense = pair("llama", device, mesh)
+    ids = torch.randint(VOCAB, (1, 9), device=device)
+    # One token is too few to split, so only the second rank would vote.
+    with overlapping():
+        with pytest.raises(ValueError, match="different batches"):
+            model.model(ids[:, : 1 + 8 * dist.get_rank()])
+        close(model.model(ids).last_hidden_state, dense.model(ids).last_hidden_state)
+
+
+def test_a_decoder_whose_peers_batches_lie_on_both_sides_of_the_threshold_raises():
+    run_ranks(different_batches, 2, timeout=60)
+
+
 def with_lora(model, **options):
     import peft
 
@@ -276,6 +292,67 @@ def dropout():
 def test_dropout():
     pytest.importorskip("peft")
     run_ranks(dropout, 2)
+
+
+def lora_masks():
+    """PEFT gets the masks that the ranks drew for the two parts, from generators that differ."""
+    from tpembed.integrations.peft import _lora
+
+    mesh, device = seeded_mesh()
+    dense = with_lora(tiny_model("llama", num_hidden_layers=1), lora_dropout=0.3).to(device).train()
+    model, ids = tpembed.parallelize(copy.deepcopy(dense), mesh), torch.randint(VOCAB, (2, 8), device=device)
+    inputs, masks, draw = {"input_ids": ids, "labels": ids}, {}, _lora._draw_mask
+    names = {module: name for name, module in model.named_modules()}
+
+    def recorded(dropout, *args):
+        masks.setdefault(names[dropout], []).append(mask := draw(dropout, *args))
+        return mask
+
+    torch.manual_seed(dist.get_rank())
+    with overlapping(), mock.patch.object(_lora, "_draw_mask", recorded):
+        found = results(model, inputs)
+    assert len(masks) == 7
+    for name, (first, second) in masks.items():
+        assert not torch.equal(first, second)
+        mask = torch.cat((first, second))
+        if "o_proj" in name or "down_proj" in name:
+            dist.all_gather(shards := [torch.empty_like(mask) for _ in range(2)], mask)
+            mask = torch.cat(shards, 1)
+        dense.get_submodule(name).forward = lambda x, mask=mask: x * mask.view(x.shape) / 0.7
+    close(found, results(dense, inputs))
+
+
+def test_lora_with_dropout_equals_peft_with_the_same_masks():
+    pytest.importorskip("peft")
+    run_ranks(lora_masks, 2)
+
+
+def interruptions():
+    mesh, device = seeded_mesh()
+    inputs = shapes(device)["5x7"]
+
+    def interrupting_at(number):
+        calls = itertools.count()
+
+        def hook(tensor):
+            if next(calls) == number:
+                raise KeyboardInterrupt
+            return tensor.detach()
+
+        return hook
+
+    for variant in ("llama", "qwen2_moe"):
+        model, dense = pair(variant, device, mesh)
+        for number in (4, 11, 22):
+            for hooks in ((interrupting_at(number), torch.detach), (torch.detach, interrupting_at(number))):
+                with overlapping():
+                    with pytest.raises(KeyboardInterrupt), torch.autograd.graph.saved_tensors_hooks(*hooks):
+                        results(model, inputs)
+                    assert_splits_and_equals(model, dense, inputs, f"{variant}, {number}")
+
+
+def test_a_pass_that_is_interrupted_with_collectives_on_their_way_does_not_spoil_the_next():
+    run_ranks(interruptions, 2)
 
 
 def training(dp_shard, checkpointing, lora):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tpembed.distributed._layout import Layout
+from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.models._decoder._attention import change_in_norms
 from tpembed.models._decoder._batch import CausalMask, PaddedBatch, Unpadding
 from tpembed.models._decoder._family import Family
@@ -180,13 +181,17 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _vote_on_splitting(decoder: Any, family: Family | None, kwargs: dict[str, Any]) -> Verdict:
-    """Whether to use sequence parallelism. A call that is too small for it, on all ranks alike, costs no collective."""
+    """Whether to use sequence parallelism. A call that is too small for it, on all ranks alike, has no vote."""
     splitting: Splitting | None = vars(decoder).get("_tpembed_splitting")
     inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
     if splitting is None or type(inputs) is not Tensor or not _host_can_read(inputs):
         return Verdict(False)
-    has_past = kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None
-    if has_past or not splitting.parts(decoder.config, inputs.shape[:2].numel()):
+    if kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None:
+        return Verdict(False)
+    # For a decoder that is called directly, the embedding's check would come too late: a rank that votes alone hangs.
+    if vars(decoder).setdefault("_tpembed_calls", Calls()).next_is_due():
+        check_same_batch(kwargs.get("input_ids"), splitting.layout)
+    if not splitting.parts(decoder.config, inputs.shape[:2].numel()):
         return Verdict(False)
     splits = family is not None and obstacle(decoder, family, splitting.layout) is None
     owns_input = kwargs.get("input_ids") is not None and owns_embedding(decoder, splitting.layout)
