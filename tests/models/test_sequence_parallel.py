@@ -379,6 +379,46 @@ def test_trains_with_fsdp_checkpointing_and_accumulation(ranks, dp_shard, checkp
     run_ranks(training, ranks, args=[dp_shard, checkpointing, lora])
 
 
+def unequal_replicas():
+    from support import deepspeed_runs as runs
+
+    mesh, device = seeded_mesh(tp=2)
+    dense, replica = runs.qwen3().to(device), tpembed.data_rank(mesh)[0]
+    engine = runs.engine_for(dense, mesh, runs.zero_config(2, gradient_accumulation_steps=1, gradient_clipping=0))
+    optimizer = torch.optim.AdamW(dense.parameters(), **runs.ADAM)
+
+    def batch(*shape, **others):
+        return dict.fromkeys(("input_ids", "labels"), torch.randint(VOCAB, shape, device=device)) | others
+
+    def step(pair, parts):
+        with mock.patch.object(_choice.Splitting, "least_tokens", return_value=(10, 20)), traffic() as events:
+            engine.backward(engine(**pair[replica]).loss)
+        engine.step()
+        assert events.count("gather") // 8 == parts
+        (sum(dense(**each).loss for each in pair) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        close(tpembed.full_state_dict(engine.module), dense.state_dict())
+
+    step((batch(1, 4), batch(1, 24)), parts=0)
+    step((batch(1, 24), batch(1, 12)), parts=1)
+    step((batch(1, 25), batch(3, 9)), parts=2)
+    # Both of one replica's parts get rows of zeros, and none of the other's.
+    step((batch(2, 11), batch(2, 12)), parts=2)
+    step((batch(1, 24, output_hidden_states=True), batch(1, 24)), parts=0)
+    engine.eval()
+    step((batch(1, 4), batch(1, 24)), parts=0)
+    if replica == 0:
+        inputs = batch(1, 24)
+        with overlapping():
+            close(engine(**inputs).loss, dense(**inputs).loss)
+
+
+def test_deepspeeds_replicas_may_have_batches_on_both_sides_of_a_threshold():
+    pytest.importorskip("deepspeed")
+    run_ranks(unequal_replicas, 4, timeout=120)
+
+
 def order():
     mesh, device = seeded_mesh()
     inputs = shapes(device)["plain"] | {"use_cache": False}

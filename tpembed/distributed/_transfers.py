@@ -139,10 +139,14 @@ class SummedCopies:
 
     The backward pass sums all their gradients in one all-reduce. They are at least fp32, so that a 16-bit parameter's
     gradient is rounded once, as in one process.
+
+    Args:
+        in_order: Whether the gradients must reach the parameters in a fixed order. Autograd's order among the leaves
+            of one node depends on what else is in its queue, so each then gets a node of its own.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-        trained = {id(each): each for each in parameters if _trains(each)}
+    def __init__(self, parameters: Sequence[Tensor], group: dist.ProcessGroup, in_order: bool = False) -> None:
+        trained = {id(each): each.view_as(each) if in_order else each for each in parameters if _trains(each)}
         copies = _SumGradients.apply(group, *trained.values()) if trained else ()
         self._copies = dict(zip(trained, copies, strict=True))
 

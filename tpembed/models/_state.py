@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout, layers_weights
 from tpembed.distributed._optimizer_steps import WatchedModel
@@ -59,6 +60,8 @@ class ParallelState:
             state.compares_weights = compare_weights
             state._attach(model)
         state.compares_batches = True
+        if (engine := engine_of(model)) is not None:
+            _decoder.split_alike(model, Ranks.replicas(engine.mesh))
 
     @staticmethod
     def method(module: nn.Module, name: str) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpembed.distributed._ranks import Ranks
 from tpembed.models import _adapters
 from tpembed.models._decoder._attention import FusedAttention
 from tpembed.models._decoder._family import Family
@@ -40,6 +41,7 @@ __all__ = [
     "fuse",
     "fuse_new_parts",
     "reading_only",
+    "split_alike",
 ]
 
 # For each decoder class and tiny config: the family, and why it cannot be fused if it cannot.
@@ -69,6 +71,13 @@ def fuse_new_parts(decoder: Any) -> None:
     """Include the layers and adapters that a fused decoder has been given since `fuse`."""
     if (family := family_of_layers(decoder)) is not None:
         _mix_in(decoder, family, fuses=True)
+
+
+def split_alike(model: nn.Module, replicas: Ranks) -> None:
+    """Make the model's decoders take as many parts as they do on these replicas, whatever their batches."""
+    for own in map(vars, model.modules()):
+        if "_tpembed_splitting" in own:
+            own["_tpembed_splitting"] = own["_tpembed_splitting"]._replace(replicas=replicas)
 
 
 def _mix_in(decoder: Any, family: Family, fuses: bool) -> None:

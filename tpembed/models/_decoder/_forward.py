@@ -160,14 +160,13 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     family = _fusing_family(decoder, kwargs) if batch is None else family_of_layers(decoder)
     # Before any return that only some ranks may take.
     verdict = _vote_on_splitting(decoder, family, kwargs)
-    if family is None:
+    mask = kwargs.get("attention_mask")
+    if family is None or (batch is None and mask is not None and not mask.all()):
+        _among_replicas(decoder, 0)
         return None
     inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    mask, positions, sequences, unpadding = kwargs.get("attention_mask"), kwargs.get("position_ids"), None, None
-    if batch is None:
-        if mask is not None and not mask.all():
-            return None
-    elif batch.has_padding and not (batch.runs_as_whole_rows() or _has_compiled_layers(decoder)):
+    positions, sequences, unpadding = kwargs.get("position_ids"), None, None
+    if batch is not None and batch.has_padding and not (batch.runs_as_whole_rows() or _has_compiled_layers(decoder)):
         sequences, unpadding = batch.without_padding(inputs.device)
     use_cache = _wants_cache(decoder, kwargs) and not (decoder.gradient_checkpointing and decoder.training)
     if mask is None and positions is not None and not use_cache:
@@ -196,6 +195,12 @@ def _vote_on_splitting(decoder: Any, family: Family | None, kwargs: dict[str, An
     splits = family is not None and obstacle(decoder, family, splitting.layout) is None
     owns_input = kwargs.get("input_ids") is not None and owns_embedding(decoder, splitting.layout)
     return splitting.vote(Verdict(splits, owns_input, not _is_watched(decoder)))
+
+
+def _among_replicas(decoder: Any, parts: int) -> int:
+    """Call it once in each of the decoder's calls, whichever way that takes."""
+    splitting: Splitting | None = vars(decoder).get("_tpembed_splitting")
+    return parts if splitting is None else splitting.among_replicas(parts, decoder.training)
 
 
 def _is_plain_call(config: Any, kwargs: dict[str, Any]) -> bool:
@@ -241,15 +246,16 @@ def _embed(
         tokens = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2].numel()
         parts = splitting.parts(decoder.config, tokens if sequences is None else sequences.tokens)
     if ids is None:
-        return kwargs["inputs_embeds"], parts
+        return kwargs["inputs_embeds"], _among_replicas(decoder, parts)
     if parts and verdict.owns_embedding:
-        return decoder.embed_tokens(ids, _partial=True), parts
+        parts = _among_replicas(decoder, parts)
+        return decoder.embed_tokens(ids, _partial=bool(parts)), parts
     hidden = decoder.embed_tokens(ids)
     if splitting is not None and parts:
         # A hook on the embedding may have changed the layers.
         changed = change_in_decoder(decoder, family) or obstacle(decoder, family, splitting.layout)
         parts *= splitting.vote(Verdict(not changed)).splits
-    return hidden, parts
+    return hidden, _among_replicas(decoder, parts)
 
 
 def _run(
@@ -281,10 +287,10 @@ def _run(
         angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
     windows = {kind: None if kind == "full_attention" else window for kind in angles}
     if parts:
-        layout, whole = vars(decoder)["_tpembed_splitting"].layout, Sequences(hidden.shape[:2], sequences, angles)
-        call = Call(cut(whole, parts, layout.size), cache, unpadding)
+        splitting, whole = vars(decoder)["_tpembed_splitting"], Sequences(hidden.shape[:2], sequences, angles)
+        call = Call(cut(whole, parts, splitting.layout.size), cache, unpadding)
         placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
-        split = SplitDecoder(family, layout, call, placed, decoder.norm)
+        split = SplitDecoder(family, splitting, call, placed, decoder.norm)
         rows, gathers = split.run(hidden.flatten(0, 1), is_partial=verdict.owns_embedding)
         if verdict.owns_output and "_tpembed_gathers" in vars(decoder):
             decoder._tpembed_gathers.extend(gathers)

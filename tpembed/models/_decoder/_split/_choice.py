@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._layer import is_compiled, within_wrappers, wrappers_of
 from tpembed.nn import SwiGLUExperts, SwiGLUMLP, VocabParallelEmbedding
@@ -46,6 +47,8 @@ class Splitting(NamedTuple):
 
     layout: Layout
     always: bool
+    # Those that must get their gradients in the same order, which depends on the number of parts.
+    replicas: Ranks = Ranks()
 
     def parts(self, config: Any, tokens: int) -> int:
         """In how many parts to run, or 0 for no sequence parallelism. It is the same for the same shape."""
@@ -79,6 +82,18 @@ class Splitting(NamedTuple):
         dist.all_reduce(votes, group=self.layout.group)
         total = int(votes)
         return Verdict(*(total >> 20 * place & 0xFFFFF == 0 for place in range(len(own))))
+
+    def among_replicas(self, parts: int, training: bool) -> int:
+        """The fewest parts that a replica has chosen. ZeRO averages gradients in the order in which they arrive."""
+        if not (self.replicas.groups and torch.is_grad_enabled()) or self.replicas.capturing():
+            return parts
+        if not training:
+            # Replicas may evaluate different numbers of batches, so they cannot ask each other.
+            return 0
+        fewest = torch.full((1,), parts, device=self.replicas.device)
+        for group in self.replicas.groups:
+            dist.all_reduce(fewest, dist.ReduceOp.MIN, group)
+        return int(fewest)
 
 
 def owns_embedding(decoder: Any, layout: Layout) -> bool:

@@ -19,13 +19,12 @@ import torch
 from torch import nn
 
 from tpembed._dtypes import as_dtype, matmul_dtype
-from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.distributed._transfers import InFlight, SummedCopies, Transfer, receive, send
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._layer import wrappers_of
 from tpembed.models._decoder._split._blocks import Call, replicated_parameters, run_attention, run_mixture, run_mlp
-from tpembed.models._decoder._split._choice import is_gathered_by_fsdp
+from tpembed.models._decoder._split._choice import Splitting, is_gathered_by_fsdp
 from tpembed.nn import SwiGLUMLP
 from tpembed.ops.norm._in_transit import normalize_in_transit
 from tpembed.ops.norm._rms_norm import add_and_normalize, normalize
@@ -160,9 +159,10 @@ class SplitDecoder:
     """
 
     def __init__(
-        self, family: Family, layout: Layout, call: Call, layers: Sequence[tuple[Any, str, int | None]], norm: Any
+        self, family: Family, splitting: Splitting, call: Call, layers: Sequence[tuple[Any, str, int | None]], norm: Any
     ) -> None:
-        self.family, self.layout, self.group = family, layout, layout.group
+        self.family, self.layout, self.group = family, splitting.layout, splitting.layout.group
+        self._in_order = splitting.replicas.size > 1
         self._call, self._layers, self._last = call, layers, _Entry(norm, False, is_sharded=False)
 
     # Compiling may have given up on the decoder, and would then try the functions below it one by one.
@@ -176,7 +176,7 @@ class SplitDecoder:
         outer, parts = [layer for layer, *_ in self._layers], self._call.cut.split(hidden)
         runs_on = bool(outer) and not any(map(_stands_alone, outer))
         parameters = [each for layer in (outer if runs_on else ()) for _, each in replicated_parameters(layer)]
-        summed = SummedCopies([*parameters, self._last.norm.weight], self.group)
+        summed = SummedCopies([*parameters, self._last.norm.weight], self.group, self._in_order)
         pipeline = _Pipeline(self, [None] * len(parts), summed)
         for index, (lane, rows) in enumerate(zip(pipeline.lanes, parts, strict=True)):
             lane.output = _Output(send(rows, Transfer(self.group, gathers=False, is_partial=is_partial)))
@@ -202,7 +202,7 @@ class SplitDecoder:
 
     def _run_alone(self, index: int, layer: Any, *residuals: Tensor) -> tuple[Tensor, ...]:
         """A layer's `forward`, from this rank's rows of each part to the same."""
-        summed = SummedCopies([each for _, each in replicated_parameters(layer)], self.group)
+        summed = SummedCopies([each for _, each in replicated_parameters(layer)], self.group, self._in_order)
         pipeline = _Pipeline(self, residuals, summed)
         self._run_layer(pipeline, index, layer, None)
         return tuple(pipeline.settle(lane) for lane in pipeline.lanes)
