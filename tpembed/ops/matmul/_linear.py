@@ -39,14 +39,22 @@ def joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], f
 
 def prepare_linear(weights: Sequence[Tensor], biases: Sequence[Any], precision: str) -> Prepared:
     """The step for one or more weights that share an input. All of them have a bias, or none."""
-    features = sum(weight.shape[0] for weight in weights)
+    weights, bias = joined_parameters(weights, biases, precision)
+    step = _Linear(precision) if len(weights) == 1 else _Joined(precision)
+    return Prepared(step, (*weights, bias), sum(weight.shape[0] for weight in weights))
+
+
+def joined_parameters(
+    weights: Sequence[Tensor], biases: Sequence[Any], precision: str
+) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The weights as one matmul takes them, and one bias for all."""
     if len(weights) == 1:
-        return Prepared(_Linear(precision), (weights[0], biases[0]), features)
+        return weights, biases[0]
     bias = None if biases[0] is None else torch.cat(list(biases))
     if precision != "native" and any(PRECISIONS[precision].pads(weight) for weight in weights):
         # Padding each weight would leave gaps between the outputs.
-        return Prepared(_Linear(precision), (torch.cat(list(weights)), bias), features)
-    return Prepared(_Joined(precision), (*weights, bias), features)
+        return [torch.cat(list(weights))], bias
+    return weights, bias
 
 
 class _Linear(NamedTuple):

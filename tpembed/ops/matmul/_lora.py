@@ -20,7 +20,7 @@ from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import as_rows, operator
 from tpembed.ops.matmul._factors import Factors
 from tpembed.ops.matmul._gemm import matmul_into
-from tpembed.ops.matmul._linear import input_gradient, multiply, stack_weights
+from tpembed.ops.matmul._linear import input_gradient, joined_parameters, multiply, stack_weights
 from tpembed.ops.matmul._precision import PRECISIONS, choose_precision
 from tpembed.ops.matmul._sharded import Edges, Gradients, Prepared, sharded_matmul
 
@@ -42,11 +42,7 @@ def adapted_linear(
 
 def prepare_adapted(weights: Sequence[Tensor], biases: Sequence[Any], factors: Factors, precision: str) -> Prepared:
     """As `prepare_linear`, with adapters."""
-    bias = biases[0]
-    if len(weights) > 1:
-        bias = None if bias is None else torch.cat(list(biases))
-        if any(PRECISIONS[precision].pads(weight) for weight in weights):
-            weights = [torch.cat(list(weights))]
+    weights, bias = joined_parameters(weights, biases, precision)
     step = _Adapted(precision, len(weights), factors.bounds)
     return Prepared(step, (factors.a, factors.b, bias, *weights), factors.b.shape[0], (factors,))
 

@@ -12,7 +12,7 @@ import torch
 from tpembed.distributed._collectives import refuse_second_derivative
 from tpembed.distributed._transfers import InFlight, Transfer, token_gradient
 from tpembed.ops.matmul._precision import PRECISIONS
-from tpembed.ops.matmul._sharded import Gradients, Prepared, TwoStageStep
+from tpembed.ops.matmul._sharded import Gradients, Prepared, TwoStageStep, padded_parameters
 
 Tensor = torch.Tensor
 
@@ -21,7 +21,7 @@ def padded_once(prepared: Prepared) -> Prepared:
     """Pad the parameters for their precision now, and not for each part of the tokens."""
     if prepared.step.precision == "native":
         return prepared
-    return prepared._replace(parameters=_padded(prepared.parameters, prepared.step.precision))
+    return prepared._replace(parameters=padded_parameters(prepared.parameters, prepared.step.precision))
 
 
 def gathered_matmul(prepared: Prepared, gathered: InFlight) -> Tensor:
@@ -59,14 +59,10 @@ def in_two_stages(
     return _SecondStage.apply(shared, sink, token)
 
 
-def _padded(tensors: Sequence[Tensor | None], precision: str) -> list[Tensor | None]:
-    return [each if each is None else PRECISIONS[precision].padded(each, each.ndim) for each in tensors]
-
-
 def _parameters(prepared: Prepared, tokens: int) -> Sequence[Tensor | None]:
     if not prepared.adapters:
         return prepared.parameters
-    return *prepared.parameters, *_padded(prepared.masks(tokens), prepared.step.precision)
+    return *prepared.parameters, *padded_parameters(prepared.masks(tokens), prepared.step.precision)
 
 
 def _finish(gradients: Gradients, source: Transfer | None, wants_x: bool) -> tuple[Tensor | None, ...]:

@@ -109,10 +109,13 @@ def sharded_matmul(
     saves_x = step.needs_input([each is not None and each.requires_grad for each in parameters])
     if step.precision == "native":
         return _ShardedMatmul.apply(step, edges, saves_x, x, output_bias, *parameters)
-    padded = PRECISIONS[step.precision].padded
-    tensors = [each if each is None else padded(each, each.ndim) for each in (output_bias, *parameters)]
-    out = _ShardedMatmul.apply(step, edges, saves_x, padded(x, 1), *tensors)
+    tensors = padded_parameters((output_bias, *parameters), step.precision)
+    out = _ShardedMatmul.apply(step, edges, saves_x, PRECISIONS[step.precision].padded(x, 1), *tensors)
     return out if out.shape[-1] == out_features else out[..., :out_features].contiguous()
+
+
+def padded_parameters(tensors: Sequence[Tensor | None], precision: str) -> list[Tensor | None]:
+    return [each if each is None else PRECISIONS[precision].padded(each, each.ndim) for each in tensors]
 
 
 class _ShardedMatmul(torch.autograd.Function):

@@ -42,8 +42,9 @@ def swiglu_mlp(
     check_hidden_states(x, *weights, *biases)
     check_projections(weights)
     x = as_dtype(x, matmul_dtype(x, *weights, *biases))
-    step = _MLP(choose_precision(fp8, x), activation, keep=not recompute and needs_grad(x, *weights, *biases))
-    return sharded_matmul(step, edges, x, (*weights, *biases[:2]), biases[2], x.shape[-1])
+    keep = not recompute and needs_grad(x, *weights, *biases)
+    step, parameters, features, _ = prepare_mlp(weights, biases, activation, keep, choose_precision(fp8, x))
+    return sharded_matmul(step, edges, x, parameters, biases[2], features)
 
 
 def prepare_mlp(
