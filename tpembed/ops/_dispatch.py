@@ -42,22 +42,24 @@ def operator(name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ())
             if forward_ad._current_level >= 0:
                 _refuse_tangents(name, args)
             for argument in args:
-                if type(argument) in _SETTINGS:
-                    continue
                 # Meta tensors, and wrappers such as a pending collective's result, which only the dispatcher unwraps.
-                for each in argument if type(argument) is list else (argument,):
-                    kind = type(each)
-                    if (
-                        each.is_meta
-                        if kind in PLAIN_TYPES
-                        else kind not in _SETTINGS and isinstance(each, torch.Tensor)
-                    ):
+                if type(argument) in PLAIN_TYPES:
+                    if argument.is_meta:
                         return registered(*args, **named)
+                elif type(argument) not in _SETTINGS and _needs_dispatcher(argument):
+                    return registered(*args, **named)
             return function(*args, **named)
 
         return cast(_Function, call)
 
     return register
+
+
+def _needs_dispatcher(argument: Any) -> bool:
+    for each in argument if type(argument) is list else (argument,):
+        if each.is_meta if type(each) in PLAIN_TYPES else isinstance(each, torch.Tensor):
+            return True
+    return False
 
 
 def is_traced() -> bool:
