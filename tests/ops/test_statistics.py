@@ -148,8 +148,9 @@ def test_ties_masked_classes_and_rows_of_several_blocks(device):
     found = linear_token_statistics(*ours, labels, set(ALL) - {"mean_logits"}, bias=bias)
     assert found.prediction.tolist() == [4120, -1, 4120, 4100]
     expected = dense_statistics(dense_logits(*exact, bias.double()), labels)
-    # The tied rows' gradients cancel, which leaves the rounding of their large logits.
-    assert_same_statistics(found, ours, expected, exact, ["log_probs", "entropy"], torch.float32, slack=30)
+    # The tied rows' gradients cancel, which leaves the rounding of their large logits. A GPU's draws show that.
+    slack = 30 if device == "cuda" else 1
+    assert_same_statistics(found, ours, expected, exact, ["log_probs", "entropy"], torch.float32, slack)
 
     def divergence(x):
         return linear_divergence(x, weight, Teacher(teacher_x, weight, bias), bias=bias, beta=beta)
@@ -158,7 +159,7 @@ def test_ties_masked_classes_and_rows_of_several_blocks(device):
     for beta in (0, 0.3, 1):
         truth = results_of(lambda x: dense_divergence(x @ seen.T, teacher_x.double() @ seen.T, beta).mean(), x.double())  # noqa: B023
         for actual, wanted in zip(results_of(divergence, x), truth, strict=True):
-            assert_near(actual, wanted, torch.float32, slack=30)
+            assert_near(actual, wanted, torch.float32, slack)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3)])
