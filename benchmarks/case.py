@@ -43,6 +43,8 @@ class Workload:
     tolerance: float = 0.01
     # The same for its fp8 setting, where each rounding costs about 0.04.
     fp8_tolerance: float = 0.15
+    # Slow peers that need so much memory that they are timed before the others are built.
+    timed_apart: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ import statistics
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from benchmarks import environment, profiling, timeline, timing
 from benchmarks.accuracy import relative_error
-from benchmarks.case import Case, Step, Workload
+from benchmarks.case import Case, Rivals, Step, Workload
 from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, comparisons, is_floor, is_fp8, is_ours, is_peer
+from tpembed.models._decoder._replay import FIRST_WAIT
 
 # A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
 FAR_BEHIND = 1.3
@@ -39,19 +40,27 @@ class Harness:
     def run(self, case: Case) -> CaseRecord:
         self._start_afresh()
         record = CaseRecord(heading=case.heading, rivals={}, not_run={})
-        samplers = self._prepare(case, case.build(self.device), record)
+        workload = case.build(self.device)
+        reference, rivals = workload.reference(), workload.rivals | workload.slow_rivals
+        for group in (workload.timed_apart, [name for name in rivals if name not in workload.timed_apart]):
+            samplers = self._prepare(case, workload, {name: rivals[name] for name in group}, reference, record)
+            rounds = SAMPLES_WHEN_FAR_BEHIND if group is workload.timed_apart else case.max_rounds or self.rounds
+            self._time(samplers, min(self.rounds, rounds), record)
+            del samplers
+        return record
+
+    def _time(self, samplers: dict[str, timing.Sampler], rounds: int, record: CaseRecord) -> None:
         samples: dict[str, list[float]] = {name: [] for name in samplers}
-        for name in timing.turns(list(samplers), min(self.rounds, case.max_rounds or self.rounds)):
+        for name in timing.turns(list(samplers), rounds):
             if name in record["not_run"] or _is_far_behind(name, samples):
                 continue
             try:
                 samples[name].append(samplers[name]())
             except Exception as error:
                 self._drop(name, error, record)
-        for name, rival in record["rivals"].items():
-            rival["ms"] = statistics.median(samples[name])
-            rival["min_ms"], rival["max_ms"] = min(samples[name]), max(samples[name])
-        return record
+        for name, times in samples.items():
+            if (rival := record["rivals"].get(name)) is not None:
+                rival["ms"], rival["min_ms"], rival["max_ms"] = statistics.median(times), min(times), max(times)
 
     def profile(self, case: Case, record: CaseRecord) -> None:
         """Add host time and launches to the record, for our settings and the peers that they are compared with."""
@@ -59,9 +68,11 @@ class Harness:
         builders = case.build(self.device).rivals
         wanted = {each.peer for each in comparisons(record)} | set(filter(is_ours, record["rivals"]))
         for name in filter(wanted.__contains__, builders):
-            record["rivals"][name].update(profiling.host_work(step := builders[name](), self.device))
+            step = self._settled(case, name, builders[name]())
+            record["rivals"][name].update(profiling.host_work(step, self.device))
             if self.timelines and case.clock == "ranks" and self.device.type == "cuda":
                 self.log(f"{case.name}, {name}:\n{timeline.render(timeline.record(step))}")
+            del step
 
     def rehearse(self, case: Case) -> None:
         """Run each rival once, for what that leaves in the compilers' caches."""
@@ -82,10 +93,22 @@ class Harness:
         torch.cuda.empty_cache()
         torch.manual_seed(0)
 
-    def _prepare(self, case: Case, workload: Workload, record: CaseRecord) -> dict[str, timing.Sampler]:
-        reference = workload.reference()
+    def _settled(self, case: Case, name: str, step: Step) -> Step:
+        """Our whole models may start to replay CUDA graphs after a few steps. Those count towards their memory."""
+        if not (case.profiled and is_ours(name) and self.device.type == "cuda"):
+            return step
+        gc.collect()
+        before = timing.graph_bytes()
+        torch.cuda.reset_peak_memory_stats()
+        for iteration in range(FIRST_WAIT + 1):
+            step.run(iteration)
+        return replace(step, kept_bytes=step.kept_bytes + timing.graph_bytes() - before)
+
+    def _prepare(
+        self, case: Case, workload: Workload, rivals: Rivals, reference: dict[str, Tensor], record: CaseRecord
+    ) -> dict[str, timing.Sampler]:
         samplers = {}
-        for name, build in (workload.rivals | workload.slow_rivals).items():
+        for name, build in rivals.items():
             if not self._is_chosen(name):
                 continue
             if is_fp8(name) and not environment.has_fp8(self.device):
@@ -96,7 +119,7 @@ class Harness:
                 continue
             self.log(f"  {name}")
             try:
-                step = build()
+                step = self._settled(case, name, build())
                 errors = _check(step, reference, _tolerance(workload, name), name)
                 samplers[name] = timing.make_sampler(step, case.clock, self.device)
                 record["rivals"][name] = RivalRecord(errors=errors, peak_bytes=timing.peak_bytes(step, self.device))

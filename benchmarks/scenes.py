@@ -19,9 +19,9 @@ from benchmarks.records import OURS
 from tpembed.ops.matmul import _gemm
 from tpembed_kernels.matmul import hopper
 
-PORTABLE = f"{OURS} (portable kernels)"
-# Roundings add up over the layers, down and back.
-TOLERANCES: dict[str, Any] = {"tolerance": 0.1, "fp8_tolerance": 0.6}
+PORTABLE, NO_GRAPHS = f"{OURS} (portable kernels)", f"{OURS} (cuda_graphs=False)"
+# For their workloads. Roundings add up over the layers, down and back.
+SETTINGS: dict[str, Any] = {"tolerance": 0.1, "fp8_tolerance": 0.6, "timed_apart": ["eager"]}
 # The layers' kernels do not depend on the vocabulary, and the warm-up's processes must fit on the GPU together.
 _REHEARSAL_VOCAB = 4096
 

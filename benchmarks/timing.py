@@ -61,6 +61,12 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated() - before + step.kept_bytes
 
 
+def graph_bytes() -> int:
+    """The memory that CUDA graphs hold."""
+    torch.cuda.empty_cache()
+    return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+
+
 def _repeat(step: Step, iterations: int) -> None:
     for iteration in range(iterations):
         step.run(iteration)

@@ -460,8 +460,9 @@ def test_gradients_stay_small_through_many_layers_on_the_link(family, heads, kv_
         TINY_LLAMA, family=family, layers=32, heads=heads, kv_heads=kv_heads, head_dim=4, tied=False
     )
     rivals = tensor_parallel.build(shape, link.mesh_of(8, CPU), CPU, (2, 16), is_checked=False).rivals
-    for name in ("tpembed", "tpembed (two parts)", "eager", "eager (sequence parallel)"):
-        _, *grads = rivals[name]().run(0)
+    for name in ("tpembed (sequence_parallel=False)", "tpembed", "eager", "eager (sequence parallel)"):
+        with overlapping():
+            _, *grads = rivals[name]().run(0)
         assert all(0 < each.to_local().abs().max() < 1 for each in grads), name
 
 

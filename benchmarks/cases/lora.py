@@ -1,14 +1,14 @@
 """A whole model with LoRA on all its linear layers, forward and backward, without the optimizer."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 import tpembed
-from benchmarks import batches, data, model_rivals, scenes
+from benchmarks import batches, data, megatron_group, model_rivals, scenes
 from benchmarks.case import Case, Rivals, Step, Workload
 from benchmarks.llama import LLAMA_3_2_1B, TINY_LLAMA, LlamaShape, with_parameters
 from benchmarks.records import FP8, OURS
@@ -49,8 +49,8 @@ def build(shape: LlamaShape, device: torch.device, *, rows: int, length: int) ->
         run = forward_backward(loss, parameters)
         return Step(run, lambda value, *grads: (value, *(grads[names.index(name)] for name in checked)))
 
-    @cache
     def ours(**options: Any) -> Step:
+        megatron_group.close()
         return step(scenes.fused(tpembed.parallelize(copy(), **options)), model_rivals.stock)
 
     def peer(prepare: model_rivals.Peer) -> Callable[[], Step]:
@@ -58,11 +58,11 @@ def build(shape: LlamaShape, device: torch.device, *, rows: int, length: int) ->
 
     rivals: Rivals = {
         OURS: ours,
-        scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours()),
+        scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours(cuda_graphs=False)),
         f"{OURS} ({FP8})": partial(ours, fp8=True),
         "eager": peer(model_rivals.stock),
         "compile (layers and loss)": peer(model_rivals.all_compiled),
         "compile (layers, with Liger's loss)": peer(model_rivals.compiled_with_ligers_loss),
         "Liger": peer(model_rivals.liger),
     }
-    return Workload(partial(scenes.fp32_reference, stock, tokens.documents, checked), rivals, **scenes.TOLERANCES)
+    return Workload(partial(scenes.fp32_reference, stock, tokens.documents, checked), rivals, **scenes.SETTINGS)

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -88,7 +88,6 @@ def build(
 
         return Step(run, unpack)
 
-    @cache
     def our_model(**options: Any) -> Any:
         model = tpembed.parallelize(shape.build(torch.device("meta"), data.DTYPE), mesh, **options)
         return scenes.fused(weights.fill(model, pads_heads=False))
@@ -118,15 +117,15 @@ def build(
 
     rivals: Rivals = {
         OURS: ours,
-        f"{OURS} (two parts)": partial(ours, partial(_in_parts, 2)),
-        f"{OURS} (one part)": partial(ours, partial(_in_parts, 1)),
+        scenes.NO_GRAPHS: partial(ours, cuda_graphs=False),
+        f"{OURS} (one part)": partial(ours, partial(_in_parts, 1), cuda_graphs=False),
         f"{OURS} (sequence_parallel=False)": partial(ours, sequence_parallel=False),
         "eager": partial(peer, False, False),
         "eager (sequence parallel)": partial(peer, True, False),
         "compile (layers)": partial(peer, False, True),
         "compile (layers, sequence parallel)": partial(peer, True, True),
     }
-    return Workload(reference, rivals, **scenes.TOLERANCES)
+    return Workload(reference, rivals, **scenes.SETTINGS)
 
 
 def _in_parts(count: int) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """The README's loop: fp32 weights, bf16 compute, clipping and fused AdamW."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -54,13 +55,15 @@ def build(shape: LlamaShape, device: torch.device, *, rows: int, length: int) ->
 
     peer_step = partial(step, stock, shared_optimizer, nn.utils.clip_grad_norm_)
 
-    @cache
-    def ours() -> Step:
+    our_states: dict[str, dict[str, Tensor]] = defaultdict(dict)
+
+    def ours(**options: Any) -> Step:
         megatron_group.close()
         mesh = tpembed.init_mesh(device_type=device.type)
-        model = tpembed.parallelize(sharing_weights(stock), mesh)
+        model = tpembed.parallelize(sharing_weights(stock), mesh, **options)
         model = scenes.fused(tpembed.data_parallel(model, mesh, param_dtype=data.DTYPE))
         optimizer, loss = torch.optim.AdamW(tpembed.param_groups(model), **ADAMW), model_rivals.stock(model, batch)
+        optimizer.state.update({each: our_states[name] for name, each in model.named_parameters()})
         return step(model, optimizer, tpembed.clip_grad_norm_, lambda: _backward(loss()))
 
     def eager() -> Step:
@@ -95,11 +98,12 @@ def build(shape: LlamaShape, device: torch.device, *, rows: int, length: int) ->
         return replace(peer_step(backward), kept_bytes=sum(each.nbytes for each in copies))
 
     rivals: Rivals = {OURS: ours, scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours()), "eager": eager}
+    rivals[scenes.NO_GRAPHS] = partial(ours, cuda_graphs=False)
     for name, prepare in (("compile", model_rivals.all_compiled), ("Liger", model_rivals.liger)):
         rivals[f"{name} (autocast)"] = partial(under_autocast, prepare)
         rivals[f"{name} (bf16 copy)"] = partial(on_a_copy, prepare)
     reference = partial(scenes.fp32_reference, stock, batch.documents, checked, MAX_NORM)
-    return Workload(reference, rivals, **scenes.TOLERANCES)
+    return Workload(reference, rivals, **scenes.SETTINGS)
 
 
 def _backward(loss: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """A whole model, forward and backward, without the optimizer."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 import tpembed
-from benchmarks import batches, data, model_rivals, scenes
+from benchmarks import batches, data, megatron_group, model_rivals, scenes
 from benchmarks.batches import Batch
 from benchmarks.case import Case, Rivals, Step, Workload
 from benchmarks.llama import (
@@ -59,8 +59,8 @@ def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch
         run = forward_backward(loss, parameters)
         return Step(run, lambda value, *grads: (value, *(grads[names.index(name)] for name in checked)))
 
-    @cache
     def ours(**options: Any) -> Step:
+        megatron_group.close()
         return step(scenes.fused(tpembed.parallelize(sharing_weights(stock), **options)), model_rivals.stock)
 
     def peer(prepare: model_rivals.Peer) -> Callable[[], Step]:
@@ -68,7 +68,7 @@ def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch
 
     rivals: Rivals = {
         OURS: ours,
-        scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours()),
+        scenes.PORTABLE: lambda: scenes.on_portable_kernels(ours(cuda_graphs=False)),
         "eager": peer(model_rivals.stock),
         "compile (layers and loss)": peer(model_rivals.all_compiled),
         "compile (layers, with Liger's loss)": peer(model_rivals.compiled_with_ligers_loss),
@@ -79,4 +79,4 @@ def build(shape: LlamaShape, device: torch.device, *, batch: Callable[..., Batch
     # Liger tunes its experts' kernels for minutes.
     slow_rivals = {"Liger": rivals.pop("Liger")} if shape.experts else {}
     reference = partial(scenes.fp32_reference, stock, tokens.documents, checked)
-    return Workload(reference, rivals, slow_rivals, **scenes.TOLERANCES)
+    return Workload(reference, rivals, slow_rivals, **scenes.SETTINGS)

@@ -93,7 +93,9 @@ def patched(name, owner=lambda model: transformers.models.qwen3.modeling_qwen3):
         @wraps(stock)
         def patch(*args, **kwargs):
             out = stock(*args, **kwargs)
-            seen.append((out[0] if isinstance(out, tuple | dict) else out)[:, 0].float().square().mean())
+            first = out[0] if isinstance(out, tuple | dict) else out
+            # Whole rows get no mask.
+            seen.append(0 if first is None else first[:, 0].float().square().mean())
             return out
 
         undo(mock.patch.object(owner(model), name, patch))

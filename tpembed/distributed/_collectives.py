@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
 
+from tpembed.distributed import _recorded
 from tpembed.distributed._layout import Layout
 
 # PyTorch 2.13 renamed these two.
@@ -60,7 +61,7 @@ def start_reduce(partial: torch.Tensor, layout: Layout) -> Callable[[], torch.Te
         work = _reduce_scatter(total.view(-1), partial.view(-1), group=layout.group, async_op=True)
     else:
         total = partial
-        work = dist.all_reduce(total, group=layout.group, async_op=True)
+        work = _recorded.start(lambda each: dist.all_reduce(each, group=layout.group, async_op=True), total)
 
     def wait() -> torch.Tensor:
         work.wait()
@@ -88,7 +89,8 @@ def all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], layout:
         collectives = torch.ops._c10d_functional
         return collectives.wait_tensor(collectives.all_to_all_single(rows, received, sent, layout.group.group_name))
     result = rows.new_empty((sum(received), *rows.shape[1:]))
-    dist.all_to_all_single(result, rows, received, sent, group=layout.group)
+    options: dict[str, Any] = {"group": layout.group, "async_op": True}
+    _recorded.start(lambda to, x: dist.all_to_all_single(to, x, received, sent, **options), result, rows).wait()
     return result
 
 

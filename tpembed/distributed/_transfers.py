@@ -11,13 +11,14 @@ mirrors the forward pass: it starts a collective where that one waited, and wait
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tpembed._dtypes import math_dtype
+from tpembed.distributed import _recorded
 from tpembed.distributed._collectives import refuse_second_derivative
 
 Tensor = torch.Tensor
@@ -82,10 +83,10 @@ class Transfer:
         self._source = rows = rows.contiguous()
         if gathers:
             self._result = rows.new_empty(count * group.size(), width)
-            self._work = _start_gather(group, self._result, rows)
+            self._work = _recorded.start(partial(_start_gather, group), self._result, rows)
         elif self.is_partial:
             self._result = rows.new_empty(count // group.size(), width)
-            self._work = _start_scatter(group, self._result, rows)
+            self._work = _recorded.start(partial(_start_scatter, group), self._result, rows)
         else:
             self._result = rows.chunk(group.size())[group.rank()].clone()
 
@@ -174,7 +175,7 @@ class _SumGradients(torch.autograd.Function):
             bucket = torch._utils._flatten_dense_tensors(parts)
             # Flattening a lone tensor gives a view, which autograd may share.
             bucket = bucket.clone() if len(parts) == 1 else bucket
-            dist.all_reduce(bucket, group=ctx.group)
+            _recorded.start(partial(dist.all_reduce, group=ctx.group, async_op=True), bucket).wait()
             sums = _copies(torch._utils._unflatten_dense_tensors(bucket, parts), [ctx.dtypes[index] for index in used])
             used = dict(zip(used, sums, strict=True))
         return None, *map(used.get, range(len(grads)))

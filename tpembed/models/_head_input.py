@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from tpembed._provenance import is_from
-from tpembed.distributed._transfers import Transfer
 from tpembed.models._decoder import reading_only
 from tpembed.models._pending_logits import PendingLogits, pending_logits
 from tpembed.models._plan import ModelPlan
@@ -35,15 +34,12 @@ def head_input(
         decoder = model.get_submodule(plan.decoder)
         is_fused = plan.layer is not None and plan.fuse_layers
         transform = _logit_transform(plan, model.config)
-        gathers: list[Transfer] = []
         may_split = only_for_the_loss and layout.size > 1 and not is_traced()
         with (
             reading_only(decoder, kwargs, read, layout) if is_fused and read is not None else nullcontext(),
-            attributes(decoder, _tpembed_gathers=gathers) if may_split else nullcontext(),
+            attributes(decoder, _tpembed_head_options=transform) if may_split else nullcontext(),
         ):
             fields = dict(decoder(return_dict=True, **kwargs))
-        for each in gathers:
-            each.is_partial = transform["_partial_gradient"] = True
         return HeadInput(fields.pop("last_hidden_state"), transform, fields)
 
     # A subclass's own `forward` may take other arguments.

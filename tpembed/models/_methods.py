@@ -13,7 +13,7 @@ from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
 from tpembed.models import _adapters, _generation, _initialization
-from tpembed.models._decoder import Splitting, decoder_forward
+from tpembed.models._decoder import REPLAYER, Splitting, decoder_forward
 from tpembed.models._fused_forward import fused_forward
 from tpembed.models._patches import override, state_with_overrides, surround
 from tpembed.models._plan import ModelPlan
@@ -31,6 +31,7 @@ def install(model: Any, plan: ModelPlan, layout: Layout) -> None:
         decoder = model.get_submodule(plan.decoder)
         if "forward" not in vars(decoder):
             _override(decoder, "forward")
+            vars(decoder)[REPLAYER] = plan.cuda_graphs and not plan.layer.has_experts
             if plan.attentions and not plan.layer.has_own_decoder and plan.sequence_parallel is not False:
                 vars(decoder)["_tpembed_splitting"] = Splitting(layout, always=bool(plan.sequence_parallel))
     if plan.embedding is not None and plan.head is not None:

@@ -35,6 +35,7 @@ def parallelize(
     *,
     attention: bool | str | Sequence[str] = True,
     fuse_layers: bool = True,
+    cuda_graphs: bool = True,
     logits: str = "auto",
     recompute: bool = False,
     fp8: bool = False,
@@ -57,6 +58,7 @@ def parallelize(
     Args:
         attention: Whether to shard attention by heads. For any other model, the modules to shard so, as for `mlps`.
         fuse_layers: Whether a decoder layer's norms, projections and RoPE may run as a few fused operations.
+        cuda_graphs: Whether fused layers may be replayed from CUDA graphs, where steps repeat and wait for the host.
         logits: When a call with labels also returns logits: in eval mode (`"auto"`), `"always"` or `"never"`.
         recompute: As for `SwiGLUMLP`.
         fp8: Run the matmuls of the MLPs, and of fused attention's projections, in fp8.
@@ -89,13 +91,15 @@ def parallelize(
             )
             adapters = _adapters.library.find_adapters(base, plan)
             settings.update(attention=attention, fuse_layers=fuse_layers, sequence_parallel=sequence_parallel)
-            settings.update(logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
+            settings.update(cuda_graphs=cuda_graphs, logits=logits, recompute=recompute, fp8=fp8, dedupe=dedupe)
             settings.update(fuse_grad_accumulation=fuse_grad_accumulation, TPEMBED_DEBUG=debug_requested())
             settings.update(config_settings(base, _adapters.library.configs(base)) | model_settings(model))
             lifted.enter_context(replacing_parameters(base))
             lifted.enter_context(adapters.lifted())
             lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
-            plan = replace(adapters.plan, fuse_layers=fuse_layers, sequence_parallel=sequence_parallel)
+            plan = replace(
+                adapters.plan, fuse_layers=fuse_layers, cuda_graphs=cuda_graphs, sequence_parallel=sequence_parallel
+            )
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
             plan.check_ties(base)

@@ -116,6 +116,7 @@ class ModelPlan:
     attention_roles: dict[str, Role] = field(default_factory=dict)
     layer: LayerPlan | None = None
     fuse_layers: bool = True
+    cuda_graphs: bool = True
     # `None` leaves the choice to each call's shape.
     sequence_parallel: bool | None = None
 

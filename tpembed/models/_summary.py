@@ -7,7 +7,7 @@ from torch import nn
 
 from tpembed._units import in_units
 from tpembed.distributed._layout import layers_weights, local, tp_shards
-from tpembed.models._decoder import describe, describe_splitting
+from tpembed.models._decoder import describe, describe_splitting, is_replayed
 from tpembed.models._state import ParallelState
 from tpembed.nn._block import Block
 
@@ -41,9 +41,11 @@ def summary(model: nn.Module) -> str:
             if state.plan.decoder is not None and state.plan.head is not None and state.plan.loss is None:
                 ways.append("The loss is not fused, because the model has a forward of its own")
             if state.plan.layer is not None and state.plan.decoder is not None:
-                ways.append(describe(module.get_submodule(state.plan.decoder), state.unfused))
+                ways.append(describe(decoder := module.get_submodule(state.plan.decoder), state.unfused))
                 if state.layout.size > 1:
-                    ways.append(describe_splitting(module.get_submodule(state.plan.decoder)))
+                    ways.append(describe_splitting(decoder))
+                if is_replayed(decoder):
+                    ways.append("CUDA graphs: the layers are being replayed")
     blocks = [(name, each) for name, each in model.named_modules() if isinstance(each, Block)]
     if changed := [(name, change) for name, block in blocks if (change := block._change())]:
         (name, change), rest = changed[0], len(changed) - 1

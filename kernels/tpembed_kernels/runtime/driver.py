@@ -46,7 +46,7 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *args: Any) -> None:
+def call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
         message = c_char_p()
         _library().cuGetErrorString(status, byref(message))
@@ -59,24 +59,24 @@ class Kernel:
     def __init__(self, source: str, name: str, device_index: int, threads: int, shared_bytes: int) -> None:
         self._threads, self._shared_bytes = threads, shared_bytes
         self._context, self._function, module, device = c_void_p(), c_void_p(), c_void_p(), c_int()
-        _call("cuDeviceGet", byref(device), device_index)
-        _call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        call("cuDeviceGet", byref(device), device_index)
+        call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         self.bind_thread()
-        _call("cuModuleLoadData", byref(module), _cached_binary(source))
-        _call("cuModuleGetFunction", byref(self._function), module, name.encode())
-        _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        call("cuModuleLoadData", byref(module), _cached_binary(source))
+        call("cuModuleGetFunction", byref(self._function), module, name.encode())
+        call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
     def bind_thread(self) -> None:
         """Give this thread a CUDA context. A new one, such as autograd's, has none until PyTorch launches from it."""
         current = c_void_p()
-        _call("cuCtxGetCurrent", byref(current))
+        call("cuCtxGetCurrent", byref(current))
         if not current:
-            _call("cuCtxSetCurrent", self._context)
+            call("cuCtxSetCurrent", self._context)
 
     def launch(self, blocks: int, stream: int, arguments: Sequence[bytes]) -> None:
         """`arguments` has the bytes of each kernel parameter."""
         sizes, values = (blocks, 1, 1, self._threads, 1, 1, self._shared_bytes), (c_char_p * len(arguments))(*arguments)
-        _call("cuLaunchKernel", self._function, *sizes, c_void_p(stream), values, None)
+        call("cuLaunchKernel", self._function, *sizes, c_void_p(stream), values, None)
 
 
 def tensor_map(matrix: torch.Tensor, box_rows: int) -> bytes:
@@ -95,5 +95,5 @@ def _tensor_map(address: int, height: int, width: int, box_rows: int) -> bytes:
         (c_uint32 * 2)(1, 1),
     )
     layout = 0, _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES, 0
-    _call("cuTensorMapEncodeTiled", c_void_p(aligned), _BFLOAT16, 2, c_void_p(address), *extents, *layout)
+    call("cuTensorMapEncodeTiled", c_void_p(aligned), _BFLOAT16, 2, c_void_p(address), *extents, *layout)
     return ctypes.string_at(aligned, 128)

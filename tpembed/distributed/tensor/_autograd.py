@@ -45,7 +45,7 @@ class ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
-        return None if grad is None else _with_spec(grad, ctx.spec)
+        return None if grad is None else with_spec(grad, ctx.spec)
 
 
 class AllToLocal(torch.autograd.Function):
@@ -60,11 +60,11 @@ class AllToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return tuple(
-            None if grad is None else _with_spec(grad, spec) for grad, spec in zip(grads, ctx.specs, strict=True)
+            None if grad is None else with_spec(grad, spec) for grad, spec in zip(grads, ctx.specs, strict=True)
         )
 
 
-def _with_spec(grad: torch.Tensor, spec: Any) -> DTensor:
+def with_spec(grad: torch.Tensor, spec: Any) -> DTensor:
     if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
         return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
     return DTensor(grad, spec, requires_grad=False)

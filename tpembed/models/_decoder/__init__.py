@@ -26,6 +26,7 @@ from tpembed.models._decoder._forward import (
     reading_only,
 )
 from tpembed.models._decoder._layer import FusedLayer
+from tpembed.models._decoder._replay import REPLAYER, is_replayed
 from tpembed.models._decoder._split._choice import Splitting
 from tpembed.models._decoder._split._choice import obstacle as obstacle_to_splitting
 from tpembed.models._plan import ModelPlan
@@ -33,6 +34,7 @@ from tpembed.nn._block import Block, TwoWays, mark_fitted
 from tpembed.nn._region import mix_in, unmixed
 
 __all__ = [
+    "REPLAYER",
     "Splitting",
     "decoder_forward",
     "describe",
@@ -40,6 +42,7 @@ __all__ = [
     "family_of_layers",
     "fuse",
     "fuse_new_parts",
+    "is_replayed",
     "reading_only",
     "split_alike",
 ]

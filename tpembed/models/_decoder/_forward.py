@@ -7,20 +7,19 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
+from tpembed.distributed.agreement._votes import on_all_ranks
+from tpembed.models._decoder import _replay
 from tpembed.models._decoder._attention import change_in_norms
-from tpembed.models._decoder._batch import CausalMask, PaddedBatch, Unpadding
+from tpembed.models._decoder._batch import PaddedBatch, Unpadding
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._layer import FusedLayer, change_in, is_compiled, within_wrappers
-from tpembed.models._decoder._split._blocks import Call
 from tpembed.models._decoder._split._choice import Splitting, Verdict, obstacle, owns_embedding
-from tpembed.models._decoder._split._parts import Sequences, cut
-from tpembed.models._decoder._split._pipeline import SplitDecoder
+from tpembed.models._decoder._stack import Stack
 from tpembed.models._scope import attributes
 from tpembed.nn._hooks import has_hooks
 from tpembed.ops._dispatch import is_traced
@@ -68,7 +67,7 @@ def _agreed_batch(decoder: Any, kwargs: dict[str, Any], read: Tensor, layout: La
     if batch.has_padding:
         fits = family is not None and not batch.reads_padding and _can_ignore_padding(decoder, family, batch)
         # Fewer tokens make shorter collectives, so every rank votes, and one rank's hook decides for all.
-        return None if _on_any_rank(not fits, layout) else batch
+        return batch if all(on_all_ranks((fits,), layout)) else None
     return None if family is None else batch
 
 
@@ -163,6 +162,7 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     mask = kwargs.get("attention_mask")
     if family is None or (batch is None and mask is not None and not mask.all()):
         _among_replicas(decoder, 0)
+        _replay.release(decoder)
         return None
     inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
     positions, sequences, unpadding = kwargs.get("position_ids"), None, None
@@ -229,14 +229,6 @@ def _is_watched(decoder: nn.Module) -> bool:
     return has_hooks(decoder) or not is_own or decoder._compiled_call_impl is not None
 
 
-def _on_any_rank(flag: bool, layout: Layout) -> bool:
-    if layout.size == 1:
-        return flag
-    votes = torch.full((1,), int(flag), device=layout.device(None))
-    dist.all_reduce(votes, group=layout.group)
-    return bool(votes)
-
-
 def _embed(
     decoder: Any, family: Family, kwargs: dict[str, Any], sequences: PackedSequences | None, verdict: Verdict
 ) -> tuple[Tensor, int]:
@@ -286,18 +278,11 @@ def _run(
         hidden = unpadding.take(hidden)
         angles = {kind: tuple(map(unpadding.take, pair)) for kind, pair in angles.items()}
     windows = {kind: None if kind == "full_attention" else window for kind in angles}
-    if parts:
-        splitting, whole = vars(decoder)["_tpembed_splitting"], Sequences(hidden.shape[:2], sequences, angles)
-        call = Call(cut(whole, parts, splitting.layout.size), cache, unpadding)
-        placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
-        split = SplitDecoder(family, splitting, call, placed, decoder.norm)
-        rows, gathers = split.run(hidden.flatten(0, 1), is_partial=verdict.owns_embedding)
-        if verdict.owns_output and "_tpembed_gathers" in vars(decoder):
-            decoder._tpembed_gathers.extend(gathers)
-        return rows.view(hidden.shape) if unpadding is None else unpadding.put_back(rows.unsqueeze(0))
-    masks = {kind: CausalMask(sequences, unpadding, windows[kind], cache is not None) for kind in angles}
-    for index, layer in enumerate(layers):
-        arguments = {"attention_mask": masks[kinds[index]], "position_embeddings": angles[kinds[index]]}
-        hidden = layer(hidden, **arguments, **({} if cache is None else {family.cache_name: cache}))
-    hidden = family.normalize(decoder.norm, hidden)
+    # The loss offers to leave its input's gradient unsummed, which only a split decoder can take.
+    offer = vars(decoder).get("_tpembed_head_options") if parts and verdict.owns_output else None
+    if offer is not None:
+        offer["_partial_gradient"] = True
+    placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
+    stack = Stack(decoder, family, placed, sequences, unpadding, parts, verdict.owns_embedding, offer is not None)
+    hidden = stack.run(hidden, angles, cache)
     return hidden if unpadding is None else unpadding.put_back(hidden)

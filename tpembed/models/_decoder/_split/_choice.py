@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._votes import on_all_ranks
 from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._layer import is_compiled, within_wrappers, wrappers_of
 from tpembed.nn import SwiGLUExperts, SwiGLUMLP, VocabParallelEmbedding
@@ -77,11 +78,7 @@ class Splitting(NamedTuple):
 
     def vote(self, own: Verdict) -> Verdict:
         """One rank's hook decides for all, since the collectives differ. The host waits for the device."""
-        against = sum((not holds) << 20 * place for place, holds in enumerate(own))
-        votes = torch.full((1,), against, dtype=torch.int64, device=self.layout.device(None))
-        dist.all_reduce(votes, group=self.layout.group)
-        total = int(votes)
-        return Verdict(*(total >> 20 * place & 0xFFFFF == 0 for place in range(len(own))))
+        return Verdict(*on_all_ranks(own, self.layout))
 
     def among_replicas(self, parts: int, training: bool) -> int:
         """The fewest parts that a replica has chosen. ZeRO averages gradients in the order in which they arrive."""

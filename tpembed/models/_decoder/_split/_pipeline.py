@@ -167,12 +167,14 @@ class SplitDecoder:
 
     # Compiling may have given up on the decoder, and would then try the functions below it one by one.
     @torch.compiler.disable
-    def run(self, hidden: Tensor, is_partial: bool) -> tuple[Tensor, list[Transfer]]:
-        """The last norm's output for all the tokens, and the transfers that have gathered it.
+    def run(self, hidden: Tensor, is_partial: bool, has_partial_gradient: bool) -> Tensor:
+        """The last norm's output for all the tokens.
 
         Args:
             hidden: The embeddings, with a row for each token. If `is_partial`, they are still to be summed.
+            has_partial_gradient: Whether each rank will give the output only a term of its gradient.
         """
+        self._last = self._last._replace(is_sharded=has_partial_gradient)
         outer, parts = [layer for layer, *_ in self._layers], self._call.cut.split(hidden)
         runs_on = bool(outer) and not any(map(_stands_alone, outer))
         parameters = [each for layer in (outer if runs_on else ()) for _, each in replicated_parameters(layer)]
@@ -192,7 +194,7 @@ class SplitDecoder:
                 residuals = layer(*residuals, on_own_tokens=partial(self._run_alone, index))
             pipeline = _Pipeline(self, residuals, summed)
         gathered = [pipeline.turn(lane, self._last) for lane in pipeline.lanes]
-        return self._call.cut.join([receive(each) for each in gathered]), [each.transfer for each in gathered]
+        return self._call.cut.join([receive(each) for each in gathered])
 
     def _run_on(self, pipeline: _Pipeline, index: int, layer: Any, residual: Tensor) -> Tensor | None:
         """A layer's `forward`, which starts and ends with collectives on their way."""

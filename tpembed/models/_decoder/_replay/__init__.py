@@ -1,0 +1,152 @@
+"""Replaying a fused decoder's layers from CUDA graphs, while training steps repeat and the host is the limit.
+
+A replay runs the same kernels as an ordinary call, so the choice between the two changes no result.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tpembed._dtypes import MIXED_PRECISION, matmul_dtype
+from tpembed.distributed._layout import Layout
+from tpembed.distributed.agreement._votes import on_all_ranks
+from tpembed.models._decoder._replay import _trial
+from tpembed.models._decoder._replay._conditions import Conditions
+from tpembed.ops._recording import Recording, values_of
+
+Tensor = torch.Tensor
+
+# So many steps of one shape come before a recording. The first compiles kernels, and the last is measured.
+FIRST_WAIT = 3
+# Making a recording takes about as long as this many replays save. After one that ends sooner, the wait grows.
+_REPAID, _GROWTH = 32, 4
+
+_logger = logging.getLogger("tpembed")
+# A decoder's attribute. It is `False` where replays are off, and `True` until the decoder has a `Replayer`.
+REPLAYER = "_tpembed_replayer"
+
+
+class Layers(NamedTuple):
+    """One call of a decoder's layers."""
+
+    # Its first result is the hidden states.
+    run: Callable[..., Sequence[Tensor]]
+    inputs: Sequence[Tensor]
+    modules: Sequence[nn.Module]
+    # Whatever else `run` depends on. It is the same on all TP ranks.
+    settings: tuple[object, ...]
+    layout: Layout
+
+
+def replayer_of(decoder: nn.Module) -> "Replayer":
+    if vars(decoder)[REPLAYER] is True:
+        vars(decoder)[REPLAYER] = Replayer()
+    return vars(decoder)[REPLAYER]
+
+
+def release(decoder: nn.Module) -> None:
+    """For any other call, such as an evaluation's or a generation's, which may need the recording's memory."""
+    if isinstance(replayer := vars(decoder).get(REPLAYER), Replayer):
+        replayer.start_again()
+
+
+def is_replayed(decoder: nn.Module) -> bool:
+    return isinstance(replayer := vars(decoder).get(REPLAYER), Replayer) and replayer.is_recorded
+
+
+class Replayer:
+    """One decoder's recording, and the count of steps towards one. TP ranks go through the same states together."""
+
+    def __init__(self) -> None:
+        self._wait, self._steps, self._replays = FIRST_WAIT, 0, 0
+        self._key: object = None
+        self._conditions: Conditions | None = None
+        self._trial: _trial.Trial | None = None
+        self._recording: Recording | None = None
+        self._watch: object = None
+        self.is_recorded = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle starts afresh."""
+        return bool, (True,)
+
+    def replay(self, layers: Layers) -> Sequence[Tensor] | None:
+        """The results of `layers.run`, or `None` if the caller has to run the layers, by `run_ordinarily`."""
+        described = [(each.shape, each.dtype, each.device, each.requires_grad) for each in layers.inputs]
+        key = layers.settings, described, matmul_dtype(layers.inputs[0]), tuple(MIXED_PRECISION)
+        if key != self._key:
+            self.start_again()
+            self._key = key
+        if (conditions := self._conditions) is None:
+            return None
+        holds = conditions.hold(layers.modules) and (self._recording is not None or not self.is_recorded)
+        # A backward pass that stops halfway has fewer collectives than a replay, so all ranks replay or none does.
+        holds, is_free = on_all_ranks((holds, self._recording is None or self._recording.is_free()), layers.layout)
+        if not holds:
+            self.start_again(in_vain=not self.is_recorded)
+            return None
+        if not is_free or self._steps < self._wait:
+            return None
+        copied, kept = conditions.parameters()
+        if self._recording is None and not self._record(layers, conditions, copied, kept):
+            self.start_again(in_vain=True)
+            return None
+        assert self._recording is not None
+        self._replays += 1
+        return self._recording((*layers.inputs, *copied), kept)
+
+    def run_ordinarily(self, run: Callable[[], Tensor], layers: Layers) -> Tensor:
+        """Only a call that has a backward pass counts as a step."""
+        if self._conditions is None and self._steps >= self._wait - 1:
+            trial = _trial.Trial(device := layers.inputs[0].device)
+            with trial.measuring():
+                hidden = run()
+            self._trial, self._conditions = trial, Conditions(layers.modules, device)
+        else:
+            hidden = run()
+        if hidden.grad_fn is not None:
+            hidden.grad_fn.register_prehook(partial(_count_step, weakref.ref(self)))
+        return hidden
+
+    def start_again(self, in_vain: bool = False) -> None:
+        if in_vain or self.is_recorded:
+            self._wait = FIRST_WAIT if self._replays >= _REPAID else self._wait * _GROWTH
+        self._steps = self._replays = 0
+        self._conditions = self._trial = self._recording = self._watch = None
+        self.is_recorded = False
+
+    def _record(self, layers: Layers, conditions: Conditions, copied: list[Tensor], kept: list[Tensor]) -> bool:
+        def run(*leaves: Tensor) -> Sequence[Tensor]:
+            count = len(layers.inputs)
+            with conditions.standing_in(dict(zip(map(id, (*copied, *kept)), leaves[count:], strict=True))):
+                return layers.run(*leaves[:count])
+
+        assert self._trial is not None
+        is_wanted = conditions.can_be_recorded() and self._trial.favours_recording(copied, kept)
+        if not all(on_all_ranks((is_wanted,), layers.layout)):
+            return False
+        try:
+            self._recording = Recording(run, (*layers.inputs, *copied), kept)
+        except RuntimeError as error:
+            # Nothing has run yet, so the ordinary way is still open.
+            _logger.warning("tpembed: the layers run without CUDA graphs, because capturing them failed: %s", error)
+        self.is_recorded = all(on_all_ranks((self._recording is not None,), layers.layout))
+        if kept:
+            # A model that leaves the GPU must not leave its recording there.
+            self._watch = weakref.ref(values_of(kept[-1]).untyped_storage(), partial(_drop, weakref.ref(self)))
+        return self.is_recorded
+
+
+def _count_step(reference: Any, _: object) -> None:
+    if (replayer := reference()) is not None:
+        replayer._steps += 1
+
+
+def _drop(reference: Any, _: object) -> None:
+    if (replayer := reference()) is not None:
+        replayer._recording = None
