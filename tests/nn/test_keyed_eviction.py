@@ -78,8 +78,12 @@ def test_evaluation_and_dropped_outputs_keep_no_row():
     checkpoint(lambda one: table.train()(keys(3)) * one, torch.ones((), requires_grad=True), use_reentrant=True)
     table(keys(4))
     assert table.row_keys.tolist() == [3, 4]
-    table(keys(5, 6))
+    cycle = [table(keys(5, 6))]
     assert table.row_keys.tolist() == [5, 6]
+    cycle.append(cycle)
+    del cycle
+    table(keys(7, 8))
+    assert table.row_keys.tolist() == [7, 8]
 
 
 @pytest.mark.parametrize(

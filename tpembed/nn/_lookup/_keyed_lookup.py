@@ -1,5 +1,6 @@
 """A keyed table's calls: finding the keys' rows, inserting and evicting keys, and delivering sparse gradients."""
 
+import gc
 import math
 from collections.abc import Callable
 from functools import partial
@@ -132,7 +133,11 @@ class KeyedLookup(KeyedTable):
             full = f"the table is full: its capacity is {self.capacity}, it holds {store.count} keys, and {len(keys)}"
             if not self.evict:
                 raise RuntimeError(f"{full} more are new; none was inserted. See evict=True and remove(keys)")
-            oldest = store.oldest(self._own("last_used"), shortage, self._reuse.awaited(self.weight, own_rows))
+            find = partial(store.oldest, self._own("last_used"), shortage)
+            if len(oldest := find(self._reuse.awaited(self.weight, own_rows))) < shortage:
+                # A dropped output may live on in a cycle, as after a call that has compiled a kernel.
+                gc.collect()
+                oldest = find(self._reuse.awaited(self.weight, own_rows))
             if len(oldest) < shortage:
                 raise RuntimeError(
                     f"{full} more are new; none was inserted. Only {len(oldest)} rows can be evicted, since the others "
