@@ -61,13 +61,14 @@ def _register() -> None:
 class _Work(dist.Work):
     """It holds the tensors until the current stream has waited, as NCCL's does."""
 
-    def __init__(self, done: Any = None, *tensors: Tensor) -> None:
+    def __init__(self, done: Any = None, spare_events: Any = None, *tensors: Tensor) -> None:
         super().__init__()
-        self._done, self._tensors = done, tensors
+        self._done, self._spare_events, self._tensors = done, spare_events, tensors
 
     def wait(self, timeout: object = None) -> bool:
         if self._done is not None:
-            self._done.wait()
+            torch.accelerator.current_stream().wait_event(self._done)
+            self._spare_events.append(self._done)
         self._done, self._tensors = None, ()
         return True
 
@@ -80,6 +81,8 @@ class Link(dist.ProcessGroup):
         super().__init__(0, ranks)  # type: ignore[call-arg, arg-type]
         self._ranks = ranks
         self._stream: Any = None
+        # Reused, as NCCL's group reuses its own.
+        self._events: list[torch.Event] = []
 
     def allreduce(self, tensors: list[Tensor], options: object = None) -> dist.Work:  # type: ignore[override]
         (x,) = tensors
@@ -141,15 +144,12 @@ class Link(dist.ProcessGroup):
         if self._stream is None:
             from benchmarks.link_kernel import CARRY
 
-            self._stream, self._launch = torch.cuda.Stream(source.device, priority=-1), CARRY
-        # Without context managers, so that a call takes the host about as long as NCCL's.
-        current, ready, done = torch.cuda.current_stream(source.device), torch.cuda.Event(), torch.cuda.Event()
-        ready.record(current)
-        ready.wait(self._stream)
-        torch.cuda.set_stream(self._stream)
-        try:
+            self._stream, self._launch = torch.Stream(source.device, priority=-1), CARRY
+        # The calls into CUDA are those of NCCL's group, with little Python around them.
+        event = self._events.pop() if self._events else torch.Event(source.device)
+        event.record(torch.accelerator.current_stream())
+        self._stream.wait_event(event)
+        with self._stream:
             self._launch(SMS, source.device, (source, target), (ns, reads, writes), (size // 4,))
-            done.record(self._stream)
-        finally:
-            torch.cuda.set_stream(current)
-        return _Work(done, source, target)
+        event.record(self._stream)
+        return _Work(event, self._events, source, target)

@@ -117,7 +117,8 @@ def choices():
 def test_larger_batches_take_more_parts():
     config = LLAMA_3_8B.build(torch.device("meta"), torch.bfloat16).config
     splitting = _choice.Splitting(Layout(size=8), always=False)
-    assert [splitting.parts(config, tokens) for tokens in (512, 4096, 8192)] == [0, 1, 2]
+    assert [splitting.parts(config, tokens, False) for tokens in (8192, 16384, 32768)] == [0, 1, 2]
+    assert [splitting.parts(config, tokens, True) for tokens in (512, 4096, 8192)] == [1, 1, 2]
 
 
 def test_the_option_and_the_shape_choose():

@@ -63,11 +63,8 @@ class Recording:
         with _as_one_thread_without_cached_casts(), self._graphs.capturing(), noting_collectives(tape.note):
             self._inputs = [torch.empty_like(values_of(each)) for each in inputs]
             values = (*self._inputs, *map(values_of, parameters))
-            leaves = list(map(_leaf, values, (*inputs, *parameters)))
-            for position, leaf in enumerate(leaves):
-                if leaf.requires_grad:
-                    leaf.register_post_accumulate_grad_hook(partial(tape.take_gradient, position))
-            outputs = function(*leaves)
+            pairs = enumerate(zip(values, (*inputs, *parameters), strict=True))
+            outputs = function(*[_stand_in(*pair, partial(tape.take_gradient, at)) for at, pair in pairs])
             self._outputs, self._forward = [each.detach() for each in outputs], tape.finish()
             self._trains = [each.requires_grad for each in outputs]
             trained = [each for each in outputs if each.requires_grad]
@@ -95,7 +92,7 @@ class _Replay(torch.autograd.Function):
         ctx.addresses = _addresses(tensors[count:])
         ctx.specs = {at: each._spec for at, each in enumerate(tensors) if isinstance(each, DTensor)}
         ctx.set_materialize_grads(False)
-        torch._foreach_copy_(recording._inputs, [values_of(each) for each in tensors[:count]])
+        _copy(recording._inputs, [values_of(each) for each in tensors[:count]])
         _play(recording._forward)
         outputs = _copies(recording._outputs)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if not recording._trains[at]))
@@ -140,12 +137,11 @@ class _Tape:
         self._add(start)
         return SimpleNamespace(wait=wait)
 
-    def take_gradient(self, position: int, leaf: Tensor) -> None:
-        if leaf.grad is not None:
-            self._bucket[position], leaf.grad = values_of(leaf.grad), None
-            self._bucket_bytes += self._bucket[position].nbytes
-            if self._bucket_bytes >= _BUCKET_BYTES:
-                self._copy_out()
+    def take_gradient(self, position: int, grad: Tensor) -> None:
+        self._bucket[position] = grad
+        self._bucket_bytes += grad.nbytes
+        if self._bucket_bytes >= _BUCKET_BYTES:
+            self._copy_out()
 
     def finish(self) -> list[_Step]:
         self._copy_out()
@@ -178,11 +174,30 @@ def _play(steps: Sequence[_Step]) -> _Found:
     return found
 
 
-def _leaf(values: Tensor, like: Tensor) -> Tensor:
+def _stand_in(values: Tensor, like: Tensor, take_gradient: Callable[[Tensor], None]) -> Tensor:
     """A tensor of the capture's own, so that its backward pass reaches no hook or gradient of the user's."""
-    if isinstance(like, DTensor):
-        return DTensor(values.detach(), like._spec, requires_grad=like.requires_grad)
-    return values.detach().requires_grad_(like.requires_grad)
+    anchor = torch.empty(0, device=values.device, requires_grad=like.requires_grad)
+    tensor = _Tap.apply(anchor, [values], like._spec if isinstance(like, DTensor) else None, take_gradient)
+    if tensor.grad_fn is not None:
+        # Autograd runs the latest node first, and would leave these to the end, with all the gradients waiting.
+        tensor.grad_fn._set_sequence_nr(1 << 62)
+    return tensor
+
+
+class _Tap(torch.autograd.Function):
+    """Not a leaf, whose gradient autograd may copy. For uneven shards that takes a collective."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, values: list[Tensor], spec: Any, take_gradient: Any) -> Tensor:
+        ctx.take_gradient = take_gradient
+        ctx.set_materialize_grads(False)
+        return values[0].detach() if spec is None else DTensor(values[0].detach(), spec, requires_grad=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
+        if grad is not None:
+            ctx.take_gradient(values_of(grad))
+        return None, None, None, None
 
 
 def _addresses(parameters: Sequence[Tensor]) -> list[int]:
@@ -191,8 +206,15 @@ def _addresses(parameters: Sequence[Tensor]) -> list[int]:
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
     copies = [torch.empty_like(each) for each in tensors]
-    torch._foreach_copy_(copies, tensors)
+    _copy(copies, tensors)
     return copies
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few launches. One list of several dtypes would be copied a tensor at a time."""
+    for dtype in {each.dtype for each in targets}:
+        chosen = [each.dtype == dtype for each in targets]
+        torch._foreach_copy_(list(compress(targets, chosen)), list(compress(sources, chosen)))
 
 
 @contextmanager

@@ -163,7 +163,7 @@ def describe_splitting(decoder: Any) -> str:
         return "Sequence parallelism: off, because the decoder runs its own code"
     if reason := obstacle_to_splitting(decoder, family, splitting.layout):
         return f"Sequence parallelism: off, because {reason}"
-    one, two = splitting.least_tokens(decoder.config)
+    one, two = splitting.least_tokens(decoder.config, is_replayed(decoder))
     return (
         f"Sequence parallelism: {f'from {one:,} tokens a call' if one > 1 else 'on'}, with overlap from {two:,} tokens"
     )

@@ -157,6 +157,8 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     """The decoder's output, or `None` for a call that its own code must take."""
     batch, config = vars(decoder).get("_tpembed_batch"), decoder.config
     family = _fusing_family(decoder, kwargs) if batch is None else family_of_layers(decoder)
+    # The vote leaves the device with nothing to do, so this slow check comes first.
+    held = _replay.still_holds(decoder) if "_tpembed_splitting" in vars(decoder) else None
     # Before any return that only some ranks may take.
     verdict = _vote_on_splitting(decoder, family, kwargs)
     mask = kwargs.get("attention_mask")
@@ -174,7 +176,7 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
         packed = PackedSequences.from_positions(positions.expand(inputs.shape[:2]))
         sequences = packed if len(packed.lengths) > len(inputs) else None
     cache = family.modeling.DynamicCache(config=config) if use_cache else None
-    hidden = _run(decoder, family, kwargs, cache, sequences, unpadding, verdict)
+    hidden = _run(decoder, family, kwargs, cache, sequences, unpadding, verdict, held)
     output = family.output_class(last_hidden_state=hidden, **{family.cache_name: cache})
     return output.to_tuple() if kwargs.get("return_dict", config.return_dict) is False else output
 
@@ -190,11 +192,18 @@ def _vote_on_splitting(decoder: Any, family: Family | None, kwargs: dict[str, An
     # For a decoder that is called directly, the embedding's check would come too late: a rank that votes alone hangs.
     if vars(decoder).setdefault("_tpembed_calls", Calls()).next_is_due():
         check_same_batch(kwargs.get("input_ids"), splitting.layout)
-    if not splitting.parts(decoder.config, inputs.shape[:2].numel()):
+    if not _parts(decoder, splitting, inputs, None):
         return Verdict(False)
     splits = family is not None and obstacle(decoder, family, splitting.layout) is None
     owns_input = kwargs.get("input_ids") is not None and owns_embedding(decoder, splitting.layout)
     return splitting.vote(Verdict(splits, owns_input, not _is_watched(decoder)))
+
+
+def _parts(decoder: Any, splitting: Splitting, inputs: Tensor, sequences: PackedSequences | None) -> int:
+    if sequences is not None:
+        return splitting.parts(decoder.config, sequences.tokens, False)
+    is_replayed = inputs.ndim > 1 and _replay.is_likely(decoder, splitting.layout, inputs.shape[1])
+    return splitting.parts(decoder.config, inputs.shape[:2].numel(), is_replayed)
 
 
 def _among_replicas(decoder: Any, parts: int) -> int:
@@ -235,8 +244,7 @@ def _embed(
     """The embeddings, and in how many parts to split them. If the split owns them, they are this rank's term."""
     ids, splitting, parts = kwargs.get("input_ids"), vars(decoder).get("_tpembed_splitting"), 0
     if splitting is not None and verdict.splits:
-        tokens = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2].numel()
-        parts = splitting.parts(decoder.config, tokens if sequences is None else sequences.tokens)
+        parts = _parts(decoder, splitting, kwargs["inputs_embeds"] if ids is None else ids, sequences)
     if ids is None:
         return kwargs["inputs_embeds"], _among_replicas(decoder, parts)
     if parts and verdict.owns_embedding:
@@ -258,6 +266,7 @@ def _run(
     sequences: PackedSequences | None,
     unpadding: Unpadding | None,
     verdict: Verdict,
+    held: bool | None,
 ) -> Tensor:
     plan, config = family.plan, decoder.config
     hidden, parts = _embed(decoder, family, kwargs, sequences, verdict)
@@ -283,6 +292,8 @@ def _run(
     if offer is not None:
         offer["_partial_gradient"] = True
     placed = [(layer, kind, windows[kind]) for layer, kind in zip(layers, kinds, strict=False)]
-    stack = Stack(decoder, family, placed, sequences, unpadding, parts, verdict.owns_embedding, offer is not None)
+    # A hook on the embedding may have changed the layers.
+    held = held if verdict.owns_embedding else None
+    stack = Stack(decoder, family, placed, sequences, unpadding, held, parts, verdict.owns_embedding, offer is not None)
     hidden = stack.run(hidden, angles, cache)
     return hidden if unpadding is None else unpadding.put_back(hidden)

@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from tpembed.distributed._layout import Layout
 from tpembed.models._decoder import _replay
@@ -15,7 +14,6 @@ from tpembed.models._decoder._family import Family
 from tpembed.models._decoder._split._blocks import Call
 from tpembed.models._decoder._split._parts import Sequences, cut
 from tpembed.models._decoder._split._pipeline import SplitDecoder
-from tpembed.ops import _recording
 from tpembed.ops.attention._causal import PackedSequences
 
 Tensor = torch.Tensor
@@ -30,6 +28,8 @@ class Stack(NamedTuple):
     layers: Sequence[tuple[Any, str, int | None]]
     sequences: PackedSequences | None
     unpadding: Unpadding | None
+    # What `_replay.still_holds` said before the embedding, if none of the user's code has run since.
+    held: bool | None
     # 0 without sequence parallelism. The last two fields are the arguments of `SplitDecoder.run`.
     parts: int
     is_partial: bool
@@ -38,19 +38,19 @@ class Stack(NamedTuple):
     # Compiling may have given up on the decoder, and would then try the functions below it one by one.
     @torch.compiler.disable(recursive=False)
     def run(self, hidden: Tensor, angles: Angles, cache: Any) -> Tensor:
-        if not self._may_replay(hidden):
+        if not (self.sequences is None and _replay.is_possible(self.decoder, self._layout())):
             _replay.release(self.decoder)
             return self._run(hidden, angles, cache)
         places = [each[1:] for each in self.layers]
         layers = _replay.Layers(
+            self.decoder,
             partial(self._with_keys_and_values, list(angles), cache is not None),
             (hidden, *chain(*angles.values())),
-            [*(each[0] for each in self.layers), self.decoder.norm],
             (places, cache is not None, self.parts, self.is_partial, self.has_partial_gradient),
             self._layout(),
         )
         replayer = _replay.replayer_of(self.decoder)
-        if (results := replayer.replay(layers)) is None:
+        if (results := replayer.replay(layers, self.held)) is None:
             return replayer.run_ordinarily(partial(self._run, hidden, angles, cache), layers)
         for (layer, *_), key, value in zip(self.layers, results[1::2], results[2::2], strict=False):
             attention = getattr(layer, self.family.plan.attention)
@@ -61,16 +61,6 @@ class Stack(NamedTuple):
 
     def _layout(self) -> Layout:
         return vars(self.decoder)["_tpembed_splitting"].layout if self.parts else Layout()
-
-    def _may_replay(self, hidden: Tensor) -> bool:
-        """It is the same on all TP ranks.
-
-        A replay gives all its gradients at once, so replicas could not average some while others are computed.
-        """
-        if not (vars(self.decoder).get(_replay.REPLAYER) and torch.is_grad_enabled() and self.sequences is None):
-            return False
-        ranks = dist.get_world_size() if dist.is_initialized() else 1
-        return _recording.can_record(hidden) and self._layout().size == ranks
 
     def _run(self, hidden: Tensor, angles: Angles, cache: Any) -> Tensor:
         decoder, family = self.decoder, self.family
@@ -90,13 +80,15 @@ class Stack(NamedTuple):
 
     def _with_keys_and_values(self, kinds: list[str], is_cached: bool, hidden: Tensor, *flat: Tensor) -> list[Tensor]:
         """As a function of tensors alone. The hidden states are followed by what each layer gives its cache."""
-        cache, stored = self.family.modeling.DynamicCache(config=self.decoder.config) if is_cached else None, []
+        cache = self.family.modeling.DynamicCache() if is_cached else None
+        stored: list[Tensor] = []
+
+        def update(key: Tensor, value: Tensor, _: int) -> Sequence[Tensor]:
+            # Laid out as a real cache's, whose own code may copy from the host.
+            stored.extend((key.contiguous(), value.contiguous()))
+            return stored[-2:]
+
         if cache is not None:
-            update = cache.update
-            cache.update = lambda *args: stored.append(update(*args)) or stored[-1]  # type: ignore[func-returns-value]
-        try:
-            angles = dict(zip(kinds, zip(flat[::2], flat[1::2], strict=True), strict=True))
-            return [self._run(hidden, angles, cache), *chain(*stored)]
-        finally:
-            if cache is not None:
-                del cache.update
+            cache.update = update
+        angles = dict(zip(kinds, zip(flat[::2], flat[1::2], strict=True), strict=True))
+        return [self._run(hidden, angles, cache), *stored]

@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 
 # SDPA may choose cuDNN, which is the fastest, but stalls to build a plan for each new shape. Lengths that are not a
 # multiple of this tend to change with every batch, so they take flash attention.
-_USUAL_LENGTHS = 128
+USUAL_LENGTHS = 128
 # Flash attention puts the sequences along a dimension of its grid that is no longer.
 _MOST_FLASH_SEQUENCES = 65535
 
@@ -101,7 +101,7 @@ def causal_attention(
     if window is not None and window >= (query.shape[1] if sequences is None else sequences.longest):
         window = None
     is_plain = sequences is None and window is None
-    if not query.numel() or (is_plain and (torch.compiler.is_compiling() or query.shape[1] % _USUAL_LENGTHS == 0)):
+    if not query.numel() or (is_plain and (torch.compiler.is_compiling() or query.shape[1] % USUAL_LENGTHS == 0)):
         return _by_sdpa(*heads, None, scale, dropout)
     count = query.shape[0] if sequences is None else sequences.offsets.shape[0] - 1
     # Not `bool(...)`, which `torch.compile` would leave symbolic.

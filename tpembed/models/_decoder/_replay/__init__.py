@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from tpembed._dtypes import MIXED_PRECISION, matmul_dtype
 from tpembed.distributed._layout import Layout
 from tpembed.distributed.agreement._votes import on_all_ranks
 from tpembed.models._decoder._replay import _trial
-from tpembed.models._decoder._replay._conditions import Conditions
+from tpembed.models._decoder._replay._conditions import Conditions, needs_the_host
+from tpembed.ops import _recording
 from tpembed.ops._recording import Recording, values_of
+from tpembed.ops.attention._causal import USUAL_LENGTHS
 
 Tensor = torch.Tensor
 
@@ -34,13 +37,43 @@ REPLAYER = "_tpembed_replayer"
 class Layers(NamedTuple):
     """One call of a decoder's layers."""
 
+    decoder: Any
     # Its first result is the hidden states.
     run: Callable[..., Sequence[Tensor]]
     inputs: Sequence[Tensor]
-    modules: Sequence[nn.Module]
     # Whatever else `run` depends on. It is the same on all TP ranks.
     settings: tuple[object, ...]
     layout: Layout
+
+
+def is_possible(decoder: Any, layout: Layout) -> bool:
+    """Whether calls that are split over these ranks may be replayed at all. It is the same on all of them.
+
+    A replay gives all its gradients at once, so replicas could not average some while others are computed.
+    """
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    is_on = vars(decoder).get(REPLAYER) and torch.is_grad_enabled()
+    return bool(is_on and layout.size == ranks and _recording.can_record(decoder.norm.weight))
+
+
+def is_likely(decoder: Any, layout: Layout, length: int) -> bool:
+    """Whether whole rows of this length will probably be replayed.
+
+    Only what two runs of one script have in common may count, since the answer chooses a split, and so the last bits.
+    """
+    if not is_possible(decoder, layout) or length % USUAL_LENGTHS:
+        return False
+    return not any(map(needs_the_host, decoder.layers[0].modules()))
+
+
+def still_holds(decoder: Any) -> bool:
+    """Whether the layers are as they were at the last call that was measured."""
+    replayer = vars(decoder).get(REPLAYER)
+    return isinstance(replayer, Replayer) and replayer.holds(decoder)
+
+
+def _modules_of(decoder: Any) -> list[nn.Module]:
+    return [*decoder.layers, decoder.norm]
 
 
 def replayer_of(decoder: nn.Module) -> "Replayer":
@@ -69,13 +102,17 @@ class Replayer:
         self._trial: _trial.Trial | None = None
         self._recording: Recording | None = None
         self._watch: object = None
+        self._first_version: object = None
         self.is_recorded = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle starts afresh."""
         return bool, (True,)
 
-    def replay(self, layers: Layers) -> Sequence[Tensor] | None:
+    def holds(self, decoder: Any) -> bool:
+        return self._conditions is not None and self._conditions.hold(_modules_of(decoder))
+
+    def replay(self, layers: Layers, held: bool | None) -> Sequence[Tensor] | None:
         """The results of `layers.run`, or `None` if the caller has to run the layers, by `run_ordinarily`."""
         described = [(each.shape, each.dtype, each.device, each.requires_grad) for each in layers.inputs]
         key = layers.settings, described, matmul_dtype(layers.inputs[0]), tuple(MIXED_PRECISION)
@@ -84,7 +121,8 @@ class Replayer:
             self._key = key
         if (conditions := self._conditions) is None:
             return None
-        holds = conditions.hold(layers.modules) and (self._recording is not None or not self.is_recorded)
+        holds = self.holds(layers.decoder) if held is None else held
+        holds = holds and (self._recording is not None or not self.is_recorded)
         # A backward pass that stops halfway has fewer collectives than a replay, so all ranks replay or none does.
         holds, is_free = on_all_ranks((holds, self._recording is None or self._recording.is_free()), layers.layout)
         if not holds:
@@ -106,7 +144,8 @@ class Replayer:
             trial = _trial.Trial(device := layers.inputs[0].device)
             with trial.measuring():
                 hidden = run()
-            self._trial, self._conditions = trial, Conditions(layers.modules, device)
+            self._trial, self._conditions = trial, Conditions(_modules_of(layers.decoder), device)
+            self._first_version = self._first_version or self._conditions.version()
         else:
             hidden = run()
         if hidden.grad_fn is not None:
@@ -121,13 +160,14 @@ class Replayer:
         self.is_recorded = False
 
     def _record(self, layers: Layers, conditions: Conditions, copied: list[Tensor], kept: list[Tensor]) -> bool:
-        def run(*leaves: Tensor) -> Sequence[Tensor]:
+        def run(*tensors: Tensor) -> Sequence[Tensor]:
             count = len(layers.inputs)
-            with conditions.standing_in(dict(zip(map(id, (*copied, *kept)), leaves[count:], strict=True))):
-                return layers.run(*leaves[:count])
+            with conditions.standing_in(dict(zip(map(id, (*copied, *kept)), tensors[count:], strict=True))):
+                return layers.run(*tensors[:count])
 
         assert self._trial is not None
-        is_wanted = conditions.can_be_recorded() and self._trial.favours_recording(copied, kept)
+        has_stepped = conditions.version() != self._first_version
+        is_wanted = conditions.can_be_recorded() and self._trial.favours_recording(copied, kept, has_stepped)
         if not all(on_all_ranks((is_wanted,), layers.layout)):
             return False
         try:

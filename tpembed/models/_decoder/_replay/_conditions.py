@@ -52,6 +52,10 @@ class Conditions:
         found = {id(each): each for each in self._all_parameters() if each is not None}.values()
         return [each for each in found if not _stays(each)], list(filter(_stays, found))
 
+    def version(self) -> list[int]:
+        """It changes when an optimizer steps."""
+        return [each._version for each in self.parameters()[1]]
+
     @contextmanager
     def standing_in(self, values: dict[int, Tensor]) -> Iterator[None]:
         """Give the modules these values in place of the parameters with these ids."""
@@ -70,7 +74,7 @@ class Conditions:
             return type(values) in PLAIN_TYPES and values.device == self._device
 
         parameters = chain(*self.parameters())
-        return not (_is_observed() or any(map(_needs_the_host, self._modules))) and all(map(is_usual, parameters))
+        return not (_is_observed() or any(map(needs_the_host, self._modules))) and all(map(is_usual, parameters))
 
     def _all_parameters(self) -> Iterator[Any]:
         return chain.from_iterable(map(dict.values, self._tables))
@@ -102,7 +106,7 @@ def _describe(parameter: Tensor) -> tuple[object, ...]:
     return place, parameter.requires_grad, type(values), values.dtype, values.shape, values.stride(), layout
 
 
-def _needs_the_host(module: Any) -> bool:
+def needs_the_host(module: Any) -> bool:
     """Dropout seeds generators, FSDP gathers weights, and checkpointing and the compiler save in their own ways."""
     rates = getattr(module, "attention_dropout", 0), module.p if isinstance(module, nn.Dropout) else 0
     if module.training and (any(rates) or getattr(module, "gradient_checkpointing", False)):

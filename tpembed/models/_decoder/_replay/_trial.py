@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from tpembed.ops._recording import values_of
 
 # Where the host needs a smaller share of the device's time, it stays ahead, and a replay gains nothing.
-LEAST_HOST_SHARE = 0.5
-# An optimizer that has not stepped yet will still allocate this much for each weight that trains.
+LEAST_HOST_SHARE = 0.7
+# An optimizer that has not stepped yet may still allocate this much for each weight that trains.
 _OPTIMIZER_BYTES = 12
 # Of the free memory. The rest is for fragmentation, and for other processes.
 _USABLE = 0.9
@@ -31,7 +32,7 @@ class Trial:
         self._end.record(stream)
         self._saved_bytes = torch.cuda.memory_allocated(self._device) - allocated
 
-    def favours_recording(self, copied: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> bool:
+    def favours_recording(self, copied: Sequence[Tensor], kept: Sequence[Tensor], has_stepped: bool) -> bool:
         """A recording holds the activations' memory for good, so a step's usual peak must fit beside them."""
         self._end.synchronize()
         if self._host_ms < LEAST_HOST_SHARE * self._start.elapsed_time(self._end):
@@ -42,5 +43,6 @@ class Trial:
         allowed = torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
         needed = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device) + self._saved_bytes
         needed += sum(values_of(each).nbytes for each in copied)
-        needed += _OPTIMIZER_BYTES * sum(values_of(each).numel() for each in (*copied, *kept) if each.requires_grad)
+        if not has_stepped:
+            needed += _OPTIMIZER_BYTES * sum(values_of(each).numel() for each in (*copied, *kept) if each.requires_grad)
         return needed <= _USABLE * min(free, allowed)

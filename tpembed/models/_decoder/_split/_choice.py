@@ -26,9 +26,11 @@ from tpembed.ops.matmul import _fp8_casts
 COMPUTE_RATE, MEMORY_RATE, LINK_RATE = 600e12, 2.8e12, 340e9
 # A reduce-scatter and an all-gather take this much longer than one all-reduce: in seconds, and as a share of its time.
 EXTRA_LATENCY, EXTRA_SHARE = 22e-6, 0.1
-# The host's time for both passes through a layer in two parts. A device that needs less would wait for the host.
+# A slow host's time for both passes through a layer in two parts. A device that needs less would wait for the host.
 # Timing the host instead would let two runs of one script choose differently, and so end with other bits.
-HOST_SECONDS = 3e-3
+HOST_SECONDS = 8e-3
+# The shares of that time which one part takes, and two parts that are replayed.
+ONE_PART_SHARE, REPLAYED_SHARE = 0.75, 0.35
 # The traffic that is hidden must take this many times as long as adding up the two parts' weight gradients.
 LEAST_GAIN = 2.0
 
@@ -51,12 +53,12 @@ class Splitting(NamedTuple):
     # Those that must get their gradients in the same order, which depends on the number of parts.
     replicas: Ranks = Ranks()
 
-    def parts(self, config: Any, tokens: int) -> int:
+    def parts(self, config: Any, tokens: int, is_replayed: bool) -> int:
         """In how many parts to run, or 0 for no sequence parallelism. It is the same for the same shape."""
-        one, two = self.least_tokens(config)
+        one, two = self.least_tokens(config, is_replayed)
         return 2 if tokens >= two else int(tokens >= one)
 
-    def least_tokens(self, config: Any) -> tuple[int, int]:
+    def least_tokens(self, config: Any, is_replayed: bool) -> tuple[int, int]:
         """From how many tokens on a step in 16 bits is faster in one part, and from how many in two."""
         size, hidden = self.layout.size, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
@@ -72,9 +74,14 @@ class Splitting(NamedTuple):
         adding = 3 * 2 * (attention + held * mlp) / size / MEMORY_RATE
         one = 4 * EXTRA_LATENCY / (norms - EXTRA_SHARE * traffic)
         two = max(LEAST_GAIN * adding / traffic, 2)
-        if not self.always:
-            two = max(two, HOST_SECONDS / (compute + (1 + EXTRA_SHARE) * traffic))
-        return 1 if self.always else math.ceil(min(one, two)), math.ceil(two)
+        if self.always:
+            return 1, math.ceil(two)
+        hiding_the_host = HOST_SECONDS / (compute + (1 + EXTRA_SHARE) * traffic)
+        if is_replayed:
+            # Sharded layers are replayed only when they are split, and that saves more than the split costs.
+            return 1, math.ceil(max(two, REPLAYED_SHARE * hiding_the_host))
+        one, two = max(one, ONE_PART_SHARE * hiding_the_host), max(two, hiding_the_host)
+        return math.ceil(min(one, two)), math.ceil(two)
 
     def vote(self, own: Verdict) -> Verdict:
         """One rank's hook decides for all, since the collectives differ. The host waits for the device."""
