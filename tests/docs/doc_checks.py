@@ -54,7 +54,44 @@ def assert_learned(mesh, weights):
 
 
 @after("README.md", "tpembed")
-@after("docs/models.md", "fp16")
+def the_model_is_sharded(model):
+    weight = model.lm_head.weight
+    assert weight.to_local().numel() < weight.numel()
+    assert torch.equal(whole(weight), stock(weight.device_mesh).lm_head.weight)
+
+
+@after("docs/fine-tuning.md", "Fine-tune a model")
+def the_export_has_learned_the_text(model, mesh, rows):
+    exported, rows = stock(mesh, "fine-tuned"), rows.to(mesh.device_type)
+    torch.testing.assert_close(exported.state_dict(), tpembed.full_state_dict(model), check_device=False)
+    assert exported(rows, labels=rows).loss < stock(mesh)(rows, labels=rows).loss
+
+
+@after("docs/fine-tuning.md", "Evaluating and generating")
+def the_trained_model_is_evaluated_and_continues_the_prompt(mesh, ids, loss, tokens):
+    assert relative_error(loss, stock(mesh, "fine-tuned")(ids, labels=ids).loss) < BF16_ERROR
+    assert tokens.shape[1] > 4 and torch.equal(tokens[0, :4], ids[0, :4])
+
+
+@after("docs/post-training.md", "Writing your own loss")
+def statistics_and_gradients_match(model, mesh, ids, advantages, found):
+    dense = stock(mesh)
+    predicted = torch.distributions.Categorical(logits=dense(ids[:, :-1]).logits / 0.7)
+    log_probs, entropy = predicted.log_prob(ids[:, 1:]), predicted.entropy()
+    torch.testing.assert_close((found.log_probs, found.entropy), (log_probs, entropy))
+    (-(advantages * log_probs + 0.01 * entropy).mean()).backward()
+    assert_same_gradients(model, dense, rtol=1e-3, atol=1e-5)
+
+
+@after("docs/post-training.md", "Distilling from a teacher")
+def only_the_student_learns_from_the_divergence(student, teacher, x, teacher_x, loss):
+    ours, theirs = student(x).log_softmax(-1), teacher(teacher_x).log_softmax(-1)
+    torch.testing.assert_close(loss, F.kl_div(ours, theirs, reduction="batchmean", log_target=True))
+    assert whole(student.weight.grad).any() and teacher.weight.grad is None
+
+
+@after("README.md", "A training step")
+@after("docs/fine-tuning.md", "fp16")
 def clipped_gradients_match_in_16_bits(model, mesh, ids):
     dense = stock(mesh)
     dense(ids, labels=ids).loss.backward()
@@ -63,7 +100,7 @@ def clipped_gradients_match_in_16_bits(model, mesh, ids):
     assert not torch.equal(whole(model.lm_head.weight), dense.lm_head.weight)
 
 
-@after("docs/api.md", "Layers")
+@after("docs/own-models.md", "Building from layers")
 def layers_match(embedding, mlp, ids):
     table = whole(embedding.weight).double().requires_grad_()
     dense = DenseMLP(64, 256, device=ids.device, dtype=torch.float64)
@@ -73,7 +110,7 @@ def layers_match(embedding, mlp, ids):
     assert relative_error(flat_gradient(mlp), flat_gradient(dense)) < 1e-4
 
 
-@after("docs/training.md", "Accumulating gradients")
+@after("docs/fine-tuning.md", "Accumulating gradients")
 def micro_batches_count_as_one(model, config, micro_batches):
     dense = stock_with_gradients(config, micro_batches)
     torch.nn.utils.clip_grad_norm_(dense.parameters(), 1.0)
@@ -87,7 +124,7 @@ def output_is_rounded_to_fp8(mlp, x, y):
     assert 0.01 < relative_error(y, dense(x.double())) < 0.15
 
 
-@after("docs/models.md", "Your own models")
+@after("docs/own-models.md", "Build your own model")
 def own_model_matches(model, mesh, Model):
     dense, ids = Model().to(mesh.device_type), torch.arange(16, device=mesh.device_type)
     dense.load_state_dict(tpembed.full_state_dict(model))
@@ -95,7 +132,7 @@ def own_model_matches(model, mesh, Model):
     torch.testing.assert_close(model(ids), dense(ids))
 
 
-@after("docs/models.md", "FSDP2")
+@after("docs/fine-tuning.md", "FSDP2")
 def weights_are_sharded_both_ways(model, mesh):
     ids = torch.arange(16, device=mesh.device_type)[None]
     assert relative_error(model(input_ids=ids, labels=ids).loss, stock(mesh)(ids, labels=ids).loss) < BF16_ERROR
@@ -103,7 +140,7 @@ def weights_are_sharded_both_ways(model, mesh):
     assert 4 * weight.to_local().numel() == weight.numel()
 
 
-@after("docs/lora.md", "LoRA")
+@after("docs/fine-tuning.md", "LoRA")
 def plain_peft_loads_the_adapter(model, mesh, ids, peft):
     dist.barrier()
     dense = peft.PeftModel.from_pretrained(stock(mesh), "adapter")
@@ -116,24 +153,24 @@ def accelerate_trains(model, accelerator):
     assert_learned(accelerator.mesh, tpembed.full_state_dict(model))
 
 
-@after("docs/integrations.md", "Trainer")
+@after("docs/integrations.md", "Use Trainer, Accelerate or DeepSpeed")
 def trainer_saves_a_trained_model(mesh):
     assert_learned(mesh, stock(mesh, "run").state_dict())
 
 
-@after("docs/deepspeed.md", "DeepSpeed")
+@after("docs/integrations.md", "DeepSpeed")
 def engine_steps_on_one_batch(engine, config, micro_batches):
     norm = flat_gradient(stock_with_gradients(config, micro_batches)).norm()
     assert engine.global_steps == 1 and abs(engine.get_global_grad_norm() / norm - 1) < BF16_ERROR
 
 
-@after("docs/deepspeed.md", "Under Accelerate")
+@after("docs/integrations.md", "DeepSpeed under Accelerate")
 def plugin_trains(engine, mesh):
     assert engine.global_steps == 2
     assert_learned(mesh, tpembed.full_state_dict(engine.module))
 
 
-@after("docs/checkpoints.md", "Save and resume")
+@after("docs/resuming.md", "Save and resume")
 def a_second_run_resumes(model, __sample__):
     assert sorted(path.name for path in Path("run").iterdir()) == ["step-00000008", "step-00000012"]
     dist.barrier()
@@ -150,7 +187,7 @@ def the_recipe_reads_the_run(model, read_weights):
     torch.testing.assert_close(read_weights(tpembed.checkpoint.latest("run")), tpembed.full_state_dict(model))
 
 
-@after("docs/troubleshooting.md", "The debug switch")
+@after("docs/troubleshooting.md", "Find out what went wrong")
 def different_batches_are_reported(model, mesh, ids):
     with tpembed.check_ranks(model, mesh), pytest.raises(ValueError, match="disagree on the inputs of the model"):
         model(ids + dist.get_rank())
@@ -160,22 +197,22 @@ def ragged_rows(embedding, ids):
     return embedding.weight[ids] + embedding.position_weight[[0, 1, 2, 3, 4, 40, 17]]
 
 
-@after("docs/lookups.md", "Ragged batches")
+@after("docs/large-tables.md", "Ragged batches")
 def rows_have_their_positions(embedding, ids, rows):
     assert torch.equal(rows, ragged_rows(embedding, ids))
 
 
-@after("docs/lookups.md", "One CUDA graph for every batch")
+@after("docs/large-tables.md", "One CUDA graph for every batch")
 def the_replay_sees_the_new_batch(embedding, ids, rows):
     assert torch.equal(rows[:7], ragged_rows(embedding, ids[:7])) and not rows[7:].any()
 
 
-@after("docs/lookups.md", "Quantized tables")
+@after("docs/large-tables.md", "Quantized tables")
 def rows_are_decoded(weight, rows):
     assert rows.dtype == torch.bfloat16 and relative_error(rows, weight[[3, 999]]) < 0.02
 
 
-@after("docs/lookups.md", "Keyed tables")
+@after("docs/large-tables.md", "Train a large table")
 def keys_take_rows_in_order(table):
     assert table.row_keys[:3].tolist() == [2**62, 17, -1]
     assert table.weight.grad.to_dense()[:3, 0].tolist() == [2, 1, 0]

@@ -22,7 +22,9 @@ from support.word_tokenizer import word_tokenizer
 from tpembed._cli import main as command_line
 from tpembed.testing import run_ranks
 
-RANKS = {"docs/models.md": 4, "docs/lora.md": 4}
+RANKS = {"docs/fine-tuning.md": 4, "docs/own-models.md": 4}
+# The second page's sample reads what the first page's has saved, so one test runs both.
+CHECKPOINT_PAGES = ("docs/resuming.md", "docs/checkpoints.md")
 OPTIONAL_PACKAGES = ("accelerate", "deepspeed", "peft", "trl")
 
 
@@ -38,16 +40,16 @@ def scripts(page):
     for heading, source in samples(page):
         if not found or re.search(r"^import .*\btpembed\b", source, re.MULTILINE):
             found.append([])
-        found[-1].append((heading, source))
+        found[-1].append((page, heading, source))
     return found
 
 
-def run_script(page, script, folder):
+def run_script(script, folder):
     names = {"__name__": "__main__"}
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
         patch.chdir(folder)
         forget_accelerate()
-        for heading, source in script:
+        for page, heading, source in script:
             if "torch.cuda.graph" in source and not torch.cuda.is_available():
                 continue
             torch.manual_seed(0)
@@ -64,7 +66,7 @@ def run_page(page, folder):
     for name in ("examples", "launch"):
         (folder / name).symlink_to(ROOT / name)
     for script in scripts(page):
-        run_ranks(run_script, RANKS.get(page, 2), args=[page, script, folder])
+        run_ranks(run_script, RANKS.get(page, 2), args=[script, folder])
 
 
 @pytest.fixture
@@ -78,20 +80,22 @@ def offline(tmp_path):
 def test_every_sample_is_checked():
     sources = [((page, heading), source) for page in PAGES for heading, source in samples(page)]
     assert [place for place, source in sources if place not in CHECKS and "assert" not in source] == []
-    assert {place for place in CHECKS if place[0] in PAGES} <= {place for place, _ in sources}
+    assert set(CHECKS) <= {place for place, _ in sources}
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != "docs/checkpoints.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page not in CHECKPOINT_PAGES])
 def test_samples(page, offline):
     run_page(page, offline)
 
 
 @pytest.mark.ranks
 def test_the_checkpoint_samples_and_then_the_commands(offline, monkeypatch, capsys):
-    run_page("docs/checkpoints.md", offline)
+    (saving, *others), (reading,) = map(scripts, CHECKPOINT_PAGES)
+    for script in (saving + reading, *others):
+        run_ranks(run_script, 2, args=[script, offline])
     monkeypatch.chdir(offline)
-    lines = [line for _, code in blocks("docs/checkpoints.md", "bash") for line in code.splitlines()]
+    lines = [line for _, code in blocks("docs/resuming.md", "bash") for line in code.splitlines()]
     statuses = [command_line(shlex.split(line)[1:]) for line in lines if line.startswith("tpembed ")]
     assert statuses == [0, 0] and "2 rank(s), dp=1 x tp=2" in capsys.readouterr().out
     saved = tiny_model(num_hidden_layers=1)
@@ -108,5 +112,5 @@ def finite_gradients(source):
 @pytest.mark.ranks
 @pytest.mark.hub
 def test_the_readme_with_its_real_model():
-    for finite in run_ranks(finite_gradients, 2, args=[samples("README.md")[0][1]]):
+    for finite in run_ranks(finite_gradients, 2, args=[dict(samples("README.md"))["A training step"]]):
         assert finite and all(finite)
