@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks import environment, profiling, timeline, timing
 from benchmarks.accuracy import relative_error
 from benchmarks.case import Case, Rivals, Step, Workload
-from benchmarks.records import NO_FP8, CaseRecord, RivalRecord, comparisons, is_floor, is_fp8, is_ours, is_peer
+from benchmarks.records import NO_FP8, OURS, CaseRecord, RivalRecord, comparisons, is_floor, is_fp8, is_ours, is_peer
 from tpembed.models._decoder._replay import FIRST_WAIT
 
 # A peer this many times slower than another cannot be the fastest, so a few samples of it are enough.
@@ -63,10 +63,10 @@ class Harness:
                 rival["ms"], rival["min_ms"], rival["max_ms"] = statistics.median(times), min(times), max(times)
 
     def profile(self, case: Case, record: CaseRecord) -> None:
-        """Add host time and launches to the record, for our settings and the peers that they are compared with."""
+        """Add host time and launches to the record, for our default and fp8, and the peers beside them."""
         self._start_afresh()
         builders = case.build(self.device).rivals
-        wanted = {each.peer for each in comparisons(record)} | set(filter(is_ours, record["rivals"]))
+        wanted = {name for each in comparisons(record) if each.ours == OURS or is_fp8(each.ours) for name in each[:2]}
         for name in filter(wanted.__contains__, builders):
             step = self._settled(case, name, builders[name]())
             record["rivals"][name].update(profiling.host_work(step, self.device))

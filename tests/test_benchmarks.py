@@ -43,6 +43,7 @@ from benchmarks.harness import Harness
 from benchmarks.llama import TINY_LLAMA
 from benchmarks.report import __main__ as report
 from benchmarks.report import headline, page
+from benchmarks.report.chart import SLOWER
 from benchmarks.report.markdown import END, START, TIMES
 from support.overlap import overlapping
 from tpembed.ops.matmul import _gemm
@@ -477,8 +478,10 @@ def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(t
     ours = {"tpembed": timed(2.0), "tpembed (fp8)": timed(0.5), "floor": timed(0.05), "floor (fp8)": timed(0.02)}
     peers = {"fast": timed(1.0), "slow": timed(40.0), "other (fp8)": timed(0.75)}
     case = {"heading": "Toy & co", "rivals": ours | peers, "not_run": {"absent": "not installed"}}
+    rivals = {"tpembed": timed(2.0), "compile (a)": timed(1.0), "compile (b)": timed(3.0), "eager": timed(4.0)}
+    step = {"heading": "Steps", "rivals": rivals, "not_run": {}}
     file, page_file, readme, chart = (tmp_path / name for name in ("results.json", "page.md", "README.md", "chart.svg"))
-    records.write(file, {"gpu": "Some GPU", "versions": {"torch": "9.9"}, "cases": {"toy T=1": case}})
+    records.write(file, {"gpu": "Some GPU", "versions": {"torch": "9.9"}, "cases": {"toy T=1": case, "loop toy": step}})
     for target in (page_file, readme):
         target.write_text(f"above\n{START}\nstale\n{END}\nbelow\n")
     report.main([str(file), "--page", str(page_file), "--readme", str(readme), "--chart", str(chart)])
@@ -495,9 +498,12 @@ def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(t
     assert "| Toy & co | 0.50x, **slower** | fp8, against bf16: 2.00x<br>fp8, against other: 1.50x |" in summary
     assert "absent;" in summary
 
-    loss_dot, double, half_more = (dot.attrib for dot in ElementTree.parse(chart).findall("{*}circle"))
-    assert float(loss_dot["cx"]) < float(half_more["cx"]) < float(double["cx"])
-    assert loss_dot["fill"] != double["fill"] == half_more["fill"]
+    leading = "| toy, with clipping and AdamW | 2.000 ms | compile (a), 1.000 ms | 0.50x (slower) | 3 MiB | 3 MiB |"
+    assert details.index(leading) < details.index("### Steps") < details.index("### Toy & co")
+    drawn = ElementTree.parse(chart)
+    *_, eager, compiled, ours = (float(dot.attrib["cx"]) for dot in drawn.findall("{*}circle"))
+    assert compiled - ours == pytest.approx(2 * (ours - eager)) and eager < ours
+    assert [each.attrib["fill"] for each in drawn.findall("{*}text") if each.text == f"0.50{TIMES}"] == [SLOWER]
 
     page_file.write_text("no markers")
     with pytest.raises(SystemExit, match="2"):

@@ -7,11 +7,9 @@ Under torchrun they are real, and PyTorch's eager tensor parallelism is the refe
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +23,6 @@ from benchmarks.llama import LLAMA_3_8B, LLAMA_3_70B, QWEN2_5_7B, TINY_LLAMA, Ll
 from benchmarks.records import OURS
 from tpembed.distributed._layout import local, wrap_like
 from tpembed.distributed._parameters import own_part
-from tpembed.models._decoder._split._choice import Splitting
 from tpembed.ops.attention._heads import split_heads
 
 MODELLED, MEASURED = "Tensor-parallel step, on a modelled link", "Tensor-parallel step"
@@ -70,12 +67,11 @@ def build(
     # On the link, another rank's row of the embedding would stay zero, where a norm's gradient overflows.
     ids, weights = labels if is_checked else labels % (shape.vocab // mesh.size()), _Weights(shape, mesh.size(), device)
 
-    def step(model: Any, both_passes: Callable[[], Tensor], context: Callable[[], Any] = nullcontext) -> Step:
+    def step(model: Any, both_passes: Callable[[], Tensor]) -> Step:
         parameters, checked = list(model.parameters()), [model.get_parameter(name) for name in _CHECKED]
 
         def run(_iteration: int) -> Sequence[Tensor]:
-            with context():
-                results = both_passes(), *(each.grad for each in checked)
+            results = both_passes(), *(each.grad for each in checked)
             for each in parameters:
                 each.grad = None
             return results
@@ -88,19 +84,16 @@ def build(
 
         return Step(run, unpack)
 
-    def our_model(**options: Any) -> Any:
+    def ours(**options: Any) -> Step:
         model = tpembed.parallelize(shape.build(torch.device("meta"), data.DTYPE), mesh, **options)
-        return scenes.fused(weights.fill(model, pads_heads=False))
-
-    def ours(context: Callable[[], Any] = nullcontext, **options: Any) -> Step:
-        model = our_model(**options)
+        scenes.fused(weights.fill(model, pads_heads=False))
 
         def both_passes() -> Tensor:
             loss = model(input_ids=ids, labels=labels).loss
             loss.backward()
             return loss.detach()
 
-        return step(model, both_passes, context)
+        return step(model, both_passes)
 
     def peer(sequence_parallel: bool, compiles: bool) -> Step:
         model = pytorch_tp.shard(weights.padded_shape.build(torch.device("meta"), data.DTYPE), mesh, sequence_parallel)
@@ -118,7 +111,6 @@ def build(
     rivals: Rivals = {
         OURS: ours,
         scenes.NO_GRAPHS: partial(ours, cuda_graphs=False),
-        f"{OURS} (one part)": partial(ours, partial(_in_parts, 1), cuda_graphs=False),
         f"{OURS} (sequence_parallel=False)": partial(ours, sequence_parallel=False),
         "eager": partial(peer, False, False),
         "eager (sequence parallel)": partial(peer, True, False),
@@ -126,11 +118,6 @@ def build(
         "compile (layers, sequence parallel)": partial(peer, True, True),
     }
     return Workload(reference, rivals, **scenes.SETTINGS)
-
-
-def _in_parts(count: int) -> AbstractContextManager[object]:
-    """Overrules tpembed's choice, to show whether that is right for this host."""
-    return mock.patch.object(Splitting, "parts", lambda *_: count)
 
 
 class _Weights:

@@ -1,77 +1,67 @@
-"""The README's chart: a row for each kind of work and setting, and a dot for each case, on a logarithmic axis."""
+"""The README's chart: a row for each whole step, with a dot for tpembed's defaults and for each kind of peer."""
 
 import math
-from collections.abc import Callable, Iterator
 from html import escape
 
-from benchmarks.records import Results
-from benchmarks.report.headline import DEFAULT, span, speedups
+from benchmarks import records
+from benchmarks.records import OURS, CaseRecord, Results
 from benchmarks.report.markdown import TIMES, is_slower
+from benchmarks.report.steps import whole_steps
 
-WIDTH, ROW, TOP, BOTTOM = 900, 22, 58, 30
-AXIS_LEFT, AXIS_RIGHT = 380, 780
+WIDTH, ROW, TOP, BOTTOM = 900, 24, 60, 30
+AXIS_LEFT, AXIS_RIGHT, TICK = 420, 820, 0.5
 # Mid-tones on no background, which can be read on a light page and on a dark one.
-INK, FASTER, SLOWER = "#7a8089", "#2f81f7", "#d9640a"
+INK, SLOWER = "#7a8089", "#d9640a"
+# By the first word of a rival's name. tpembed is drawn last.
+COLOURS = {"eager": INK, "Liger": "#a371f7", "compile": "#2da44e", OURS: "#2f81f7"}
+_NAMES = {"eager": "eager PyTorch", "compile": "torch.compile"}
 
 
 def render(results: Results) -> str:
-    rows = list(_rows(results))
-    octaves = [math.log2(value) for _, _, values in rows for value in values]
-    low, high = math.floor(min([-1, *octaves])), math.ceil(max([1, *octaves]))
+    rows = {label: _speeds(case) for label, case in whole_steps(results).items()}
+    ticks = math.ceil(max([1, *(speeds[OURS] for speeds in rows.values())]) / TICK)
     axis_end = TOP + ROW * len(rows)
 
-    def place(speedup: float) -> float:
-        return AXIS_LEFT + (AXIS_RIGHT - AXIS_LEFT) * (math.log2(speedup) - low) / (high - low)
+    def place(speed: float) -> float:
+        return AXIS_LEFT + (AXIS_RIGHT - AXIS_LEFT) * speed / (ticks * TICK)
 
-    title = f"Speed-up over the fastest peer, on one {results['gpu']}. A dot is one case."
-    parts = [
-        f"<title>{escape(title)}</title>",
-        _text(8, 20, title, weight="bold"),
-        _text(place(1) - 8, TOP - 8, "slower", anchor="end", colour=SLOWER),
-        _text(place(1) + 8, TOP - 8, "faster", colour=FASTER),
-    ]
-    for octave in range(low, high + 1):
-        x = place(2.0**octave)
-        parts.append(_line(x, TOP, x, axis_end, INK, width=1, opacity=0.3 if octave else 1))
-        parts.append(_text(x, axis_end + 18, f"{2.0**octave:g}{TIMES}", anchor="middle"))
-    for index, (indent, label, values) in enumerate(rows):
-        middle = TOP + ROW * (index + 0.5)
+    title = f"Speed of a whole step with default settings, relative to the fastest peer, on one {results['gpu']}"
+    parts = [f"<title>{escape(title)}</title>", _text(8, 20, title, weight="bold")]
+    for index, kind in enumerate(reversed(COLOURS)):
+        x = AXIS_LEFT + 115 * index
+        parts += [_dot(x, TOP - 17, kind), _text(x + 10, TOP - 12.5, _NAMES.get(kind, kind))]
+    for speed in (tick * TICK for tick in range(ticks + 1)):
+        parts.append(_line(place(speed), TOP, place(speed), axis_end, width=1, opacity=1 if speed == 1 else 0.3))
+        parts.append(_text(place(speed), axis_end + 18, f"{speed:g}{TIMES}", anchor="middle"))
+    for index, (label, speeds) in enumerate(rows.items()):
+        middle, colour = TOP + ROW * (index + 0.5), SLOWER if is_slower(speeds[OURS]) else COLOURS[OURS]
         if index % 2 == 0:
-            parts.append(_line(0, middle, WIDTH, middle, INK, width=ROW, opacity=0.08))
-        parts.append(_text(8 + indent, middle + 4.5, label))
-        parts += _marks(values, middle, place)
+            parts.append(_line(0, middle, WIDTH, middle, width=ROW, opacity=0.08))
+        parts += [_text(8, middle + 4.5, label), *(_dot(place(speed), middle, kind) for kind, speed in speeds.items())]
+        parts.append(_text(WIDTH - 8, middle + 4.5, f"{speeds[OURS]:.2f}{TIMES}", "end", colour, "bold"))
     height = axis_end + BOTTOM
     size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
     font = 'font-family="Helvetica, Arial, sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>', *parts, "</svg>\n"])
 
 
-def _rows(results: Results) -> Iterator[tuple[int, str, list[float]]]:
-    for kind, settings in speedups(results).items():
-        yield 0, kind, settings.get(DEFAULT, [])
-        yield from ((18, f"with {setting}", values) for setting, values in settings.items() if setting != DEFAULT)
+def _speeds(case: CaseRecord) -> dict[str, float]:
+    """Each kind of peer is shown at its best setting."""
+    times = {name: rival["ms"] for name, rival in case["rivals"].items() if name == OURS or records.is_peer(name)}
+    fastest = min(ms for name, ms in times.items() if name != OURS and not records.is_fp8(name))
+    by_kind = {kind: [ms for name, ms in times.items() if name.split()[0] == kind] for kind in COLOURS}
+    return {kind: fastest / min(own) for kind, own in by_kind.items() if own}
 
 
-def _marks(values: list[float], y: float, place: Callable[[float], float]) -> list[str]:
-    if not values:
-        return []
-    low, high = min(values), max(values)
-    marks = [
-        _line(place(1), y, place(end), y, _colour(end), width=8, opacity=0.35) for end in (min(low, 1), max(high, 1))
-    ]
-    marks += [f'<circle cx="{place(value):.1f}" cy="{y}" r="4" fill="{_colour(value)}"/>' for value in values]
-    return [*marks, _text(WIDTH - 8, y + 4.5, span(values), anchor="end", colour=SLOWER if is_slower(low) else INK)]
+def _dot(x: float, y: float, kind: str) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y}" r="{6 if kind == OURS else 4}" fill="{COLOURS[kind]}"/>'
 
 
-def _colour(speedup: float) -> str:
-    return SLOWER if is_slower(speedup) else FASTER if round(speedup, 2) > 1 else INK
-
-
-def _line(x1: float, y1: float, x2: float, y2: float, colour: str, *, width: int, opacity: float) -> str:
-    stroke = f'stroke="{colour}" stroke-width="{width}" stroke-opacity="{opacity}"'
+def _line(x1: float, y1: float, x2: float, y2: float, *, width: int, opacity: float) -> str:
+    stroke = f'stroke="{INK}" stroke-width="{width}" stroke-opacity="{opacity}"'
     return f'<line x1="{x1:.1f}" y1="{y1}" x2="{x2:.1f}" y2="{y2}" {stroke}/>'
 
 
-def _text(x: float, y: float, text: str, *, anchor: str = "start", colour: str = INK, weight: str = "normal") -> str:
+def _text(x: float, y: float, text: str, anchor: str = "start", colour: str = INK, weight: str = "normal") -> str:
     style = f'text-anchor="{anchor}" fill="{colour}" font-weight="{weight}"'
     return f'<text x="{x:.1f}" y="{y}" {style}>{escape(text)}</text>'

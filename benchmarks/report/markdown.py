@@ -30,6 +30,10 @@ def duration(ms: float) -> str:
     return f"{ms:.3f} ms" if ms < 10 else f"{ms:.2f} ms"
 
 
+def memory(size: int | None) -> str:
+    return MISSING if size is None else f"{size / 2**20:,.0f} MiB"
+
+
 def is_slower(speedup: float) -> bool:
     return round(speedup, 2) < 1
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from benchmarks import records
 from benchmarks.records import FLOOR, FP8_FLOOR, OURS, CaseRecord, Results
-from benchmarks.report import studies
-from benchmarks.report.markdown import MISSING, duration, paragraph, ratio, table
+from benchmarks.report import steps, studies
+from benchmarks.report.markdown import MISSING, duration, memory, paragraph, ratio, table
 
 NEVER_RUN = "Transformer Engine, Apex, Unsloth, QuACK, xFormers, FBGEMM and Paddle"
 LEGEND = (
@@ -19,11 +19,14 @@ LEGEND = (
 
 
 def render(results: Results) -> str:
-    cases = results["cases"]
+    cases = dict(sorted(results["cases"].items(), key=lambda item: not steps.is_step(item[0])))
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
     summary = (row for name, case in cases.items() for row in _summary_rows(name, case))
     blocks = [
         paragraph(f"Measured on one {results['gpu']}, with {versions}."),
+        "### Whole steps with default settings",
+        steps.render(results),
+        "### Every case and setting",
         paragraph(LEGEND),
         table(["Case", "Setting", "Time", "Fastest peer", "Speed-up", "Floor"], summary),
     ]
@@ -73,7 +76,7 @@ def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
             f"**{name}**" if records.is_ours(name) else name,
             _time(case, name),
             f"{(rival['max_ms'] - rival['min_ms']) / rival['ms']:.0%}",
-            MISSING if peak is None or records.is_floor(name) else f"{peak / 2**20:,.0f} MiB",
+            MISSING if records.is_floor(name) else memory(peak),
             (f"{max(errors.values()):.1e}" if any(errors.values()) else "0") if errors else MISSING,
             duration(rival["host_ms"]) if "host_ms" in rival else MISSING,
             f"{launches:,}" if (launches := rival.get("launches")) else MISSING,

@@ -39,7 +39,7 @@ def data_parallel(
 ) -> _Model:
     """Average gradients over the mesh's data-parallel ranks, and shard the weights over `dp_shard`. In place.
 
-    Every replica starts from the first one's weights. Parameters are replaced, so build the optimizer afterwards.
+    Every replica starts from the first one's weights. An optimizer may be built before or afterwards.
     Call it on every rank.
 
     Args:

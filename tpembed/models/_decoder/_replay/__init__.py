@@ -59,7 +59,7 @@ def is_possible(decoder: Any, layout: Layout) -> bool:
 def is_likely(decoder: Any, layout: Layout, length: int) -> bool:
     """Whether whole rows of this length will probably be replayed.
 
-    Only what two runs of one script have in common may count, since the answer chooses a split, and so the last bits.
+    The answer chooses a split, so it depends only on what all ranks, and all runs of one script, have in common.
     """
     if not is_possible(decoder, layout) or length % USUAL_LENGTHS:
         return False

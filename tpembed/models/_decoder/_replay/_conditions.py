@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from tpembed.models._decoder._layer import is_compiled, wrapped_by
+from tpembed.models._decoder._layer import is_compiled
 from tpembed.nn._projections import AdaptedLinear
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops._recording import values_of
@@ -73,8 +74,9 @@ class Conditions:
             values = values_of(parameter)
             return type(values) in PLAIN_TYPES and values.device == self._device
 
-        parameters = chain(*self.parameters())
-        return not (_is_observed() or any(map(needs_the_host, self._modules))) and all(map(is_usual, parameters))
+        if _is_observed() or any(needs_the_host(each) or _runs_other_code(each) for each in self._modules):
+            return False
+        return all(map(is_usual, chain(*self.parameters())))
 
     def _all_parameters(self) -> Iterator[Any]:
         return chain.from_iterable(map(dict.values, self._tables))
@@ -107,11 +109,15 @@ def _describe(parameter: Tensor) -> tuple[object, ...]:
 
 
 def needs_the_host(module: Any) -> bool:
-    """Dropout seeds generators, FSDP gathers weights, and checkpointing and the compiler save in their own ways."""
+    """Dropout seeds generators, FSDP gathers weights, and checkpointing repeats calls. TP ranks agree on all that."""
     rates = getattr(module, "attention_dropout", 0), module.p if isinstance(module, nn.Dropout) else 0
     if module.training and (any(rates) or getattr(module, "gradient_checkpointing", False)):
         return True
-    if isinstance(module, FSDPModule) or is_compiled(module) or wrapped_by(module) is not None or module._buffers:
+    return isinstance(module, (FSDPModule, ActivationWrapper))
+
+
+def _runs_other_code(module: Any) -> bool:
+    if is_compiled(module) or module._buffers:
         return True
     return isinstance(module, AdaptedLinear) and module._fusable_adapters() is None
 
