@@ -61,6 +61,7 @@ SLOW = [
     Features("qwen2_moe", 2, "sharded", True, "padded", "none", "fp32", "reentrant", 2, False),
     Features("qwen2_moe", 2, "whole", True, "padded", "all", "bf16", "plain", 1, False),
     Features("qwen2_moe", 2, "zero1", True, "plain", "all", "fp32", "none", 2, True),
+    Features("qwen2_moe", 3, "none", False, "packed", "none", "fp32", "none", 1, False),
     Features("qwen2_moe", 3, "none", False, "plain", "none", "bf16", "none", 2, False),
     Features("qwen2_moe", 3, "none", True, "plain", "none", "fp8", "reentrant", 2, True),
     Features("llava", 1, "whole", False, "padded", "none", "autocast", "plain", 2, True),

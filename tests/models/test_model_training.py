@@ -193,3 +193,17 @@ def classifier_loss():
 @pytest.mark.ranks
 def test_other_dropout_matches_across_tp():
     assert len(set(run_ranks(classifier_loss, 2))) == 1
+
+
+def fused_steps_match(family):
+    mesh, device = seeded_mesh()
+    dense = tiny_model(family).to(device)
+    model = tpembed.parallelize(copy.deepcopy(dense), mesh)
+    assert_trains_alike(model, dense, mesh, fused=True)
+
+
+# GPT-2 computes with transposed weights. Where the ranks do not divide Qwen2's heads, a bias travels with its weight.
+@pytest.mark.ranks
+@pytest.mark.parametrize(("family", "ranks"), [("gpt2", 2), ("qwen2", 3)])
+def test_a_fused_optimizer_gets_gradients_in_the_order_of_their_weights(family, ranks):
+    run_ranks(fused_steps_match, ranks, args=[family])

@@ -151,7 +151,8 @@ class _PlainLoop:
         self.autocasts = _autocasts(features)
         casts = not self.autocasts and self.dtype != torch.float32
         self.model = tpembed.data_parallel(model, mesh, param_dtype=self.dtype if casts else None)
-        self.optimizer = torch.optim.AdamW(tpembed.param_groups(self.model), **ADAM)
+        # The fused step reads raw memory, so it also notices a gradient that is laid out unlike its weight.
+        self.optimizer = torch.optim.AdamW(tpembed.param_groups(self.model), **ADAM, fused=True)
         self.scaler = tpembed.GradScaler(self.device, init_scale=LOSS_SCALE, enabled=features.precision == "fp16")
 
     def accumulate(self, inputs, is_last):

@@ -20,13 +20,13 @@ def gradients(model):
     return found
 
 
-def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5):
+def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5, fused=None):
     """Loss, gradients, their norm and the final weights, with clipping and two micro-batches a replica.
 
     `foreach` is the default on a GPU. On DTensors it takes seconds to plan for each new model, so few tests ask for it.
     """
     # With the default eps, Adam would hide a wrong gradient scale.
-    adam = {"lr": 1e-2, "eps": 1e-3, "foreach": foreach}
+    adam = {"lr": 1e-2, "eps": 1e-3, "foreach": foreach, "fused": fused}
     optimizers = torch.optim.AdamW(tpembed.param_groups(model), **adam), torch.optim.AdamW(dense.parameters(), **adam)
     replica, replicas = tpembed.data_rank(mesh)
     # Seeding dropout moves the sharded model's generator, so the batches are drawn first.

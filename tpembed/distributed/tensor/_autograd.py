@@ -65,7 +65,9 @@ class AllToLocal(torch.autograd.Function):
 
 
 def _with_spec(grad: torch.Tensor, spec: Any) -> DTensor:
-    if torch.is_grad_enabled() or not grad.is_contiguous() or grad.dtype != spec.tensor_meta.dtype:
+    # Autograd sees only the strides in `spec`, so it would keep a strided part, which fused optimizers misread.
+    grad = grad.contiguous()
+    if torch.is_grad_enabled() or grad.dtype != spec.tensor_meta.dtype:
         return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
     return DTensor(grad, spec, requires_grad=False)
 
