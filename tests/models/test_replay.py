@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tpembed
 from support import seeded_mesh
 from support.fused_variants import CHANGES, batches, close, pair, results
-from support.overlap import delayed, overlapping
+from support.overlap import delayed, overlapping, traffic
 from support.replays import replaying
 from support.tiny_models import VOCAB, tiny_model
 from support.training_oracle import gradients
@@ -128,6 +128,13 @@ def with_a_hook_on_a_weight(model, inputs):
     return seen
 
 
+def moving_weights_between_the_passes(model, inputs):
+    loss = model(**inputs[0]).loss
+    for each in model.parameters():
+        each.data = each.data.clone()
+    loss.backward()
+
+
 def dropping_a_loss(model, inputs):
     model(**inputs[0])
     model(**inputs[1]).loss.backward()
@@ -137,7 +144,7 @@ def dropping_a_loss(model, inputs):
     ("habit", "count"),
     [
         *((two_passes_at_once, 1), (two_passes_through_one_graph, 1), (keeping_results, 2), (through_the_cache, 1)),
-        *((with_a_hook_on_a_weight, 1), (dropping_a_loss, 2)),
+        *((with_a_hook_on_a_weight, 1), (dropping_a_loss, 2), (moving_weights_between_the_passes, 1)),
     ],
 )
 def test_habits(habit, count, replays):
@@ -221,12 +228,39 @@ def test_lengths_that_seldom_repeat_are_seldom_recorded(replays):
 
 def test_a_weight_that_changes_between_the_passes_is_an_error(replays):
     model = recorded(pair("llama", DEVICE)[0])
-    for change, message in ((lambda m: m.model.norm.weight.detach().mul_(2), "inplace"), (other_data, "other data")):
+    weight = model.model.layers[1].mlp.up_proj.weight
+    for change, message in (
+        (weight.detach().neg_, "inplace"),
+        (lambda: weight.untyped_storage().resize_(0), "resized"),
+    ):
         loss = model(**batch()).loss
-        change(model)
+        change()
         with pytest.raises(RuntimeError, match=message):
             loss.backward()
         del loss
+
+
+def test_an_idle_adapter_takes_no_part(replays):
+    model, dense = with_lora("llama")
+    for each in (model, dense):
+        each.add_adapter("idle", each.peft_config["default"])
+    recorded(tpembed.parallelize(model))
+    idle = [each.requires_grad_() for name, each in model.named_parameters() if "idle" in name]
+    idle[0].register_hook(lambda grad: grad.clamp(-1, 1))
+    for _ in range(4 * FIRST_WAIT + 2):
+        model.zero_grad()
+        loss = model(**(inputs := batch())).loss
+        idle[0].detach().mul_(0.9)
+        loss.backward()
+    close((loss, gradients(model)), results(dense, inputs))
+    assert is_replayed(model)
+
+
+def compiled(model):
+    model.compile(backend="eager", fullgraph=True)
+    results(model, batch(use_cache=False))
+    # The compiler leaves cycles.
+    gc.collect()
 
 
 def evaluate(model):
@@ -235,7 +269,8 @@ def evaluate(model):
 
 
 @pytest.mark.parametrize(
-    "end", [evaluate, lambda model: results(model, batch(3)), pytest.param(nn.Module.cpu, marks=pytest.mark.gpu)]
+    "end",
+    [evaluate, compiled, lambda model: results(model, batch(3)), pytest.param(nn.Module.cpu, marks=pytest.mark.gpu)],
 )
 def test_a_recording_ends_with_its_use(end, replays):
     model = recorded(pair("llama", DEVICE)[0])
@@ -252,6 +287,18 @@ def test_a_capture_that_fails_leaves_the_ordinary_way(replays, caplog):
     with mock.patch.object(_recording._Tape, "take_gradient", side_effect=torch.OutOfMemoryError("no room")):
         train_alike([model, dense], close, steps=3)
     assert not replays and "capturing them failed: no room" in caplog.text
+
+
+@pytest.mark.gpu
+def test_the_user_may_capture_a_model_that_is_being_replayed(replays):
+    model, dense = pair("llama", DEVICE)
+    hidden, graph = torch.randn(2, 9, 32, device=DEVICE), torch.cuda.CUDAGraph()
+    call = partial(recorded(model).model, inputs_embeds=hidden, attention_mask=hidden.new_zeros(2, 1, 9, 9))
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            found = call(use_cache=False)[0]
+        graph.replay()
+        close(found, dense.model(**call.keywords)[0])
 
 
 @pytest.mark.gpu
@@ -317,6 +364,19 @@ def one_rank_differs():
         torch.autograd.grad(model(**inputs).loss, model.model.layers[1].mlp.down_proj.weight)
         equal(results(model, inputs), expected)
         assert len(replays) == count and not is_replayed(model)
+    # A length that suggests replays, and so a split, with a buffer and then a cache on one rank alone.
+    (model, dense), inputs = pair("llama", DEVICE, mesh, {"use_cache": False}), batch(1, 128)
+    with replaying(DEVICE), traffic() as events:
+        recorded(model, rows=1, length=128)
+        model.config.use_cache = first
+        close(results(model, inputs), results(dense, inputs))
+        if first:
+            model.model.layers[0].register_buffer("largest", torch.zeros(1))
+        close(results(model, inputs), results(dense, inputs))
+        with torch.no_grad():
+            reference = model.model(inputs["input_ids"])[0]
+        equal(model.model(inputs["input_ids"])[0], reference)
+    assert events.count("gather") >= 6 * 8 + 2 * 4
 
 
 @pytest.mark.ranks

@@ -64,7 +64,8 @@ class Recording:
             self._inputs = [torch.empty_like(values_of(each)) for each in inputs]
             values = (*self._inputs, *map(values_of, parameters))
             pairs = enumerate(zip(values, (*inputs, *parameters), strict=True))
-            outputs = function(*[_stand_in(*pair, partial(tape.take_gradient, at)) for at, pair in pairs])
+            with torch.autograd.graph.saved_tensors_hooks(tape.save, lambda each: each):
+                outputs = function(*[_stand_in(*pair, partial(tape.take_gradient, at)) for at, pair in pairs])
             self._outputs, self._forward = [each.detach() for each in outputs], tape.finish()
             self._trains = [each.requires_grad for each in outputs]
             trained = [each for each in outputs if each.requires_grad]
@@ -73,26 +74,34 @@ class Recording:
             with torch.autocast(device.type, enabled=False):
                 torch.autograd.backward(trained, self._gradients, retain_graph=True)
             self._backward = tape.finish()
+        # Autograd must not hear of what the passes leave alone, such as an adapter that is not active.
+        self._differentiated = sorted(tape.differentiated)
+        self._is_saved = [values_of(each).untyped_storage().data_ptr() in tape.saved for each in parameters]
 
     def is_free(self) -> bool:
         """Whether no earlier call can still have a backward pass, which would need the activations as they are."""
         return self._pending is None or self._pending.expired()
 
     def __call__(self, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return _Replay.apply(self, len(inputs), *inputs, *parameters)
+        tensors, saved = (*inputs, *parameters), list(compress(parameters, self._is_saved))
+        return _Replay.apply(self, list(inputs), saved, *[tensors[at] for at in self._differentiated])
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, recording: Any, inputs: list[Tensor], saved: list[Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         # Autograd frees this with the saved tensors. The context lives on with a loss that the user keeps.
         ticket: Any = torch.empty(1, device="cpu")
         ticket.recording, recording._pending = recording, StorageWeakRef(ticket.untyped_storage())
-        ctx.save_for_backward(ticket, *tensors[count:])
-        ctx.addresses = _addresses(tensors[count:])
-        ctx.specs = {at: each._spec for at, each in enumerate(tensors) if isinstance(each, DTensor)}
+        # The backward pass reads this memory, even if a parameter has been given other data by then.
+        ticket.storages = [values_of(each).untyped_storage() for each in saved]
+        ctx.save_for_backward(ticket, *saved)
+        ctx.addresses = [each.data_ptr() for each in ticket.storages]
+        ctx.specs = [each._spec if isinstance(each, DTensor) else None for each in tensors]
         ctx.set_materialize_grads(False)
-        _copy(recording._inputs, [values_of(each) for each in tensors[:count]])
+        _copy(recording._inputs, [values_of(each) for each in inputs])
         _play(recording._forward)
         outputs = _copies(recording._outputs)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if not recording._trains[at]))
@@ -101,17 +110,17 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("a tpembed layer")
-        ticket, *parameters = ctx.saved_tensors
-        if _addresses(parameters) != ctx.addresses:
-            raise RuntimeError("a weight was moved, or given other data, between the forward and the backward pass")
+        ticket = ctx.saved_tensors[0]
+        if [each.data_ptr() for each in ticket.storages] != ctx.addresses:
+            raise RuntimeError("a weight's storage was resized between the passes; parallelize with cuda_graphs=False")
         recording, unused = ticket.recording, []
         for target, grad in zip(recording._gradients, compress(grads, recording._trains), strict=True):
             unused.append(target) if grad is None else target.copy_(grad)
         if unused:
             torch._foreach_zero_(unused)
         found = _play(recording._backward)
-        found.update({at: with_spec(found[at], spec) for at, spec in ctx.specs.items() if at in found})
-        return None, None, *map(found.get, range(len(ctx.needs_input_grad) - 2))
+        pairs = zip(recording._differentiated, ctx.specs, strict=True)
+        return None, None, None, *[found[at] if spec is None else with_spec(found[at], spec) for at, spec in pairs]
 
 
 class _Tape:
@@ -122,6 +131,13 @@ class _Tape:
         self._steps: list[_Step] = []
         self._bucket: _Found = {}
         self._bucket_bytes = 0
+        # The addresses of the storages that the backward pass reads, and the arguments that it gives a gradient.
+        self.saved: set[int] = set()
+        self.differentiated: set[int] = set()
+
+    def save(self, tensor: Tensor) -> Tensor:
+        self.saved.add(values_of(tensor).untyped_storage().data_ptr())
+        return tensor.detach()
 
     def note(self, collective: Collective, tensors: tuple[Tensor, ...]) -> Any:
         name, borrowed, held = object(), list(map(self._graphs.borrow, tensors)), list(tensors)
@@ -138,6 +154,7 @@ class _Tape:
         return SimpleNamespace(wait=wait)
 
     def take_gradient(self, position: int, grad: Tensor) -> None:
+        self.differentiated.add(position)
         self._bucket[position] = grad
         self._bucket_bytes += grad.nbytes
         if self._bucket_bytes >= _BUCKET_BYTES:
@@ -198,10 +215,6 @@ class _Tap(torch.autograd.Function):
         if grad is not None:
             ctx.take_gradient(values_of(grad))
         return None, None, None, None
-
-
-def _addresses(parameters: Sequence[Tensor]) -> list[int]:
-    return [values_of(each).data_ptr() for each in parameters]
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:

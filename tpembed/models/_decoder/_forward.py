@@ -42,7 +42,10 @@ def decoder_forward(decoder_class: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(decoder_class.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         output = None if _is_recorded() else _fused(self, dict(**dict(zip(positional, args, strict=False)), **kwargs))
-        return type(self).forward(self, *args, **kwargs) if output is None else output
+        if output is not None:
+            return output
+        _replay.release(self)
+        return type(self).forward(self, *args, **kwargs)
 
     return forward
 
@@ -164,7 +167,6 @@ def _fused(decoder: Any, kwargs: dict[str, Any]) -> Any:
     mask = kwargs.get("attention_mask")
     if family is None or (batch is None and mask is not None and not mask.all()):
         _among_replicas(decoder, 0)
-        _replay.release(decoder)
         return None
     inputs = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
     positions, sequences, unpadding = kwargs.get("position_ids"), None, None

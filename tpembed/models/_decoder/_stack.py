@@ -38,7 +38,8 @@ class Stack(NamedTuple):
     # Compiling may have given up on the decoder, and would then try the functions below it one by one.
     @torch.compiler.disable(recursive=False)
     def run(self, hidden: Tensor, angles: Angles, cache: Any) -> Tensor:
-        if not (self.sequences is None and _replay.is_possible(self.decoder, self._layout())):
+        is_step = self.sequences is None and torch.is_grad_enabled()
+        if not (is_step and _replay.is_possible(self.decoder, self._layout())):
             _replay.release(self.decoder)
             return self._run(hidden, angles, cache)
         places = [each[1:] for each in self.layers]

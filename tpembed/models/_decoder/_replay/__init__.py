@@ -41,7 +41,7 @@ class Layers(NamedTuple):
     # Its first result is the hidden states.
     run: Callable[..., Sequence[Tensor]]
     inputs: Sequence[Tensor]
-    # Whatever else `run` depends on. It is the same on all TP ranks.
+    # Whatever else `run` depends on.
     settings: tuple[object, ...]
     layout: Layout
 
@@ -52,8 +52,7 @@ def is_possible(decoder: Any, layout: Layout) -> bool:
     A replay gives all its gradients at once, so replicas could not average some while others are computed.
     """
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    is_on = vars(decoder).get(REPLAYER) and torch.is_grad_enabled()
-    return bool(is_on and layout.size == ranks and _recording.can_record(decoder.norm.weight))
+    return bool(vars(decoder).get(REPLAYER) and layout.size == ranks and _recording.can_record(decoder.norm.weight))
 
 
 def is_likely(decoder: Any, layout: Layout, length: int) -> bool:
@@ -61,7 +60,8 @@ def is_likely(decoder: Any, layout: Layout, length: int) -> bool:
 
     The answer chooses a split, so it depends only on what all ranks, and all runs of one script, have in common.
     """
-    if not is_possible(decoder, layout) or length % USUAL_LENGTHS:
+    # A reference's call within a training step has no gradients, and should give the same bits as one that has.
+    if length % USUAL_LENGTHS or not (is_possible(decoder, layout) and (decoder.training or torch.is_grad_enabled())):
         return False
     return not any(map(needs_the_host, decoder.layers[0].modules()))
 
@@ -84,7 +84,10 @@ def replayer_of(decoder: nn.Module) -> "Replayer":
 
 def release(decoder: nn.Module) -> None:
     """For any other call, such as an evaluation's or a generation's, which may need the recording's memory."""
-    if isinstance(replayer := vars(decoder).get(REPLAYER), Replayer):
+    if not isinstance(replayer := vars(decoder).get(REPLAYER), Replayer):
+        return
+    # Destroying a graph would break a capture of the user's own.
+    if torch.compiler.is_compiling() or not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         replayer.start_again()
 
 
@@ -115,28 +118,33 @@ class Replayer:
     def replay(self, layers: Layers, held: bool | None) -> Sequence[Tensor] | None:
         """The results of `layers.run`, or `None` if the caller has to run the layers, by `run_ordinarily`."""
         described = [(each.shape, each.dtype, each.device, each.requires_grad) for each in layers.inputs]
-        key = layers.settings, described, matmul_dtype(layers.inputs[0]), tuple(MIXED_PRECISION)
-        if key != self._key:
-            self.start_again()
-            self._key = key
-        if (conditions := self._conditions) is None:
-            return None
-        holds = self.holds(layers.decoder) if held is None else held
-        holds = holds and (self._recording is not None or not self.is_recorded)
+        hidden, conditions, recording = layers.inputs[0], self._conditions, self._recording
+        precision = torch.is_autocast_enabled(hidden.device.type), matmul_dtype(hidden), *MIXED_PRECISION
+        last_key, self._key = self._key, (layers.settings, described, precision)
+        repeats = self._key == last_key
+        holds = repeats and (self.holds(layers.decoder) if held is None else held)
+        answers = repeats, holds and self.is_recorded == (recording is not None), not recording or recording.is_free()
         # A backward pass that stops halfway has fewer collectives than a replay, so all ranks replay or none does.
-        holds, is_free = on_all_ranks((holds, self._recording is None or self._recording.is_free()), layers.layout)
+        repeats, holds, is_free = on_all_ranks(answers, layers.layout)
+        if not repeats:
+            self.start_again()
+        if not repeats or conditions is None:
+            return None
         if not holds:
             self.start_again(in_vain=not self.is_recorded)
             return None
         if not is_free or self._steps < self._wait:
             return None
         copied, kept = conditions.parameters()
-        if self._recording is None and not self._record(layers, conditions, copied, kept):
-            self.start_again(in_vain=True)
-            return None
-        assert self._recording is not None
+        if recording is None:
+            if (recording := self._record(layers, conditions, copied, kept)) is None:
+                self.start_again(in_vain=True)
+                return None
+            # Unless another thread's call has started the count again.
+            if self._conditions is conditions:
+                self._keep(recording, kept)
         self._replays += 1
-        return self._recording((*layers.inputs, *copied), kept)
+        return recording((*layers.inputs, *copied), kept)
 
     def run_ordinarily(self, run: Callable[[], Tensor], layers: Layers) -> Tensor:
         """Only a call that has a backward pass counts as a step."""
@@ -159,27 +167,32 @@ class Replayer:
         self._conditions = self._trial = self._recording = self._watch = None
         self.is_recorded = False
 
-    def _record(self, layers: Layers, conditions: Conditions, copied: list[Tensor], kept: list[Tensor]) -> bool:
+    def _record(
+        self, layers: Layers, conditions: Conditions, copied: list[Tensor], kept: list[Tensor]
+    ) -> Recording | None:
+        """A recording on all the TP ranks, or on none."""
+
         def run(*tensors: Tensor) -> Sequence[Tensor]:
             count = len(layers.inputs)
             with conditions.standing_in(dict(zip(map(id, (*copied, *kept)), tensors[count:], strict=True))):
                 return layers.run(*tensors[:count])
 
-        assert self._trial is not None
-        has_stepped = conditions.version() != self._first_version
-        is_wanted = conditions.can_be_recorded() and self._trial.favours_recording(copied, kept, has_stepped)
-        if not all(on_all_ranks((is_wanted,), layers.layout)):
-            return False
+        trial, recording, has_stepped = self._trial, None, conditions.version() != self._first_version
+        is_wanted = trial and conditions.can_be_recorded() and trial.favours_recording(layers.decoder, has_stepped)
+        if not all(on_all_ranks([bool(is_wanted)], layers.layout)):
+            return None
         try:
-            self._recording = Recording(run, (*layers.inputs, *copied), kept)
+            recording = Recording(run, (*layers.inputs, *copied), kept)
         except RuntimeError as error:
             # Nothing has run yet, so the ordinary way is still open.
             _logger.warning("tpembed: the layers run without CUDA graphs, because capturing them failed: %s", error)
-        self.is_recorded = all(on_all_ranks((self._recording is not None,), layers.layout))
+        return recording if all(on_all_ranks([recording is not None], layers.layout)) else None
+
+    def _keep(self, recording: Recording, kept: list[Tensor]) -> None:
+        self._recording, self.is_recorded = recording, True
         if kept:
             # A model that leaves the GPU must not leave its recording there.
             self._watch = weakref.ref(values_of(kept[-1]).untyped_storage(), partial(_drop, weakref.ref(self)))
-        return self.is_recorded
 
 
 def _count_step(reference: Any, _: object) -> None:

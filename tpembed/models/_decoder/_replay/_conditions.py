@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
@@ -113,7 +112,7 @@ def needs_the_host(module: Any) -> bool:
     rates = getattr(module, "attention_dropout", 0), module.p if isinstance(module, nn.Dropout) else 0
     if module.training and (any(rates) or getattr(module, "gradient_checkpointing", False)):
         return True
-    return isinstance(module, (FSDPModule, ActivationWrapper))
+    return "_is_fsdp_managed_module" in vars(module) or isinstance(module, ActivationWrapper)
 
 
 def _runs_other_code(module: Any) -> bool:
