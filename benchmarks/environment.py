@@ -40,8 +40,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def default_results_path(gpu: str, ranks: int = 1) -> Path:
-    """Named after the model number: "NVIDIA H100 80GB HBM3" gives `h100.json`, or on 8 ranks `h100x8.json`."""
+def model_number(gpu: str) -> str:
+    """As in "h100" for "NVIDIA H100 80GB HBM3"."""
     words = re.findall(r"[a-z0-9]+", gpu.lower())
-    model = next((word for word in words if re.search(r"\d", word)), "-".join(words))
+    return next((word for word in words if re.search(r"\d", word)), "-".join(words))
+
+
+def default_results_path(gpu: str, ranks: int = 1) -> Path:
+    """As in `h100.json`, or on 8 ranks `h100x8.json`."""
+    model = model_number(gpu)
     return RESULTS_DIRECTORY / (f"{model}.json" if ranks == 1 else f"{model}x{ranks}.json")

@@ -16,6 +16,7 @@ NO_FP8 = "this GPU has no fp8"
 
 class RivalRecord(TypedDict, total=False):
     ms: float
+    # A record may lack these two.
     min_ms: float
     max_ms: float
     peak_bytes: int | None

@@ -112,6 +112,7 @@ def build(
         OURS: ours,
         scenes.NO_GRAPHS: partial(ours, cuda_graphs=False),
         f"{OURS} (sequence_parallel=False)": partial(ours, sequence_parallel=False),
+        f"{OURS} (sequence_parallel=True)": partial(ours, sequence_parallel=True),
         "eager": partial(peer, False, False),
         "eager (sequence parallel)": partial(peer, True, False),
         "compile (layers)": partial(peer, False, True),

@@ -6,14 +6,15 @@ from benchmarks import records
 from benchmarks.records import OURS, Results
 from benchmarks.report.markdown import MISSING, TIMES, is_slower, paragraph, table
 from benchmarks.report.page import NEVER_RUN
+from benchmarks.report.steps import is_step
 
 DEFAULT = ""
 
 
 def speedups(results: Results) -> dict[str, dict[str, list[float]]]:
-    """Each case's speed-up, by kind of work and then by our setting. The largest kinds of work come first."""
+    """Each case's speed-up, by kind of work and then by our setting. Whole steps come first."""
     kinds: dict[str, dict[str, list[float]]] = {}
-    for case in reversed(results["cases"].values()):
+    for _, case in sorted(reversed(results["cases"].items()), key=lambda item: not is_step(item[0])):
         for ours, peer, speedup in records.comparisons(case):
             setting = ours.removeprefix(OURS).strip(" ()")
             if records.is_fp8(ours):

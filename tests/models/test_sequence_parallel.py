@@ -119,6 +119,9 @@ def test_larger_batches_take_more_parts():
     splitting = _choice.Splitting(Layout(size=8), always=False)
     assert [splitting.parts(config, tokens, False) for tokens in (8192, 16384, 32768)] == [0, 1, 2]
     assert [splitting.parts(config, tokens, True) for tokens in (512, 4096, 8192)] == [1, 1, 2]
+    # Two ranks have little traffic to hide.
+    splitting = _choice.Splitting(Layout(size=2), always=False)
+    assert [splitting.parts(config, *each) for each in ((512, True), (512, False), (8192, True))] == [1, 0, 0]
 
 
 def test_the_option_and_the_shape_choose():
@@ -392,14 +395,14 @@ def unequal_replicas():
         return dict.fromkeys(("input_ids", "labels"), torch.randint(VOCAB, shape, device=device)) | others
 
     def step(pair, parts):
-        with mock.patch.object(_choice.Splitting, "least_tokens", return_value=(10, 20)), traffic() as events:
+        with mock.patch.object(_choice.Splitting, "thresholds", return_value=(10, 20, 99)), traffic() as events:
             engine.backward(engine(**pair[replica]).loss)
         engine.step()
         assert events.count("gather") // 8 == parts
         (sum(dense(**each).loss for each in pair) / 2).backward()
         optimizer.step()
         optimizer.zero_grad()
-        close(tpembed.full_state_dict(engine.module), dense.state_dict())
+        close(tpembed.full_state_dict(engine.module), dense.state_dict(), check_device=False)
 
     step((batch(1, 4), batch(1, 24)), parts=0)
     step((batch(1, 24), batch(1, 12)), parts=1)

@@ -238,7 +238,9 @@ def keyed_bags(device, mesh):
 def keyed_training(device, mesh, kind, dtype=torch.float32, **options):
     options.update(missing="insert", sparse=True, evict=True, negative_keys=True, mesh=mesh, device=device, dtype=dtype)
     module = tpembed.KeyedEmbedding(VOCAB, HIDDEN, **options)
-    module(-1 - torch.arange(VOCAB, device=device))
+    # Under compute-sanitizer a dropped output stays alive, and its rows could not be evicted.
+    with torch.no_grad():
+        module(-1 - torch.arange(VOCAB, device=device))
     full = {name: value.clone() for name, value in module.state_dict().items()}
 
     def step(keys):

@@ -52,7 +52,8 @@ class ShardedTensor(DTensor):
     __slots__ = ()
     # What layers and optimizers read at every step.
     shape, dtype, device, is_sparse = map(_direct, ("shape", "dtype", "device", "is_sparse"))
-    requires_grad, grad_fn, _version = map(_direct, ("requires_grad", "grad_fn", "_version"))
+    requires_grad, grad_fn, _version, is_leaf = map(_direct, ("requires_grad", "grad_fn", "_version", "is_leaf"))
+    _backward_hooks, _post_accumulate_grad_hooks = map(_direct, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
     @classmethod
     @torch.compiler.disable
@@ -90,7 +91,8 @@ class ShardedTensor(DTensor):
     @property  # type: ignore[override]
     def grad(self) -> torch.Tensor | None:
         with _plain():
-            grad = _GRAD.__get__(self)
+            if (grad := _GRAD.__get__(self)) is None or type(grad) is ShardedTensor:
+                return grad
             if type(grad) is DTensor and grad.placements != self.placements:
                 # Autograd leaves a gradient that came only through a gathered copy whole.
                 _GRAD.__set__(self, grad := _laid_out(grad, self))

@@ -8,6 +8,7 @@
 """
 
 import copy
+import math
 from types import MethodType
 from typing import Any
 
@@ -163,7 +164,9 @@ def describe_splitting(decoder: Any) -> str:
         return "Sequence parallelism: off, because the decoder runs its own code"
     if reason := obstacle_to_splitting(decoder, family, splitting.layout):
         return f"Sequence parallelism: off, because {reason}"
-    one, two = splitting.least_tokens(decoder.config, is_replayed(decoder))
+    one, two, most = splitting.thresholds(decoder.config, is_replayed(decoder))
+    if math.isfinite(most):
+        return "Sequence parallelism: only for small batches that are replayed, because there is little traffic to hide"
     return (
         f"Sequence parallelism: {f'from {one:,} tokens a call' if one > 1 else 'on'}, with overlap from {two:,} tokens"
     )

@@ -135,7 +135,7 @@ class KeyedLookup(KeyedTable):
                 raise RuntimeError(f"{full} more are new; none was inserted. See evict=True and remove(keys)")
             find = partial(store.oldest, self._own("last_used"), shortage)
             if len(oldest := find(self._reuse.awaited(self.weight, own_rows))) < shortage:
-                # A dropped output may live on in a cycle, as after a call that has compiled a kernel.
+                # A dropped output may live on in a cycle of references.
                 gc.collect()
                 oldest = find(self._reuse.awaited(self.weight, own_rows))
             if len(oldest) < shortage:

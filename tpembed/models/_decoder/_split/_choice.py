@@ -29,10 +29,12 @@ EXTRA_LATENCY, EXTRA_SHARE = 22e-6, 0.1
 # A slow host's time for both passes through a layer in two parts. A device that needs less would wait for the host.
 # Timing the host instead would let two runs of one script choose differently, and so end with other bits.
 HOST_SECONDS = 8e-3
-# The shares of that time which one part takes, and two parts that are replayed.
-ONE_PART_SHARE, REPLAYED_SHARE = 0.75, 0.35
+# The shares of that time which one part takes, a layer that is not split, and two parts that are replayed.
+ONE_PART_SHARE, UNSPLIT_SHARE, REPLAYED_SHARE = 0.75, 0.5, 0.35
 # The traffic that is hidden must take this many times as long as adding up the two parts' weight gradients.
 LEAST_GAIN = 2.0
+# With less traffic than this share of the compute, the matmuls lose more beside it than hiding it saves.
+LEAST_TRAFFIC = 0.125
 
 
 class Verdict(NamedTuple):
@@ -55,11 +57,11 @@ class Splitting(NamedTuple):
 
     def parts(self, config: Any, tokens: int, is_replayed: bool) -> int:
         """In how many parts to run, or 0 for no sequence parallelism. It is the same for the same shape."""
-        one, two = self.least_tokens(config, is_replayed)
-        return 2 if tokens >= two else int(tokens >= one)
+        one, two, most = self.thresholds(config, is_replayed)
+        return 0 if tokens > most else 2 if tokens >= two else int(tokens >= one)
 
-    def least_tokens(self, config: Any, is_replayed: bool) -> tuple[int, int]:
-        """From how many tokens on a step in 16 bits is faster in one part, and from how many in two."""
+    def thresholds(self, config: Any, is_replayed: bool) -> tuple[int, int, float]:
+        """From how many tokens on a step in 16 bits is faster in one part, from how many in two, and up to how many."""
         size, hidden = self.layout.size, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         attention = 2 * hidden * head_dim * (config.num_attention_heads + config.num_key_value_heads)
@@ -75,13 +77,14 @@ class Splitting(NamedTuple):
         one = 4 * EXTRA_LATENCY / (norms - EXTRA_SHARE * traffic)
         two = max(LEAST_GAIN * adding / traffic, 2)
         if self.always:
-            return 1, math.ceil(two)
+            return 1, math.ceil(two), math.inf
         hiding_the_host = HOST_SECONDS / (compute + (1 + EXTRA_SHARE) * traffic)
+        most = math.inf if traffic >= LEAST_TRAFFIC * compute else int(is_replayed * UNSPLIT_SHARE * hiding_the_host)
         if is_replayed:
             # Sharded layers are replayed only when they are split, and that saves more than the split costs.
-            return 1, math.ceil(max(two, REPLAYED_SHARE * hiding_the_host))
+            return 1, math.ceil(max(two, REPLAYED_SHARE * hiding_the_host)), most
         one, two = max(one, ONE_PART_SHARE * hiding_the_host), max(two, hiding_the_host)
-        return math.ceil(min(one, two)), math.ceil(two)
+        return math.ceil(min(one, two)), math.ceil(two), most
 
     def vote(self, own: Verdict) -> Verdict:
         """One rank's hook decides for all, since the collectives differ. The host waits for the device."""
