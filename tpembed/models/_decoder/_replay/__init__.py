@@ -115,6 +115,8 @@ class Replayer:
     def holds(self, decoder: Any) -> bool:
         return self._conditions is not None and self._conditions.hold(_modules_of(decoder))
 
+    # Compiling may have given up on the decoder, and would then try the functions below it one by one.
+    @torch.compiler.disable
     def replay(self, layers: Layers, held: bool | None) -> Sequence[Tensor] | None:
         """The results of `layers.run`, or `None` if the caller has to run the layers, by `run_ordinarily`."""
         described = [(each.shape, each.dtype, each.device, each.requires_grad) for each in layers.inputs]
