@@ -16,7 +16,7 @@ import torch
 import tpembed
 from doc_checks import CHECKS, PRETRAINED
 from doc_pages import PAGES, blocks, samples
-from support import ROOT, whole
+from support import ROOT, run_as_user, whole
 from support.tiny_models import tiny_model, transformers
 from support.word_tokenizer import word_tokenizer
 from tpembed._cli import main as command_line
@@ -114,3 +114,10 @@ def finite_gradients(source):
 def test_the_readme_with_its_real_model():
     for finite in run_ranks(finite_gradients, 2, args=[dict(samples("README.md"))["A training step"]]):
         assert finite and all(finite)
+
+
+@pytest.mark.hub
+def test_the_readmes_one_line_works_in_a_process_that_has_imported_nothing_else():
+    (_, code), *_ = samples("README.md")
+    run = run_as_user([sys.executable, "-c", code])
+    assert run.returncode == 0, run.stderr

@@ -24,7 +24,7 @@ class HubFiles:
     """The files of one model. Those on the hub are downloaded when first asked for, and all come from one commit."""
 
     def __init__(self, name_or_path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
-        import huggingface_hub
+        from huggingface_hub.utils import validate_repo_id
 
         self.name, self.arguments = os.path.expanduser(name_or_path), dict(arguments)
         self.subfolder = self.arguments["subfolder"] = os.fspath(self.arguments.get("subfolder") or "")
@@ -32,7 +32,7 @@ class HubFiles:
         self._root = Path(self.name)
         if not self._is_local:
             try:
-                huggingface_hub.utils.validate_repo_id(self.name)
+                validate_repo_id(self.name)
             except ValueError as error:
                 raise FileNotFoundError(
                     f"{self.name} is neither a folder nor the name of a model on the hub"
