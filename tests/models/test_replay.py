@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tpembed
+from benchmarks.timing import graph_bytes
 from support import seeded_mesh
 from support.fused_variants import CHANGES, batches, close, pair, results
 from support.overlap import delayed, overlapping, traffic
@@ -305,8 +306,7 @@ def test_the_user_may_capture_a_model_that_is_being_replayed(replays):
 def test_memory_is_given_back_and_never_runs_short(replays):
     def pools():
         gc.collect()
-        torch.cuda.empty_cache()
-        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+        return graph_bytes()
 
     before, model = pools(), recorded(pair("llama", DEVICE)[0])
     assert pools() > before

@@ -1,4 +1,4 @@
-"""The one door for the collectives inside a decoder's layers, so that a recording of the layers can list them."""
+"""Starting a collective inside a split decoder layer, in a way that a recording of the layers can list."""
 
 import threading
 from collections.abc import Callable, Iterator
