@@ -74,6 +74,15 @@ SLOW = [
     Features("qwen3_vl", 3, "none", False, "packed", "all", "autocast", "reentrant", 1, False),
     Features("qwen3_vl", 4, "none", False, "plain", "none", "fp8", "plain", 1, True),
     Features("qwen3_vl", 4, "none", False, "packed", "all", "fp32", "reentrant", 1, False),
+    # On six and eight ranks.
+    Features("qwen3", 3, "sharded", True, "packed", "none", "bf16", "plain", 2, True),
+    Features("qwen2_moe", 3, "whole", True, "plain", "layers", "fp32", "none", 1, False),
+    Features("llava", 3, "zero1", False, "padded", "none", "fp32", "none", 2, False),
+    Features("qwen3", 3, "zero2", True, "padded", "none", "fp32", "reentrant", 1, True),
+    Features("qwen2_moe", 4, "sharded", True, "packed", "none", "fp32", "none", 2, False),
+    Features("qwen3_vl", 4, "whole", False, "padded", "all", "bf16", "none", 1, False),
+    Features("qwen3", 4, "zero1", True, "plain", "none", "fp32", "plain", 2, True),
+    Features("qwen3", 4, "zero2", True, "packed", "layers", "bf16", "none", 2, False),
 ]
 # The pair that is refused, a row that has it, and the error. Such a row covers no other pair.
 REFUSED = [
@@ -128,11 +137,9 @@ def proved_by(row):
 def test_the_rows_cover_every_pair():
     choices = [[(name, value) for value in values] for name, values in VALUES._asdict().items()]
     wanted = {pair for first, second in combinations(choices, 2) for pair in product(first, second)}
-    # These would take six or eight ranks.
-    too_large = {(("tp", tp), ("replicas", kind)) for tp in (3, 4) for kind in VALUES.replicas if kind != "none"}
     proved = set().union(*map(proved_by, QUICK + SLOW))
     refused = {pair for pair, _, _ in REFUSED}
-    assert proved == wanted - too_large - refused
+    assert proved == wanted - refused
     assert all(pair in pairs_in(row) for pair, row, _ in REFUSED)
 
 
@@ -141,7 +148,7 @@ def stages_of(row):
     own = layout_of(row)
     if not row.resumes:
         return [(own, range(STEPS))]
-    other = {(1, 1): (2, 1), (2, 1): (4, 1), (3, 1): (2, 1), (4, 1): (3, 1), (1, 2): (2, 2), (2, 2): (4, 1)}[own]
+    other = {(2, 1): (4, 1), (4, 1): (3, 1), (1, 2): (2, 2), (2, 2): (4, 1)}.get(own, (2, 1))
     return [(own, [0]), (other, [1]), (own, range(2, STEPS))]
 
 

@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from support import DenseMLP, assert_rounds_to, dense_loss, relative_error, results_of
+from support.attention_oracle import dense_heads
+from support.dense_experts import DenseExperts, results, routing
 from support.lookup_oracles import dense_unpacked, random_packed
-from tpembed import KeyedEmbedding, KeyedEmbeddingBag, RaggedBatch, SwiGLUMLP, optim
+from support.loss_oracles import dense_divergence, dense_statistics
+from tpembed import KeyedEmbedding, KeyedEmbeddingBag, RaggedBatch, SwiGLUExperts, SwiGLUMLP, functional, optim
 from tpembed.functional import dequant_embedding, linear_cross_entropy, ragged_embedding, sharded_embedding, swiglu
 
 # One at a time, or they would not fit.
@@ -130,3 +133,78 @@ def test_loss_with_a_large_input(options):
     exact = results_of(lambda *both: dense_loss(*both, labels[-99:], **options), *last, upstream=upstream[-99:])
     for actual, expected in zip((ours[0][-99:], ours[1][-99:], ours[2]), exact, strict=True):
         assert relative_error(actual, expected) < 0.02
+
+
+def assert_last_rows_match(function, oracle, rows, weights, tolerance=0.02):
+    """Each tensor in `rows` has a row for each token. Only the last tokens add to the gradients of `weights`."""
+    inputs, last = [each.requires_grad_() for each in (*rows, *weights)], slice(-99, None)
+    out = function(*inputs)
+    upstream = torch.zeros_like(out)
+    upstream[last].normal_()
+    grads = torch.autograd.grad(out, inputs, upstream)
+    ours = out[last], *(each[last] for each in grads[: len(rows)]), *grads[len(rows) :]
+    exact = [each[last].double() for each in rows] + [each.double() for each in weights]
+    for actual, expected in zip(ours, results_of(oracle, *exact, upstream=upstream[last]), strict=True):
+        assert relative_error(actual, expected) < tolerance
+
+
+def test_norm():
+    assert_last_rows_match(
+        lambda *inputs: torch.add(*functional.add_rms_norm(*inputs)),
+        lambda x, residual, weight: F.rms_norm(x + residual, weight.shape, weight, 1e-6) + x + residual,
+        [torch.randn(ROWS + 99, WIDTH, **BF16) for _ in range(2)],
+        [torch.randn(WIDTH, **BF16)],
+    )
+
+
+def test_heads():
+    heads, tokens = WIDTH // 128, ROWS + 99
+    angles = torch.randn(2, tokens, 128, **BF16)
+
+    def through(function):
+        def joined(qkv, *weights):
+            cos_sin = tuple(angles[:, -len(qkv) :].to(qkv.dtype))
+            return torch.cat(function(qkv[None], heads, 1, cos_sin, norm_weights=weights), 2)[0]
+
+        return joined
+
+    qkv, weights = torch.randn(tokens, WIDTH + 256, **BF16), [torch.randn(128, **BF16) for _ in range(2)]
+    assert_last_rows_match(through(functional.rotary_qkv), through(dense_heads), [qkv], weights)
+
+
+def test_statistics_and_divergence():
+    x, weight, teacher = torch.randn(ROWS + 99, WIDTH, **BF16), *torch.randn(2, 40, WIDTH, **BF16).div_(64).unbind()
+    labels, states = torch.randint(40, (len(x),), device="cuda"), x.flip(1)
+
+    def ours(x, weight):
+        found = functional.linear_token_statistics(x, weight, labels, ("log_probs", "entropy"))
+        other = functional.Teacher(states, teacher)
+        return (
+            found.log_probs + found.entropy + functional.linear_divergence(x, weight, other, beta=0.5, reduction="none")
+        )
+
+    def dense(x, weight):
+        found, others = dense_statistics(x @ weight.T, labels[-99:]), states[-99:].double() @ teacher.double().T
+        return found["log_probs"] + found["entropy"] + dense_divergence(x @ weight.T, others, 0.5)
+
+    assert_last_rows_match(ours, dense, [x], [weight.clone()])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden", "intermediate"),
+    [(ROWS + 99, 4, WIDTH, 16), (65_700, 4, 16, 4 * WIDTH), (99, 130, WIDTH, WIDTH)],
+    ids=["tokens", "activations", "weights"],
+)
+def test_experts(tokens, experts, hidden, intermediate):
+    dense = DenseExperts(experts, hidden, intermediate, **BF16)
+    module = SwiGLUExperts.from_module(dense)
+    # Only the last four experts are chosen, so the oracle needs no others.
+    for parameter in dense.parameters():
+        parameter.data = parameter.data[-4:].double()
+    x, upstream = torch.randn(tokens, hidden, **BF16), torch.zeros(tokens, hidden, **BF16)
+    upstream[-99:].normal_()
+    ids, weights = routing((tokens,), 4, 2, device="cuda")
+    ours = results(module, x, ids + experts - 4, weights, upstream)
+    exact = results(dense, x[-99:].double(), ids[-99:], weights[-99:].double(), upstream[-99:])
+    for actual, expected in zip(ours, exact, strict=True):
+        assert relative_error(actual[-len(expected) :], expected) < 0.02
