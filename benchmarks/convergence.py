@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,8 +16,6 @@ from benchmarks.records import ConvergenceRecord, TrainingRecord
 
 NAME = "convergence in fp8"
 LEARNING_RATE = 6e-4
-# The baseline comes first. The last run shows how far the loss moves by chance.
-RUNS = {"bf16": (False, 0), "fp8": (True, 0), "bf16, other initial weights": (False, 1)}
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ class Recipe:
     length: int
     held_out_batches: int
     last_steps: int
+    # Two runs from the same weights end about 1% apart, so one pair says little.
+    seeds: int
 
 
 FULL = Recipe(
@@ -36,31 +37,31 @@ FULL = Recipe(
     length=256,
     held_out_batches=16,
     last_steps=30,
+    seeds=6,
 )
-SMOKE = Recipe(TINY_LLAMA, steps=6, batch=2, length=16, held_out_batches=2, last_steps=2)
+SMOKE = Recipe(TINY_LLAMA, steps=6, batch=2, length=16, held_out_batches=2, last_steps=2, seeds=2)
 
 
 def measure(device: torch.device, smoke: bool) -> ConvergenceRecord:
     recipe = SMOKE if smoke else FULL
     training, held_out = (part.to(device) for part in split_batches(text.training_text(), recipe))
-    runs = {}
-    for name, (fp8, seed) in RUNS.items():
+    runs: dict[str, list[TrainingRecord]] = {"bf16": [], "fp8": []}
+    for seed, name in product(range(recipe.seeds), runs):
         torch.manual_seed(seed)
-        model = tpembed.parallelize(recipe.shape.build(device, torch.float32), fp8=fp8)
+        model = tpembed.parallelize(recipe.shape.build(device, torch.float32), fp8=name == "fp8")
         losses = _train(model, training)
         with torch.no_grad():
             held_out_loss = torch.stack([_loss(model, ids) for ids in held_out]).mean().item()
         if not math.isfinite(sum(losses) + held_out_loss):
             raise FloatingPointError(f"training diverged in {name}")
         last_steps_loss = statistics.fmean(losses[-recipe.last_steps :])
-        runs[name] = TrainingRecord(losses=losses, last_steps_loss=last_steps_loss, held_out_loss=held_out_loss)
-    (_, baseline), *others = runs.items()
+        runs[name].append(TrainingRecord(last_steps_loss=last_steps_loss, held_out_loss=held_out_loss))
     return ConvergenceRecord(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        steps=recipe.steps,
         tokens_per_step=recipe.batch * recipe.length,
         last_steps=recipe.last_steps,
         runs=runs,
-        differences={name: _differences(run, baseline) for name, run in others},
     )
 
 
@@ -91,16 +92,9 @@ def _train(model: Any, batches: Tensor) -> list[float]:
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
-    return [round(loss, 5) for loss in torch.stack(losses).tolist()]
+    return torch.stack(losses).tolist()
 
 
 def _schedule(progress: float) -> float:
     """A linear rise over the first tenth, under a cosine that falls to a tenth."""
     return min(10 * progress, 0.55 + 0.45 * math.cos(math.pi * progress))
-
-
-def _differences(run: TrainingRecord, baseline: TrainingRecord) -> dict[str, float]:
-    return {
-        "last_steps_loss": run["last_steps_loss"] / baseline["last_steps_loss"] - 1,
-        "held_out_loss": run["held_out_loss"] / baseline["held_out_loss"] - 1,
-    }

@@ -48,19 +48,17 @@ class DedupeRecord(TypedDict):
 
 
 class TrainingRecord(TypedDict):
-    losses: list[float]
     last_steps_loss: float
     held_out_loss: float
 
 
 class ConvergenceRecord(TypedDict):
     parameters: int
+    steps: int
     tokens_per_step: int
     last_steps: int
-    # The first is the baseline.
-    runs: dict[str, TrainingRecord]
-    # For each other run, its two summary losses over the baseline's, less 1.
-    differences: dict[str, dict[str, float]]
+    # For "bf16" and "fp8", a run for each seed.
+    runs: dict[str, list[TrainingRecord]]
 
 
 class _Studies(TypedDict, total=False):

@@ -362,15 +362,13 @@ def test_dedupe_and_training_join_the_same_file(tmp_path):
     assert traffic["plain"]["bytes"] == 8192 * traffic["width"] * 2
     assert traffic["dedupe"]["bytes"] == traffic["distinct"] * traffic["width"] * 2 <= traffic["plain"]["bytes"] / 4
 
-    bf16, fp8, other = results["convergence"]["runs"].values()
-    assert len(bf16["losses"]) == convergence.SMOKE.steps
-    assert bf16["losses"] != fp8["losses"] == pytest.approx(bf16["losses"], rel=1e-3)
-    assert other["losses"] != pytest.approx(bf16["losses"], rel=1e-3)
-    gap = results["convergence"]["differences"]["fp8"]["held_out_loss"]
-    assert (1 + gap) * bf16["held_out_loss"] == pytest.approx(fp8["held_out_loss"], rel=1e-9)
+    bf16, fp8 = ([run["held_out_loss"] for run in runs] for runs in results["convergence"]["runs"].values())
+    assert bf16 != fp8 == pytest.approx(bf16, rel=1e-3)
+    assert bf16[0] != pytest.approx(bf16[1], rel=1e-3)
+    gap = sum(fp8) / sum(bf16) - 1
 
     rendered = page.render(results)
-    assert f"| Held-out text | {bf16['held_out_loss']:.4f} | {fp8['held_out_loss']:.4f} ({gap:+.2%}) |" in rendered
+    assert f"| Held-out text, all seeds | {sum(bf16) / 2:.4f} | {sum(fp8) / 2:.4f} | {gap:+.2%} |" in rendered
     assert f"| {8192 / traffic['distinct']:.2f}{TIMES} |" in rendered
     assert f"{gap:+.2%}" in headline.render(results)
 

@@ -7,6 +7,7 @@ from benchmarks.records import OURS, Results
 from benchmarks.report.markdown import MISSING, TIMES, is_slower, paragraph, table
 from benchmarks.report.page import NEVER_RUN
 from benchmarks.report.steps import is_step
+from benchmarks.report.studies import mean_losses
 
 DEFAULT = ""
 
@@ -50,8 +51,11 @@ def _cell(values: Sequence[float]) -> str:
 def _notes(results: Results) -> str:
     sentences = []
     if convergence := results.get("convergence"):
-        steps, gap = len(convergence["runs"]["fp8"]["losses"]), convergence["differences"]["fp8"]["held_out_loss"]
-        sentences.append(f"After {steps} steps, a small model's held-out loss in fp8 is {gap:+.2%} from bf16's.")
+        bf16, fp8 = mean_losses(convergence, "held_out_loss")
+        sentences.append(
+            f"After {convergence['steps']} steps, a small model's held-out loss in fp8 is {fp8 / bf16 - 1:+.2%} from "
+            f"bf16's, over {len(convergence['runs']['fp8'])} seeds."
+        )
     if dedupe := results.get("dedupe"):
         share = dedupe["dedupe"]["bytes"] / dedupe["plain"]["bytes"]
         sentences.append(f"On real text, `dedupe=True` exchanges {share:.0%} of the embedding's bytes.")

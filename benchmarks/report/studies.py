@@ -1,9 +1,10 @@
 """The tables of the measurements that have no rivals."""
 
+import statistics
+from typing import Literal
+
 from benchmarks.records import ConvergenceRecord, DedupeRecord
 from benchmarks.report.markdown import duration, paragraph, ratio, table
-
-CURVE_POINTS = 6
 
 
 def dedupe_section(record: DedupeRecord) -> str:
@@ -20,25 +21,24 @@ def dedupe_section(record: DedupeRecord) -> str:
     return f"{paragraph(introduction)}\n\n{table(['', 'Plain', '`dedupe=True`', 'Gain'], rows)}"
 
 
+def mean_losses(record: ConvergenceRecord, key: Literal["last_steps_loss", "held_out_loss"]) -> list[float]:
+    """In bf16 and in fp8, over the seeds."""
+    return [statistics.fmean(run[key] for run in record["runs"][name]) for name in ("bf16", "fp8")]
+
+
 def convergence_section(record: ConvergenceRecord) -> str:
-    runs = record["runs"]
-    baseline = next(iter(runs))
-    steps = len(runs[baseline]["losses"])
-    shown = sorted({max(steps * point // CURVE_POINTS, 1) for point in range(CURVE_POINTS + 1)})
+    def row(label: str, bf16: float, fp8: float) -> list[str]:
+        return [label, f"{bf16:.4f}", f"{fp8:.4f}", f"{fp8 / bf16 - 1:+.2%}"]
 
-    def summary(label: str, key: str, values: list[float]) -> list[str]:
-        gaps = ("" if name == baseline else f" ({record['differences'][name][key]:+.2%})" for name in runs)
-        return [label, *(f"{value:.4f}{gap}" for value, gap in zip(values, gaps, strict=True))]
-
-    last_steps = [run["last_steps_loss"] for run in runs.values()]
+    pairs = list(zip(record["runs"]["bf16"], record["runs"]["fp8"], strict=True))
     rows = [
-        *([f"Step {step}", *(f"{run['losses'][step - 1]:.4f}" for run in runs.values())] for step in shown),
-        summary(f"Mean of the last {record['last_steps']} steps", "last_steps_loss", last_steps),
-        summary("Held-out text", "held_out_loss", [run["held_out_loss"] for run in runs.values()]),
+        row(f"Held-out text, seed {seed}", *(run["held_out_loss"] for run in pair)) for seed, pair in enumerate(pairs)
     ]
+    rows.append(row("Held-out text, all seeds", *mean_losses(record, "held_out_loss")))
+    rows.append(row(f"The last {record['last_steps']} steps, all seeds", *mean_losses(record, "last_steps_loss")))
     introduction = (
-        f"A Llama of {record['parameters'] / 1e6:.1f} million parameters, trained from random weights for {steps} "
-        f"AdamW steps of {record['tokens_per_step']:,} bytes of text. Every run reads the same batches. "
-        f"Differences are from {baseline}, and the last column shows what chance alone does."
+        f"A Llama of {record['parameters'] / 1e6:.1f} million parameters, trained from random weights for "
+        f"{record['steps']} AdamW steps of {record['tokens_per_step']:,} bytes of text. Every run reads the same "
+        "batches, and the seed chooses the first weights."
     )
-    return f"{paragraph(introduction)}\n\n{table(['Loss', *runs], rows)}"
+    return f"{paragraph(introduction)}\n\n{table(['Mean loss', 'bf16', 'fp8', 'Difference'], rows)}"
