@@ -1,7 +1,6 @@
 """The experts on several ranks against dense PyTorch: on NCCL where there is a GPU, and on gloo if not."""
 
 import copy
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -59,9 +58,9 @@ def one_all_reduce_each_way():
     for _ in range(4):
         # The first calls compare the ranks' inputs.
         results(module, *inputs)
-    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         actual = results(module, *inputs)
-    assert all_reduce.call_count == 2
+    assert [each.name for each in profiler.events() if each.name.startswith("c10d::")] == ["c10d::allreduce_"] * 2
     expected = results(alone, *inputs)
     # The routing weights' fp32 gradient loses no bit beside the input's bf16 one.
     assert actual[2].dtype == torch.float32 and torch.equal(actual[2], expected[2])

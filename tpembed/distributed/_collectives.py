@@ -9,6 +9,7 @@ Without sequence parallelism, `reduce` is an all-reduce and `all_gather_sequence
 reduce-scatter and an all-gather along dimension -2.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,14 @@ from tpembed.distributed._layout import Layout
 # PyTorch 2.13 renamed these two.
 _all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_SUM = dist.AllreduceOptions()
+_SUM.asyncOp = True
+
+
+def start_all_reduce(group: dist.ProcessGroup, x: torch.Tensor) -> dist.Work:
+    """The process group's own method takes the host less time than `dist.all_reduce`."""
+    return group.allreduce([x], _SUM)
 
 
 def all_gather(x: torch.Tensor, group: dist.ProcessGroup, size: int) -> torch.Tensor:
@@ -61,7 +70,7 @@ def start_reduce(partial: torch.Tensor, layout: Layout) -> Callable[[], torch.Te
         work = _reduce_scatter(total.view(-1), partial.view(-1), group=layout.group, async_op=True)
     else:
         total = partial
-        work = _recorded.start(lambda each: dist.all_reduce(each, group=layout.group, async_op=True), total)
+        work = _recorded.start(functools.partial(start_all_reduce, layout.group), total)
 
     def wait() -> torch.Tensor:
         work.wait()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import Variable
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._collectives import broadcast
@@ -119,7 +120,13 @@ class GradientExchange:
 
     def _parameters(self) -> list[nn.Parameter]:
         found = (each for module in self._modules() for each in module._parameters.values() if each is not None)
-        return list({id(each): each for each in found if each.requires_grad and tp_shards(each) == 1}.values())
+        return list({id(each): each for each in found if self._is_replicated(each) and each.requires_grad}.values())
+
+    def _is_replicated(self, parameter: nn.Parameter) -> bool:
+        # Asking a mesh for its size takes several times as long.
+        if isinstance(parameter, DTensor) and parameter._spec.mesh is self._layout.mesh:
+            return parameter._spec.placements[0].is_replicate()
+        return tp_shards(parameter) == 1
 
 
 def _call_weakly(reference: Any, grad: torch.Tensor) -> None:

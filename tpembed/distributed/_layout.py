@@ -119,9 +119,7 @@ def tp_shards(weight: torch.Tensor) -> int:
     """The number of parts into which tensor parallelism has split the weight: 1 if it is replicated."""
     if not isinstance(weight, DTensor) or (dim := tp_dim(weight.device_mesh)) is None:
         return 1
-    mesh = weight.device_mesh
-    # Asking for one dimension's size takes several times as long.
-    return 1 if weight.placements[dim].is_replicate() else mesh.size(dim if mesh.ndim > 1 else None)
+    return 1 if weight.placements[dim].is_replicate() else weight.device_mesh.size(dim)
 
 
 def is_spread(tensor: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from tpembed._dtypes import math_dtype
 from tpembed.distributed import _recorded
-from tpembed.distributed._collectives import refuse_second_derivative
+from tpembed.distributed._collectives import refuse_second_derivative, start_all_reduce
 
 Tensor = torch.Tensor
 
@@ -175,7 +175,7 @@ class _SumGradients(torch.autograd.Function):
             bucket = torch._utils._flatten_dense_tensors(parts)
             # Flattening a lone tensor gives a view, which autograd may share.
             bucket = bucket.clone() if len(parts) == 1 else bucket
-            _recorded.start(partial(dist.all_reduce, group=ctx.group, async_op=True), bucket).wait()
+            _recorded.start(partial(start_all_reduce, ctx.group), bucket).wait()
             sums = _copies(torch._utils._unflatten_dense_tensors(bucket, parts), [ctx.dtypes[index] for index in used])
             used = dict(zip(used, sums, strict=True))
         return None, *map(used.get, range(len(grads)))

@@ -11,7 +11,7 @@ from torch import nn
 
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
-from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._votes import on_all_ranks
 from tpembed.models._adapters import AdaptedHead
 from tpembed.models._head_input import head_input
 from tpembed.models._pending_logits import PendingLogits, pending_logits
@@ -145,13 +145,6 @@ def head_is_unwatched(head: nn.Module) -> bool:
     return is_own and not (plain._change() or has_hooks(head) or global_hook())
 
 
-def on_every_peer(holds: bool, layout: Layout) -> bool:
-    """Whether something holds on all TP ranks. A hook may be on one alone, and they must start the same collectives."""
-    if layout.size == 1:
-        return holds
-    return bool(Ranks.tp_peers(layout).exchange("holds" if holds else "", lambda reports: min(reports.values())))
-
-
 def _defers_logits(head: Any, targets: torch.Tensor, layout: Layout) -> bool:
     """Whether the logits can wait for their first use. A graph, traced or captured, would miss that later work."""
     if torch.is_grad_enabled() or is_traced() or torch.jit.is_tracing() or type(targets) is not torch.Tensor:
@@ -160,7 +153,8 @@ def _defers_logits(head: Any, targets: torch.Tensor, layout: Layout) -> bool:
         return False
     is_compiled = unwrapped(head) is not head or head._compiled_call_impl is not None
     plain = head_is_unwatched(head) and not is_compiled
-    return on_every_peer(plain and pays_to_defer(targets.numel(), head.in_features), layout)
+    # A hook may be on one rank alone, and all must start the same collectives.
+    return all(on_all_ranks([plain and pays_to_defer(targets.numel(), head.in_features)], layout))
 
 
 def _expects_logits(head: nn.Module) -> bool:

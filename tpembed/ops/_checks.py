@@ -6,7 +6,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
 
-_WHOLE = (Replicate(),)
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -62,12 +61,17 @@ def checked_shard(
     name: str, parameter: torch.Tensor, shape: tuple[int, ...], dim: int | None, layout: Layout
 ) -> torch.Tensor:
     """This rank's shard of `parameter`, checked because a tie, assignment or parametrization may have replaced it."""
-    if layout.size > 1 and dim is not None and isinstance(parameter, DTensor) and parameter.placements == _WHOLE:
+    if layout.size > 1 and dim is not None and isinstance(parameter, DTensor) and _is_whole(parameter):
         # As a parametrization's result may be.
         parameter = parameter.redistribute(placements=[Shard(dim)])
     shard = layout.unwrap(parameter)
     check_shard(name, parameter, shard, shape, dim, layout)
     return shard
+
+
+def _is_whole(parameter: DTensor) -> bool:
+    placements = parameter._spec.placements
+    return len(placements) == 1 and type(placements[0]) is Replicate
 
 
 def check_shard(

@@ -95,14 +95,15 @@ class _Replay(torch.autograd.Function):
         # Autograd frees this with the saved tensors. The context lives on with a loss that the user keeps.
         ticket: Any = torch.empty(1, device="cpu")
         ticket.recording, recording._pending = recording, StorageWeakRef(ticket.untyped_storage())
+        # Early, so that the GPU need not wait for the rest.
+        _copy(recording._inputs, [values_of(each) for each in inputs])
+        _play(recording._forward)
         # The backward pass reads this memory, even if a parameter has been given other data by then.
         ticket.storages = [values_of(each).untyped_storage() for each in saved]
         ctx.save_for_backward(ticket, *saved)
         ctx.addresses = [each.data_ptr() for each in ticket.storages]
         ctx.specs = [each._spec if isinstance(each, DTensor) else None for each in tensors]
         ctx.set_materialize_grads(False)
-        _copy(recording._inputs, [values_of(each) for each in inputs])
-        _play(recording._forward)
         outputs = _copies(recording._outputs)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if not recording._trains[at]))
         return tuple(outputs)

@@ -1,5 +1,6 @@
 """Checking now and then that TP peers pass the same batch. Different ones would be mixed up, with no error."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from tpembed.distributed.agreement._protocol import agree
 _FIRST_CALLS, _PERIOD = 4, 128
 # Floating-point inputs may come from kernels that are not deterministic, so a few values are compared roughly.
 _SAMPLES, _TOLERANCE = 32, 0.1
+# Up to this many ids, a copy to the host takes less time than launching the checksum's kernels.
+_MOST_TO_COPY = 1 << 18
 
 
 def is_due(call: int) -> bool:
@@ -65,7 +68,7 @@ def same_on_all(values: Iterable[Any], peers: Ranks) -> bool:
     tensors = [each for each in tensors if not each.is_floating_point()] or tensors
 
     def describe() -> dict[str, Any]:
-        exact = [int(checksum(each.long())) for each in tensors if not each.is_floating_point()]
+        exact = [_digest(each.long()) for each in tensors if not each.is_floating_point()]
         rough = [
             each.flatten()[:: max(each.numel() // _SAMPLES, 1) | 1] for each in tensors if each.is_floating_point()
         ]
@@ -79,6 +82,10 @@ def same_on_all(values: Iterable[Any], peers: Ranks) -> bool:
         )
 
     return agree(peers, describe, compare)
+
+
+def _digest(ids: torch.Tensor) -> int:
+    return int(checksum(ids)) if ids.numel() > _MOST_TO_COPY else zlib.crc32(ids.numpy(force=True).tobytes())
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -16,9 +16,10 @@ from tpembed._provenance import is_from
 from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._votes import on_all_ranks
 from tpembed.integrations.accelerate._data import samples_a_round
 from tpembed.integrations.accelerate._metrics import real_samples
-from tpembed.models._fused_forward import head_is_unwatched, on_every_peer
+from tpembed.models._fused_forward import head_is_unwatched
 from tpembed.models._scope import attributes
 from tpembed.models._state import ParallelState
 
@@ -102,9 +103,8 @@ def _reads_only_loss(trainer: Any, model: Any) -> bool:
     sees_output = [each for module in around for each in (module.forward, *module._forward_hooks.values())]
     state = model._tpembed_state
     unwatched = head_is_unwatched(model.get_submodule(state.plan.head))
-    return on_every_peer(
-        is_stock and unwatched and all(is_from(each, _LIBRARIES) for each in sees_output), state.layout
-    )
+    is_unseen = is_stock and unwatched and all(is_from(each, _LIBRARIES) for each in sees_output)
+    return all(on_all_ranks([is_unseen], state.layout))
 
 
 def count_targets(inputs: Any, shifted: bool = True) -> torch.Tensor | None:

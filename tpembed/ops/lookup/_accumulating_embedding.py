@@ -34,20 +34,19 @@ class AccumulatingEmbedding(torch.autograd.Function):
         refuse_second_derivative("the embedding")
         weight, ids = ctx.weight, ctx.saved_tensors[0].reshape(-1)
         grad = as_rows(all_gather_sequence(grad, ctx.layout))
-        if _would_only_be_added(weight, ctx.next_functions[1][0]) and type(grad) is torch.Tensor:
-            scatter_into(local(weight.grad), grad, ids, *ctx.settings)
-            torch.autograd.graph.increment_version(weight.grad)
+        so_far = weight.grad
+        part = None if so_far is None or so_far.is_sparse else local(so_far)
+        takes_rows = part is not None and part.is_contiguous() and type(grad) is torch.Tensor
+        if takes_rows and _would_only_be_added(weight, ctx.next_functions[1][0]):
+            scatter_into(part, grad, ids, *ctx.settings)
+            torch.autograd.graph.increment_version(so_far)
             return (None,) * 4
         return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), None, None
 
 
 def _would_only_be_added(weight: torch.Tensor, accumulator: Any) -> bool:
     """Whether autograd would only add a returned gradient to `weight.grad`, with no hook or caller to see it."""
-    if not weight.requires_grad or weight.grad is None or weight.grad.is_sparse:
-        return False
-    if not local(weight.grad).is_contiguous():
-        return False
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    if not weight.requires_grad or weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return False
     try:
         return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
