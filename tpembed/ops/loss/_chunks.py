@@ -102,7 +102,7 @@ def softmax_parts(logits: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def logit_gradient(
-    logits: Tensor, is_label: Tensor, terms: Tensor, tilts: Tensor | None = None, class_weights: Tensor | None = None
+    logits: Tensor, is_label: Tensor, terms: Tensor, tilts: Tensor | None, class_weights: Tensor | None = None
 ) -> Tensor:
     """What `Terms` describes, before the weight. A token's tilt, times the log-probabilities, adds to its gain."""
     term = Terms(*terms[:, :, None])

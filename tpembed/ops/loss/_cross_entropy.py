@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
+from tpembed._dtypes import math_dtype, matmul_dtype
 from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import (
     check_float,
@@ -28,12 +28,12 @@ from tpembed.ops.loss._reduced import (
     check_whole_head,
     group_name,
     logit_transform,
+    other_shards,
     reduced,
-    shards_of,
     wanted_gradients,
 )
 from tpembed.ops.loss._summary import SUMMARY_ROWS, Summary, check_predictable, summarize
-from tpembed.ops.loss._sweep import Results, Sweep, Wanted, from_all_shards
+from tpembed.ops.loss._sweep import Results, Sweep, Wanted, fake_results, from_all_shards
 
 Tensor = torch.Tensor
 
@@ -182,7 +182,7 @@ def _fake_sweep(
 ) -> list[Tensor]:
     picked = tensors[-1]
     rows = SUMMARY_ROWS + (0 if picked is None else picked.shape[1]) if summary_rows else 0
-    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), rows))
+    return fake_results(x, weight, wanted, rows)
 
 
 @operator("cross_entropy_sweep", fake=_fake_sweep)
@@ -232,7 +232,7 @@ def _sweep_operator(
         counted=counted,
         token_weights=token_weights.contiguous(),
         wanted=Wanted(*wanted),
-        **shards_of(group_name, vocab_size),
+        **other_shards(group_name, vocab_size),
     )
     results = sweep.run()
     if summary_rows:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
+from tpembed._dtypes import math_dtype, matmul_dtype
 from tpembed.distributed._collectives import check_sequence_parts
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
@@ -22,12 +22,12 @@ from tpembed.ops.loss._reduced import (
     check_whole_head,
     group_name,
     logit_transform,
+    other_shards,
     reduced,
-    shards_of,
     token_shape,
     wanted_gradients,
 )
-from tpembed.ops.loss._sweep import Outcome, Results, Sweep, Wanted, Work, from_all_shards
+from tpembed.ops.loss._sweep import Outcome, Results, Sweep, Wanted, Work, fake_results, from_all_shards
 from tpembed.ops.matmul._gemm import linear_into
 
 Tensor = torch.Tensor
@@ -234,7 +234,7 @@ class _Divergence:
 
 
 def _fake_sweep(x: Tensor, weight: Tensor, *_: object, wanted: list[bool], **__: object) -> list[Tensor]:
-    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), 1))
+    return fake_results(x, weight, wanted, 1)
 
 
 @operator("divergence_sweep", fake=_fake_sweep)
@@ -265,6 +265,6 @@ def _sweep_operator(
         counted=counted,
         token_weights=token_weights.contiguous(),
         wanted=Wanted(*wanted),
-        **shards_of(group_name, vocab_size),
+        **other_shards(group_name, vocab_size),
     )
     return list(sweep.run())

@@ -34,13 +34,15 @@ class LossReport(NamedTuple):
 
 
 class Sweeps(Protocol):
-    """A loss's settings."""
+    """A loss's settings, through which `ReducedLoss` runs its sweep."""
 
     def sweep(
         self, x: Tensor, shard: Tensor, bias: Tensor | None, weights: Tensor, wanted: Wanted, layout: Layout, *rest: Any
-    ) -> Results: ...
+    ) -> Results:
+        """Call the loss's operator. `rest` are the `targets` that `ReducedLoss` was given."""
 
-    def without_report(self) -> "Sweeps": ...
+    def without_report(self) -> "Sweeps":
+        """The settings for a sweep in the backward pass, whose report is not read."""
 
 
 class ReducedLoss(torch.autograd.Function):
@@ -135,7 +137,7 @@ def group_name(layout: Layout) -> str | None:
     return layout.group.group_name if layout.size > 1 else None
 
 
-def shards_of(name: str | None, vocab_size: int) -> dict[str, Any]:
+def other_shards(name: str | None, vocab_size: int) -> dict[str, Any]:
     """The arguments that tell a `Sweep` about the other shards."""
     group = None if name is None else dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     return {"group": group, "longest_shard": -(-vocab_size // (1 if group is None else group.size()))}

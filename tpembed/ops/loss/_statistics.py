@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tpembed._dtypes import gradient_dtype, math_dtype, matmul_dtype
+from tpembed._dtypes import math_dtype, matmul_dtype
 from tpembed.distributed._collectives import check_sequence_parts, refuse_second_derivative
 from tpembed.distributed._layout import Layout
 from tpembed.ops._checks import check_hidden_states, check_ids, check_same_device
@@ -21,13 +21,13 @@ from tpembed.ops.loss._reduced import (
     gradients_of,
     group_name,
     logit_transform,
-    shards_of,
+    other_shards,
     take_gradients,
     token_shape,
     wanted_gradients,
 )
 from tpembed.ops.loss._summary import SUMMARY_ROWS, Summary, check_predictable
-from tpembed.ops.loss._sweep import Results, Sweep, Wanted
+from tpembed.ops.loss._sweep import Results, Sweep, Wanted, fake_results
 
 Tensor = torch.Tensor
 
@@ -254,7 +254,7 @@ def _common_factor(grad: Tensor, counted: Tensor) -> Tensor | None:
 
 
 def _fake_gradient(x: Tensor, weight: Tensor, *_: object, wanted: list[bool], **__: object) -> list[Tensor]:
-    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), 0))
+    return fake_results(x, weight, wanted, 0)
 
 
 @operator("statistics_gradient", fake=_fake_gradient)
@@ -289,6 +289,6 @@ def _gradient_operator(
         counted=counted,
         token_weights=counted.to(upstream.dtype),
         wanted=Wanted(*wanted),
-        **shards_of(group_name, vocab_size),
+        **other_shards(group_name, vocab_size),
     )
     return list(sweep.run())

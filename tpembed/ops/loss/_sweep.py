@@ -56,6 +56,11 @@ class Results(NamedTuple):
         )
 
 
+def fake_results(x: Tensor, weight: Tensor, wanted: list[bool], report_rows: int) -> list[Tensor]:
+    """For tracing: tensors shaped as those that a sweep's operator returns."""
+    return list(Results.empty(x, weight, Wanted(*wanted), gradient_dtype(x.dtype, weight.dtype), report_rows))
+
+
 class Work(NamedTuple):
     """One chunk of tokens, as an objective gets it."""
 
@@ -79,11 +84,15 @@ class Outcome(NamedTuple):
 
 
 class Objective(Protocol):
-    @property
-    def report_rows(self) -> int: ...
+    """What a loss computes from one chunk's logits. The sweep does the rest."""
 
     @property
-    def fits_epilogue(self) -> bool: ...
+    def report_rows(self) -> int:
+        """The number of rows in each `Outcome.report`."""
+
+    @property
+    def fits_epilogue(self) -> bool:
+        """Whether an `EpilogueChunk`, which never stores the logits, is enough for it."""
 
     @property
     def logit_matrices(self) -> int:
@@ -92,7 +101,8 @@ class Objective(Protocol):
     def start(self, work: Work) -> Any:
         """Queue this shard's matmuls, with no collective. The sweep may yet drop the result."""
 
-    def finish(self, work: Work, started: Any) -> Outcome: ...
+    def finish(self, work: Work, started: Any) -> Outcome:
+        """Combine the shards' numbers into each token's loss. `started` is what `start` returned."""
 
 
 def from_all_shards(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
