@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.nn._source import check_unmodified
+from tpembed.nn._source import check_no_gradient_hooks, check_unmodified
 from tpembed.ops.experts._gate import ACTIVATIONS, Gate
 
 Tensor = torch.Tensor
@@ -59,8 +59,7 @@ def check_experts(module: nn.Module, name: str) -> dict[str, Any]:
             raise ValueError(f"{name} is already sharded")
         if type(parameter) is not nn.Parameter or not parameter.is_floating_point() or parameter.element_size() < 2:
             raise NotImplementedError(f"{key} of {subject} is quantized or is not a plain parameter")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
+    check_no_gradient_hooks(module, name)
     problem = "computes something other than a weighted sum of MLPs with an activation and a clamp that tpembed knows"
     errors: list[Exception] = []
     # The real hidden size is for a `forward` that reshapes by it.

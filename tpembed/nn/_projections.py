@@ -19,9 +19,8 @@ from tpembed.ops.matmul._factors import Adapter, Factors, Matmul, Projection, en
 from tpembed.ops.matmul._linear import joined_linear, prepare_linear, sharded_linear
 from tpembed.ops.matmul._lora import adapted_linear, prepare_adapted
 from tpembed.ops.matmul._precision import choose_precision
-from tpembed.ops.matmul._sharded import Edges, Prepared
+from tpembed.ops.matmul._sharded import NO_COLLECTIVES, Edges, Prepared
 
-_NO_COLLECTIVES = Edges(Layout(), enters=False, leaves=False)
 # Gives the tensor to compute with in place of a parameter.
 StandIn = Callable[[torch.Tensor], torch.Tensor]
 
@@ -151,7 +150,7 @@ class _AdaptedMatmuls:
         weights, biases = [weight for weight, _ in operands], [bias for _, bias in operands]
         matmuls = _matmuls(self._adapters, inputs, weights, self._output)
         x, (factors, self._output_factors) = enter(x.to(matmul_dtype(x, *weights, *biases)), matmuls, layout)
-        return watch_parameters(adapted_linear(x, weights, biases, factors, fp8, _NO_COLLECTIVES), inputs)
+        return watch_parameters(adapted_linear(x, weights, biases, factors, fp8, NO_COLLECTIVES), inputs)
 
     def project_out(self, x: torch.Tensor, fp8: bool) -> torch.Tensor:
         output, factors = self._output, self._output_factors
@@ -159,7 +158,7 @@ class _AdaptedMatmuls:
             return project_out(output, x, fp8)
         if type(output) is RowParallelLinear:
             return output._project(x, fp8 or output.fp8, factors)
-        return adapted_linear(x, [output.weight], [output.bias], factors, fp8, _NO_COLLECTIVES)
+        return adapted_linear(x, [output.weight], [output.bias], factors, fp8, NO_COLLECTIVES)
 
 
 def is_joinable(projections: Sequence[Any]) -> bool:
@@ -179,7 +178,7 @@ def project_in(projections: Sequence[Any], x: torch.Tensor, fp8: bool) -> torch.
         return projections[0].project_in(x, fp8)
     if not is_joinable(projections):
         return torch.cat([each(x) for each in projections], -1)
-    first, edges = projections[0], _NO_COLLECTIVES
+    first, edges = projections[0], NO_COLLECTIVES
     if type(first) is ColumnParallelLinear:
         first._compare_inputs(x)
         shared = first._shared(x)
@@ -199,7 +198,7 @@ def project_out(projection: Any, x: torch.Tensor, fp8: bool) -> torch.Tensor:
     if type(projection) is _AdaptedMatmuls:
         return projection.project_out(x, fp8)
     if _is_plain(projection):
-        return sharded_linear(x, projection.weight, projection.bias, fp8, _NO_COLLECTIVES)
+        return sharded_linear(x, projection.weight, projection.bias, fp8, NO_COLLECTIVES)
     return projection(x)
 
 

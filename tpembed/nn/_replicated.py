@@ -6,14 +6,11 @@ from torch import nn
 
 from tpembed._dtypes import matmul_dtype
 from tpembed._optional import is_instance
-from tpembed.distributed._layout import Layout
 from tpembed.nn._region import PickledPlain, mix_in
 from tpembed.ops import _dispatch
 from tpembed.ops.matmul._gemm import may_drop_terms
 from tpembed.ops.matmul._linear import sharded_linear
-from tpembed.ops.matmul._sharded import Edges
-
-_NO_COLLECTIVES = Edges(Layout(), enters=False, leaves=False)
+from tpembed.ops.matmul._sharded import NO_COLLECTIVES
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -21,7 +18,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if _dispatch.uses_kernels(x) and type(x) in _dispatch.PLAIN_TYPES and type(weight) in _dispatch.PLAIN_TYPES:
         lengths, dtype = (x.shape[:-1].numel(), *weight.shape), matmul_dtype(x, weight, bias)
         if any(may_drop_terms(length, dtype) for length in lengths):
-            return sharded_linear(x, weight, bias, False, _NO_COLLECTIVES)
+            return sharded_linear(x, weight, bias, False, NO_COLLECTIVES)
     return F.linear(x, weight, bias)
 
 

@@ -25,6 +25,10 @@ def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None
         raise ValueError(f"{name} is already sharded")
     if type(module.weight) is not nn.Parameter:
         raise NotImplementedError(f"{name} has a {type(module.weight).__name__} weight, which cannot be sharded")
+    check_no_gradient_hooks(module, name)
+
+
+def check_no_gradient_hooks(module: nn.Module, name: str) -> None:
     if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
         raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
 

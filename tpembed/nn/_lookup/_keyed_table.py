@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._collectives import broadcast
@@ -17,6 +17,7 @@ from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._lookup._row_reuse import RowReuse
 from tpembed.nn._lookup._tables import check_sources_agree, copy_rows, sparing_integers, zero_table
 from tpembed.ops._checks import FLOAT_DTYPES, check_ids, check_padding
+from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.lookup.keyed._index import FREE, Index, check_not_negative, empty_slots
 from tpembed.ops.lookup.keyed._occupancy import check_distinct, check_row_keys
 from tpembed.ops.lookup.keyed._stores import SpreadKeys
@@ -130,7 +131,7 @@ class KeyedTable(Layer):
         A `capacity` above `len(keys)` leaves free rows for `missing="insert"`. `options` go to the constructor.
         """
         keys = checked_keys(keys, options.get("negative_keys", False))
-        if type(values) not in (Tensor, nn.Parameter):
+        if type(values) not in PLAIN_TYPES:
             raise TypeError(f"values must be a plain tensor, not {type(values).__name__}")
         if keys.ndim != 1 or values.ndim != 2 or len(keys) != len(values):
             shapes = f"{tuple(keys.shape)} and {tuple(values.shape)}"

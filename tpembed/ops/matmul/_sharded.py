@@ -40,6 +40,9 @@ class Edges(NamedTuple):
     broadcasts_bias_gradient: bool = True
 
 
+NO_COLLECTIVES = Edges(Layout(), enters=False, leaves=False)
+
+
 class Gradients(NamedTuple):
     """The rest of a backward pass, in two parts, so that the input's all-reduce can run during the second."""
 
