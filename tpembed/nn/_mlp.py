@@ -111,7 +111,7 @@ class SwiGLUMLP(Block):
         `activation` to vouch for a module whose `forward` cannot be tried on the CPU. `projections` is what the
         module calls its gate, up and down projections, and the copy keeps those names.
         """
-        activation = mlp_activation(module, "the MLP", activation, projections)
+        activation = mlp_activation(module, "the MLP", activation, projections=projections)
         intermediate_size, hidden_size = module.get_parameter(f"{projections[0]}.weight").shape
         copy = cls(
             hidden_size,

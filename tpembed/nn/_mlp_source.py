@@ -32,9 +32,7 @@ class Origin:
         return type(None), ()
 
 
-def mlp_activation(
-    module: nn.Module, name: str, claimed: str | None = None, projections: Sequence[str] = PROJECTIONS
-) -> str:
+def mlp_activation(module: nn.Module, name: str, claimed: str | None = None, *, projections: Sequence[str]) -> str:
     """Name the activation of a module that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, or raise."""
     if isinstance(projections, str) or not len(projections) == len(set(projections)) == 3:
         raise ValueError(f"projections must be three names, for gate, up and down, not {projections!r}")

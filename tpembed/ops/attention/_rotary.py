@@ -43,10 +43,11 @@ def rotary_qkv(
     """
     angles, weights = [] if cos_sin is None else list(cos_sin), [] if norm_weights is None else list(norm_weights)
     _check(qkv, num_heads, num_key_value_heads, angles, weights)
-    settings = _Settings(num_heads, num_key_value_heads, eps, offset)
     if _dispatch.uses_kernels(qkv) and not needs_grad(*angles):
+        settings = _Settings(num_heads, num_key_value_heads, eps, offset)
         return _Rotary.apply(qkv, settings, *(weights or (None, None)), *(angles or (None, None)))
-    *turned, values = qkv.unflatten(-1, (num_heads + 2 * num_key_value_heads, -1)).split(_counts(settings), -2)
+    counts = num_heads, num_key_value_heads, num_key_value_heads
+    *turned, values = qkv.unflatten(-1, (num_heads + 2 * num_key_value_heads, -1)).split(counts, -2)
     wide = math_dtype(qkv.dtype)
     if weights:
         turned = [normalize(x, weight, Form(eps, offset, wide)) for x, weight in zip(turned, weights, strict=True)]
@@ -60,10 +61,6 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high, rest = x.split((half, half, x.shape[-1] - 2 * half), -1)
     turned = low * cos[..., :half] - high * sin[..., :half], high * cos[..., half:] + low * sin[..., half:]
     return torch.cat((*turned, rest), -1)
-
-
-def _counts(settings: _Settings) -> tuple[int, int, int]:
-    return settings.heads, settings.key_value_heads, settings.key_value_heads
 
 
 def fits_angles(angles: Sequence[Tensor], tokens: Sequence[int], head_dim: int) -> bool:
