@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+
+from tpembed.distributed._layout import Layout
 
 _logger = logging.getLogger("tpembed")
 
@@ -30,6 +33,16 @@ def set_random_state(state: dict[str, Any], gpu: torch.device | None) -> None:
         torch.set_rng_state(state["cpu"])
     if "cuda" in state and gpu is not None:
         torch.cuda.set_rng_state(state["cuda"], gpu)
+
+
+def take_first_peers_random_state(layout: Layout) -> None:
+    """Give every TP rank all of the first one's generators: Python's, NumPy's and PyTorch's."""
+    if layout.size > 1:
+        device = layout.device(None)
+        gpu = device if device.type == "cuda" else None
+        parcel = [random_state(gpu)]
+        dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=device)
+        set_random_state(parcel[0], gpu)
 
 
 def replica_numbers(first_peers: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
 from accelerate.utils import send_to_device
 
-from tpembed.checkpoint._rank_state import random_state, set_random_state
+from tpembed.checkpoint._rank_state import take_first_peers_random_state
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate._streams import DispatchedStream
 
@@ -22,7 +22,8 @@ class SharedBatches(DataLoaderShard):
         self._layout = layout
 
     def __iter__(self) -> Iterator[Any]:
-        _take_first_peers_random_state(self._layout)
+        # `set_seed(device_specific=True)` seeds by rank, but peers must draw the same masks and noise for their batch.
+        take_first_peers_random_state(self._layout)
         if isinstance(self.dataset, DispatchedStream):
             yield from super().__iter__()
         else:
@@ -46,16 +47,6 @@ def samples_a_round(loader: Any) -> int | None:
         return loader.total_batch_size
     except (AttributeError, TypeError):
         return None
-
-
-def _take_first_peers_random_state(layout: Layout) -> None:
-    """`set_seed(device_specific=True)` seeds by rank, but peers must draw the same masks and noise for their batch."""
-    if layout.size > 1:
-        device = layout.device(None)
-        gpu = device if device.type == "cuda" else None
-        parcel = [random_state(gpu)]
-        dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=device)
-        set_random_state(parcel[0], gpu)
 
 
 def from_first_peer(batches: Iterator[Any], layout: Layout, device: torch.device | None) -> Iterator[Any]:

@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from tpembed._optional import is_instance
-from tpembed.checkpoint._rank_state import random_state, set_random_state
+from tpembed.checkpoint._rank_state import take_first_peers_random_state
 from tpembed.distributed._layout import Layout
 from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.models._generation import _batching
@@ -36,7 +35,8 @@ def _generate(layout: Layout, model: nn.Module, generate: Callable[..., Any], /,
         # Assistants and token healing call `generate` from within another call, which has prepared this model.
         return generate(*args, **kwargs)
     await_peers(layout, "generate")
-    _share_random_states(layout)
+    # Ranks that drew different tokens would add up parts of different sequences. A user's code may draw anywhere.
+    take_first_peers_random_state(layout)
     if not _uses_transformers_loop(model):
         return generate(*args, **kwargs)
     from tpembed.models._generation._peers import Peers
@@ -56,14 +56,3 @@ def _generate(layout: Layout, model: nn.Module, generate: Callable[..., Any], /,
 
 def _uses_transformers_loop(model: object) -> bool:
     return is_instance(model, "transformers.generation.utils", "GenerationMixin")
-
-
-def _share_random_states(layout: Layout) -> None:
-    """Ranks that drew different tokens would add up parts of different sequences. A user's code may draw anywhere."""
-    if layout.size == 1:
-        return
-    device = layout.device(None)
-    gpu = device if device.type == "cuda" else None
-    parcel = [random_state(gpu)]
-    dist.broadcast_object_list(parcel, group=layout.group, group_src=0, device=device)
-    set_random_state(parcel[0], gpu)
