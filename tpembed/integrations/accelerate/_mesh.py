@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate import ParallelismConfig, PartialState
 from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
@@ -79,6 +80,11 @@ def check_sharded_on(model: nn.Module, mesh: DeviceMesh) -> None:
         )
     if own is not None and own != mesh:
         raise ValueError(f"the model is sharded on {own}, but the accelerator's mesh is {mesh}")
+
+
+def barrier(mesh: DeviceMesh) -> None:
+    """Wait for all ranks. Accelerate's own takes the local rank for the GPU's index, which fails on a shared GPU."""
+    dist.barrier(device_ids=[torch.cuda.current_device()] if mesh.device_type == "cuda" else None)
 
 
 def _requested_shape(config: ParallelismConfig | None) -> tuple[Any, ...] | None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import accelerate
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,6 +14,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate import _private, _settings
 from tpembed.integrations.accelerate._counts import CountsReplicas
 from tpembed.integrations.accelerate._data import SharedBatches, samples_a_round
+from tpembed.integrations.accelerate._mesh import barrier
 from tpembed.integrations.accelerate._metrics import gather_over_replicas, real_samples
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
 from tpembed.integrations.accelerate._streams import dispatched
@@ -85,8 +85,7 @@ class PeerAware(CountsReplicas):
         return super().split_between_processes(inputs, apply_padding)
 
     def wait_for_everyone(self) -> None:
-        # Accelerate's barrier uses the local rank as the GPU's index, which fails for ranks that share a GPU.
-        dist.barrier(device_ids=[torch.cuda.current_device()] if self.mesh.device_type == "cuda" else None)
+        barrier(self.mesh)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole CPU tensors on the main process, and an empty dict on the others. Call it on every rank."""

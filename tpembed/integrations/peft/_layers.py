@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from tpembed._optional import is_instance
+from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.peft import _experts, _lora, _vocabulary
 from tpembed.integrations.peft._vocabulary import slot_of, wrapped_by
@@ -30,6 +31,12 @@ def is_adapted(module: object) -> bool:
     """Whether this is one of the layers that PEFT puts around a model's own."""
     is_tuner = is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
     return is_tuner or is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+
+
+def without_wrappers(model: nn.Module) -> Any:
+    """The model within PEFT's wrapper, and within an engine, DDP or `torch.compile` around that."""
+    plain: Any = unwrapped(model)
+    return plain.get_base_model() if hasattr(plain, "get_base_model") else plain
 
 
 def check_method(config: Any) -> None:

@@ -24,6 +24,7 @@ from tpembed.checkpoint._storage._folder import absolute, read_manifest
 from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate._data import from_first_peer
 from tpembed.integrations.accelerate._state import keep_random_state
+from tpembed.integrations.peft._layers import without_wrappers
 from tpembed.models._scope import attributes
 
 _CONTROLS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
@@ -52,22 +53,17 @@ def _takes_the_models_loss(trainer: Any) -> bool:
     return is_stock and trainer.compute_loss_func is None
 
 
-def _base_model(model: Any) -> Any:
-    model = unwrapped(model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _is_classifier(model: Any) -> bool:
     names = {
         *MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.values(),
         *MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES.values(),
     }
-    return any(kind.__name__ in names for kind in type(_base_model(model)).__mro__)
+    return any(kind.__name__ in names for kind in type(without_wrappers(model)).__mro__)
 
 
 def _is_causal_by_default(model: Any) -> bool:
     """Whether the model gets the causal loss with no `loss_type`, as GPT-2 does. The stock trainer reads that type."""
-    model = _base_model(model)
+    model = without_wrappers(model)
     kinds = type(model).__mro__ if isinstance(model, transformers.PreTrainedModel) else ()
     is_causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in kinds)
     return is_causal and not model.config.is_encoder_decoder and model.loss_function is ForCausalLMLoss

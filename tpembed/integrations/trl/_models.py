@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from trl.trainer.utils import FusedCausalLMOutput
 
-from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate._mesh import check_sharded_on
+from tpembed.integrations.peft._layers import without_wrappers
 from tpembed.models._head_input import head_input
 from tpembed.models._loading import from_pretrained
 from tpembed.models._parallelize import parallelize
@@ -24,7 +24,7 @@ Tensor = torch.Tensor
 
 
 def _head_of(model: nn.Module) -> nn.Module:
-    model = _base_model(model)
+    model = without_wrappers(model)
     state = ParallelState.of(model)
     if state is None or (plan := state.plan) is None or plan.decoder is None or plan.head is None:
         raise NotImplementedError(
@@ -34,14 +34,9 @@ def _head_of(model: nn.Module) -> nn.Module:
     return model.get_submodule(plan.head)
 
 
-def _base_model(model: nn.Module) -> Any:
-    plain: Any = unwrapped(model)
-    return plain.get_base_model() if hasattr(plain, "get_base_model") else plain
-
-
 def put_on_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
     """Parallelize the model, unless it is already."""
-    if ParallelState.of(_base_model(model)) is None:
+    if ParallelState.of(without_wrappers(model)) is None:
         parallelize(model, mesh)
     check_sharded_on(model, mesh)
     _head_of(model)
@@ -50,7 +45,7 @@ def put_on_mesh(model: nn.Module, mesh: DeviceMesh) -> None:
 def load(mesh: DeviceMesh, trainer: Any, name: str, /, **options: Any) -> Any:
     """A model that TRL asks for by name. Like TRL's own, it is of the stored class, and by default in fp32."""
     options.pop("device_map", None)
-    policy = _base_model(trainer.model) if hasattr(trainer, "model") else None
+    policy = without_wrappers(trainer.model) if hasattr(trainer, "model") else None
     if policy is not None and name == policy.config.name_or_path:
         # A reference model. The policy may be only the language model of those files.
         names = [kind.__name__ for kind in type(policy).__mro__]
@@ -120,7 +115,7 @@ class Divergence:
         """The states from which the `last` tokens of each row are predicted."""
         mask = kwargs["attention_mask"]
         read = F.pad(mask[:, -last:] != 0, (mask.shape[1] - last - 1, 1))
-        found = head_input(_base_model(model), {**kwargs, "use_cache": False}, read)
+        found = head_input(without_wrappers(model), {**kwargs, "use_cache": False}, read)
         self._heads.append(partial(_head_of(model), **found.transform))
         return found.hidden[:, -last - 1 : -1]
 

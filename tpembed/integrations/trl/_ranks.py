@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import data_rank
+from tpembed.integrations.accelerate._mesh import barrier
 
 
 def gather_lists(mesh: DeviceMesh, items: list[Any]) -> list[Any]:
@@ -38,16 +39,14 @@ def first_ranks_first(mesh: DeviceMesh) -> Iterator[None]:
     """The first rank fills a cache, then the first of each other host, and the rest read it."""
     state = accelerate.PartialState()
     turn = 0 if state.is_main_process else 1 if state.is_local_main_process else 2
-    # Accelerate's barrier takes the local rank for the GPU's index, which fails for ranks that share a GPU.
-    devices = [torch.cuda.current_device()] if mesh.device_type == "cuda" else None
     for _ in range(turn):
-        dist.barrier(device_ids=devices)
+        barrier(mesh)
     try:
         yield
     finally:
         # After an error too, so that the others get their turn and raise it as well.
         for _ in range(2 - turn):
-            dist.barrier(device_ids=devices)
+            barrier(mesh)
 
 
 class MainEverywhere:
