@@ -1,7 +1,7 @@
 """Hugging Face Accelerate for models that tpembed has sharded."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import accelerate
@@ -14,6 +14,7 @@ from tpembed.integrations.accelerate import _private, _settings, _state
 from tpembed.integrations.accelerate._mesh import choose_mesh, config_of, mesh_from_config, mesh_of
 from tpembed.integrations.accelerate._peers import PeerAware
 from tpembed.integrations.accelerate._replication import fit_optimizer, replicate
+from tpembed.models._scope import attributes
 from tpembed.models._state import ParallelState
 from tpembed.nn._stock_guard import has_device_map
 from tpembed.training._data_parallel import no_sync
@@ -103,10 +104,8 @@ class Accelerator(PeerAware):
         _private.mark_prepared(prepared)
         return prepared
 
-    @contextmanager
-    def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with no_sync(model):
-            yield
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        return no_sync(model)
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
@@ -140,15 +139,12 @@ class Accelerator(PeerAware):
             weights.clear()
             _state.save(folder, models, optimizers, self.step)
 
-        self._saving_state = True
-        try:
-            with (
-                _private.optimizers_withheld(self) as optimizers,
-                self.register_save_state_pre_hook(save_shards),
-            ):
-                location = super().save_state(output_dir, safe_serialization, **options)
-        finally:
-            self._saving_state = False
+        with (
+            attributes(self, _saving_state=True),
+            _private.optimizers_withheld(self) as optimizers,
+            self.register_save_state_pre_hook(save_shards),
+        ):
+            location = super().save_state(output_dir, safe_serialization, **options)
         self.wait_for_everyone()
         return location
 

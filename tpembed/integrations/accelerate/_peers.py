@@ -18,6 +18,7 @@ from tpembed.integrations.accelerate._mesh import barrier
 from tpembed.integrations.accelerate._metrics import gather_over_replicas, real_samples
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
 from tpembed.integrations.accelerate._streams import dispatched
+from tpembed.models._scope import attributes
 
 
 class PeerAware(CountsReplicas):
@@ -57,14 +58,13 @@ class PeerAware(CountsReplicas):
             places = self.device_placement if device_placement is None else device_placement
             data_loader = dispatched(data_loader, self.mesh, config, self.device if places else None)
             _private.mark_prepared(data_loader)
-        # Accelerate's own dispatcher would split a batch among TP peers.
-        self.dataloader_config = replace(config, dispatch_batches=False)
-        try:
+        with (
+            # Accelerate's own dispatcher would split a batch among TP peers.
+            attributes(self, dataloader_config=replace(config, dispatch_batches=False)),
             # The stock method finds the replicas by itself, from the mesh.
-            with self._counting_ranks():
-                return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
-        finally:
-            self.dataloader_config = config
+            self._counting_ranks(),
+        ):
+            return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)

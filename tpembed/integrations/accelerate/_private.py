@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from tpembed.models._scope import attributes
+
 
 def prepared_models(accelerator: Any) -> list[nn.Module]:
     return list(accelerator._models)
@@ -26,11 +28,9 @@ def replace_scheduler(accelerator: Any, old: Any, new: Any) -> None:
 @contextmanager
 def optimizers_withheld(accelerator: Any) -> Iterator[list[Any]]:
     """Hide the prepared optimizers from Accelerate's `save_state` and `load_state`, which have no hook to skip them."""
-    optimizers, accelerator._optimizers = accelerator._optimizers, []
-    try:
+    optimizers = accelerator._optimizers
+    with attributes(accelerator, _optimizers=[]):
         yield optimizers
-    finally:
-        accelerator._optimizers = optimizers
 
 
 def mark_prepared(item: Any) -> None:

@@ -16,6 +16,7 @@ from tpembed.checkpoint._storage._stored import Stored
 from tpembed.distributed._layout import local
 from tpembed.distributed._parameters import shard_offsets
 from tpembed.integrations.deepspeed._partitions import Partitions, Span
+from tpembed.integrations.deepspeed._steps import Steps
 
 # State that is never per-element. It is listed by name, since for a scalar parameter the shape would not tell.
 _SCALARS = ("step", "mu_product")
@@ -153,7 +154,10 @@ def _fill(first: int, part: torch.Tensor, stored: Stored, like: torch.Tensor) ->
 class ZeroEngine(Partitions):
     """The partitions as the `Engine` that tpembed's checkpoints save and load."""
 
+    steps: Steps
+
     def start_save(self, with_optimizer: bool) -> _Save:
+        self.steps.take_edits()
         return _Save(self, with_optimizer)
 
     def plan_load(self, reader: Reader, model_state: dict[str, Any], optimizer: Any) -> _Load:

@@ -82,21 +82,13 @@ def find_partitions(
             # Each is a view of the flat tensor. DeepSpeed's own map is wrong under `round_robin_gradients`.
             start = parameter.storage_offset() - flat.storage_offset()
             spans[parameter] = Span(group, start, sizes.get(parameter, parameter.numel()))
-    partitions = _Engine(model, mesh, zero.dp_process_group, zero.optimizer, spans, _EngineState(engine))
+    partitions = ZeroEngine(model, mesh, zero.dp_process_group, zero.optimizer, spans, _EngineState(engine))
     own_parts = [parts[partitions.replicas.rank()] for parts in zero.parallel_partitioned_bit16_groups]
     partitions.steps = Steps(partitions, own_parts, frozen)
     _report_buckets(zero, partitions.steps)
     if zero.cpu_offload:
         _report_steps(zero, partitions.steps)
     return partitions
-
-
-class _Engine(ZeroEngine):
-    steps: Steps
-
-    def start_save(self, with_optimizer: bool) -> Any:
-        self.steps.take_edits()
-        return super().start_save(with_optimizer)
 
 
 def _report_buckets(zero: Any, steps: Steps) -> None:
