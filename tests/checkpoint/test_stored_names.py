@@ -18,7 +18,6 @@ from tpembed import checkpoint
 from tpembed._cli import main
 from tpembed.checkpoint._storage._files import Entry, read_header
 from tpembed.checkpoint._storage._stored import Stored
-from tpembed.checkpoint._storage._views import part_of
 from tpembed.distributed._layout import local
 from tpembed.models._loading._unread import Unread
 from tpembed.testing import run_ranks
@@ -82,7 +81,7 @@ def test_any_part_of_a_rearranged_tensor(tmp_path):
         expected, stored = rearrange(*tensors.values()), rearrange(*unread).stored
         assert_identical(stored.whole(), expected)
         inner = expected[(slice(1, None),) * expected.ndim]
-        assert_identical(part_of(stored, [1] * inner.ndim, inner.shape, torch.float32), inner)
+        assert_identical(stored.part([1] * inner.ndim, inner.shape, torch.float32), inner)
     with pytest.raises(NotImplementedError, match=r"aten\.mul"):
         unread[0] * 2
 

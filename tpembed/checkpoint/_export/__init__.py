@@ -23,7 +23,7 @@ from tpembed.checkpoint._storage._folder import absolute
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.checkpoint._storage._stored import Stored
 from tpembed.checkpoint._storage._swap import Swap
-from tpembed.checkpoint._storage._views import View, concatenated, part_of
+from tpembed.checkpoint._storage._views import View, concatenated
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
@@ -131,7 +131,7 @@ class Export:
         groups: list[list[Outgoing]] = []
         room = 0
         for key, tensor in files.converted(tensors).items():
-            outgoing = Outgoing(key, tensor.dtype, tensor.shape, tensor.blocks(tensor.dtype))
+            outgoing = Outgoing(key, tensor.dtype, tensor.shape, tensor.blocks())
             if not groups or outgoing.bytes > room:
                 groups.append([])
                 room = max_file_bytes
@@ -195,7 +195,7 @@ class Export:
 
 def _cast(key: str, source: Stored, dtype: Any) -> Stored:
     def read(target: torch.Tensor, offset: list[int]) -> None:
-        block = part_of(source, offset, target.shape, source.dtype)
+        block = source.part(offset, target.shape)
         if (overflowed := target.copy_(block).isinf()).any():
             finite = [value for value in block[overflowed].double().unique().tolist() if abs(value) < torch.inf]
             if finite:

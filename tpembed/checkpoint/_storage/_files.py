@@ -135,8 +135,8 @@ def write_tensors(path: Path, tensors: Iterable[Outgoing], progress: Progress) -
     return write_bytes(path, chunks())
 
 
-def write_json(path: Path, value: Any, indent: int | None = 2) -> dict[str, Any]:
-    return write_bytes(path, [json.dumps(value, indent=indent).encode()])
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, [json.dumps(value, indent=2).encode()])
 
 
 def sha256_of(path: Path, progress: Progress) -> str:

@@ -40,15 +40,19 @@ class Stored:
     def whole(self) -> torch.Tensor:
         return self.fill(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
-    def blocks(self, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        """Yield the whole tensor in `dtype`, a block of rows at a time."""
+    def part(self, offset: Sequence[int], shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Read the part of this shape that starts at `offset`, into a new CPU tensor."""
+        part = torch.empty(tuple(shape), dtype=dtype or self.dtype, device="cpu")
+        self.copy_to(part, offset)
+        return part
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        """Yield the whole tensor, a block of rows at a time."""
         if not self.shape:
-            yield self.whole().to(dtype)
+            yield self.whole()
             return
         for first, count in row_blocks(self.shape, self.dtype):
-            block = torch.empty((count, *self.shape[1:]), dtype=dtype, device="cpu")
-            self.copy_to(block, [first] + [0] * (block.ndim - 1))
-            yield block
+            yield self.part([first] + [0] * (len(self.shape) - 1), (count, *self.shape[1:]))
 
     def copy_to(self, target: torch.Tensor, offset: Sequence[int]) -> None:
         """Fill `target` with the part that starts at `offset`."""

@@ -26,12 +26,6 @@ class View(Stored):
             self.read(target, list(offset))
 
 
-def part_of(source: Stored, offset: Sequence[int], shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    part = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-    source.copy_to(part, offset)
-    return part
-
-
 def narrowed(source: Stored, dim: int, start: int, length: int) -> Stored:
     def read(target: torch.Tensor, offset: list[int]) -> None:
         source.copy_to(target, _with(offset, dim, offset[dim] + start))
@@ -82,9 +76,7 @@ def reshaped(source: Stored, shape: Sequence[int]) -> Stored:
         row, source_row = math.prod(shape[1:]), math.prod(source.shape[1:])
         start, stop = offset[0] * row, (offset[0] + len(target)) * row
         first, last = start // source_row, -(-stop // source_row)
-        rows = part_of(
-            source, _with([0] * len(source.shape), 0, first), (last - first, *source.shape[1:]), source.dtype
-        )
+        rows = source.part(_with([0] * len(source.shape), 0, first), (last - first, *source.shape[1:]))
         rows = rows.flatten()[start - first * source_row : stop - first * source_row].view(-1, *shape[1:])
         columns = (slice(at, at + size) for at, size in zip(offset[1:], target.shape[1:], strict=True))
         target.copy_(rows[(slice(None), *columns)])

@@ -146,8 +146,7 @@ def _fill(first: int, part: torch.Tensor, stored: Stored, like: torch.Tensor) ->
     for row, count in row_blocks(shape, stored.dtype):
         start, stop = max(row * width, first), min((row + count) * width, first + len(part))
         if start < stop:
-            block = torch.empty((count, *shape[1:]), dtype=stored.dtype, device="cpu")
-            stored.copy_to(block, [top + row, *others])
+            block = stored.part([top + row, *others], (count, *shape[1:]))
             part[start - first : stop - first] = block.view(-1)[start - row * width : stop - row * width]
 
 

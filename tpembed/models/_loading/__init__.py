@@ -18,7 +18,6 @@ from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._source import remember
 from tpembed.checkpoint._storage._files import row_blocks
 from tpembed.checkpoint._storage._stored import Stored, empty_like
-from tpembed.checkpoint._storage._views import part_of
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._checksum import describe_checksum
@@ -143,8 +142,7 @@ def _sample(tensor: Stored) -> str:
     """Describe a tensor by a checksum of its middle row, or all of a vector: enough to tell two checkpoints apart."""
     outer, row = tensor.shape[:-1], tensor.shape[-1:]
     offset, shape = [*(size // 2 for size in outer), *[0] * len(row)], [*(min(size, 1) for size in outer), *row]
-    values = part_of(tensor, offset, shape, tensor.dtype)
-    return f"{tensor.dtype} {list(tensor.shape)} with {describe_checksum(values)}"
+    return f"{tensor.dtype} {list(tensor.shape)} with {describe_checksum(tensor.part(offset, shape))}"
 
 
 def _ties(model: nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
@@ -169,10 +167,8 @@ def _false_ties(model: nn.Module, stored: dict[str, Stored], layout: Layout) -> 
 def _differ(one: Stored, other: Stored, dtype: torch.dtype, layout: Layout) -> bool:
     (start, length), row = layout.span(one.shape[0]), one.shape[1:]
     for first, count in row_blocks((length, *row), dtype):
-        blocks = torch.empty((2, count, *row), dtype=dtype, device="cpu")
-        for tensor, block in zip((one, other), blocks, strict=True):
-            tensor.copy_to(block, [start + first] + [0] * len(row))
-        if not torch.equal(*blocks):
+        block = [start + first] + [0] * len(row), (count, *row), dtype
+        if not torch.equal(one.part(*block), other.part(*block)):
             return True
     return False
 

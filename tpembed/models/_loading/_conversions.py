@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tpembed.checkpoint._export._format import PlainFormat
+from tpembed.checkpoint._export._format import Format
 from tpembed.checkpoint._storage._stored import Stored
 from tpembed.models._loading._unread import Unread
 
@@ -69,7 +69,7 @@ def dtype_exceptions(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     return {key: kept for pattern, kept in plan for key in model.state_dict() if pattern.search(key)}
 
 
-class SavedFormat(PlainFormat):
+class SavedFormat(Format):
     """What `save_pretrained` would write, found from a model without weights that is built from the config.
 
     A sharded model will not do, since transformers looks up conversions by class, and FSDP has replaced the classes.

@@ -6,7 +6,7 @@ import torch
 
 from tpembed.checkpoint._storage._files import row_blocks
 from tpembed.checkpoint._storage._stored import Stored
-from tpembed.checkpoint._storage._views import View, part_of, transposed
+from tpembed.checkpoint._storage._views import View, transposed
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The values of MXFP4's 4-bit codes, of which the highest bit is the sign.
@@ -68,7 +68,7 @@ def _fp8(codes: Stored, scales: Stored, block: list[int] | None) -> Stored:
             part, start, own = target[first : first + count], [offset[0] + first, *offset[1:]], all_scales
             for dim, (at, size, step) in enumerate(zip(start, part.shape, steps, strict=True)):
                 own = own.index_select(dim, torch.arange(at, at + size, device="cpu") // step)
-            part.copy_(part_of(codes, start, part.shape, torch.float32).mul_(own))
+            part.copy_(codes.part(start, part.shape, torch.float32).mul_(own))
 
     return View.of(codes, codes.shape, read, torch.float32)
 
@@ -88,8 +88,8 @@ def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
         for expert, matrix in enumerate(target, offset[0]):
             for first, count in row_blocks((len(matrix), 32 * groups), torch.float32):
                 start = [expert, offset[1] + first, 0]
-                packed = part_of(blocks, [*start, 0], (1, count, groups, 16), torch.int32)
-                powers = part_of(scales, start, (1, count, groups), torch.int32) - 127
+                packed = blocks.part([*start, 0], (1, count, groups, 16), torch.int32)
+                powers = scales.part(start, (1, count, groups), torch.int32) - 127
                 codes = torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
                 rows = torch.ldexp(values[codes], powers[..., None]).view(count, -1)
                 matrix[first : first + count].copy_(rows.narrow(1, offset[2], matrix.shape[1]))
