@@ -8,6 +8,7 @@ import torch
 from transformers import modeling_outputs
 from transformers.utils import ModelOutput
 
+from tpembed.models.families import FAMILIES
 from tpembed.ops.loss._deferred import DeferredTensor
 
 _NO_LOGITS = (
@@ -137,5 +138,5 @@ def _variant(variant: type, stock: type) -> type:
 
 _classes: dict[tuple[type, type], type] = {}
 # The families' are made at import, since `torch.compile` cannot trace that.
-for _stock in (modeling_outputs.CausalLMOutputWithPast, modeling_outputs.CausalLMOutputWithCrossAttentions):
+for _stock in {getattr(modeling_outputs, entry.output_class) for entry in FAMILIES.values()}:
     without_logits(_stock), with_deferred_logits(_stock)

@@ -152,14 +152,16 @@ class ModelPlan:
         )
         return [path for path in parts if path is not None]
 
-    def attention_projections(self) -> list[str]:
-        """Also those of the MLPs that keep their own code."""
+    def linear_layers(self) -> set[str]:
+        """The paths of all that are sharded, except the head."""
         names = [name for name, role in self.attention_roles.items() if role in LINEAR_ROLES]
-        found = [f"{path}.{name}" for path, block in self.blocks.items() for name in (*block.columns, block.output)]
-        return [*(f"{path}.{name}" for path in self.attentions for name in names), *found, *self.columns, *self.rows]
-
-    def mlp_projections(self) -> list[str]:
-        return [f"{path}.{name}" for path in self.mlps for name in self.projections]
+        return {
+            *(f"{path}.{name}" for path in self.mlps for name in self.projections),
+            *(f"{path}.{name}" for path in self.attentions for name in names),
+            *(f"{path}.{name}" for path, block in self.blocks.items() for name in (*block.columns, block.output)),
+            *self.columns,
+            *self.rows,
+        }
 
     def is_tied(self, model: nn.Module) -> bool:
         if self.embedding is None or self.head is None:

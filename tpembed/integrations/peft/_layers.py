@@ -72,7 +72,7 @@ class LayersToShard:
         if fused != plan.mlps:
             reason = {f"an MLP with LoRA on {plan.joined_gate_up}": "gate and up are sharded as two matrices"}
             plan = self.plan = replace(plan, mlps=fused, replicated=plan.replicated | reason)
-        projections = {*plan.mlp_projections(), *plan.attention_projections()}
+        projections = plan.linear_layers()
         for path, layer in layers.items():
             if path in projections:
                 _lora.check_plain_lora(layer, path)

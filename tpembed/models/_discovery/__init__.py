@@ -185,13 +185,11 @@ def _try_blocks(
     root: nn.Module, paths: dict[str, bool], ranks: int, run: Callable[[Any], object]
 ) -> dict[str, BlockPlan | str]:
     """For each block, its plan or the reason why it has none."""
-    results: dict[str, BlockPlan | str] = {}
-    for path in [
-        path
+    results: dict[str, BlockPlan | str] = {
+        path: "it has a convolution"
         for path in paths
         if any(isinstance(each, nn.modules.conv._ConvNd) for each in root.get_submodule(path).modules())
-    ]:
-        results[path] = "it has a convolution"
+    }
     if not (paths := {path: kind for path, kind in paths.items() if path not in results}):
         return results
     with _in_isolation():

@@ -8,15 +8,13 @@ from dataclasses import replace
 
 from tpembed.models._plan import LayerPlan, ModelPlan
 
-_LLAMA = ModelPlan(
-    decoder="",
-    embedding="embed_tokens",
-    head="lm_head",
+_VOCABULARY = ModelPlan(decoder="", embedding="embed_tokens", head="lm_head", loss="by_parts")
+_LLAMA = replace(
+    _VOCABULARY,
     mlps=("layers.*.mlp",),
     attentions=("layers.*.self_attn",),
     attention_roles={"q_proj": "query", "k_proj": "key_value", "v_proj": "key_value", "o_proj": "output"},
     layer=LayerPlan(),
-    loss="by_parts",
 )
 _QWEN2 = replace(_LLAMA, layer=LayerPlan(windows="by_type"))
 _QWEN3 = replace(_QWEN2, attention_roles={**_LLAMA.attention_roles, "q_norm": "head_norm", "k_norm": "head_norm"})
@@ -30,12 +28,11 @@ _GEMMA_LAYER = LayerPlan(
     windows="by_type",
 )
 _GEMMA = replace(_LLAMA, logit_softcap="final_logit_softcapping")
-_GLM = replace(_LLAMA, joined_gate_up="gate_up_proj", attentions=(), attention_roles={}, layer=None)
+_GLM = replace(_VOCABULARY, mlps=_LLAMA.mlps, joined_gate_up="gate_up_proj")
 _GRANITE_LAYER = LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier")
 _OLMO = replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"})
 _OLMO_LAYER = LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False)
 _QWEN2_VL = replace(_LLAMA, layer=LayerPlan(windows="by_type", has_own_decoder=True))
-_VOCABULARY = ModelPlan(decoder="", embedding="embed_tokens", head="lm_head", loss="by_parts")
 
 
 def _with_experts(dense: ModelPlan, layer: LayerPlan) -> ModelPlan:
