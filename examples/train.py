@@ -130,9 +130,7 @@ def main() -> None:
         tpembed.checkpoint.wait()
         say(f"saved {tpembed.checkpoint.latest(args.save)}")
     if args.export:
-        tpembed.checkpoint.export_hf(args.export, model)
-        if not args.config and dist.get_rank() == 0:
-            tokenizer.save_pretrained(args.export)
+        tpembed.checkpoint.export_hf(args.export, model, tokenizer=None if args.config else tokenizer)
         say(f"exported to {args.export}")
     if tp > 1:
         check_replicated_weights(model, mesh)
