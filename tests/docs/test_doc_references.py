@@ -10,6 +10,7 @@ import pytest
 import tpembed
 from doc_pages import PAGES, headings, text_of
 from support import ROOT
+from tpembed.models.families import _entries
 
 INTEGRATIONS = [each.name for each in pkgutil.iter_modules(tpembed.integrations.__path__) if each.name[0] != "_"]
 # The reference states these once, under the table of the modules that take them.
@@ -38,6 +39,11 @@ def test_the_readme_lists_every_page_and_the_docs_every_example():
     manual = "".join(map(text_of, PAGES))
     programs = [path for path in ROOT.glob("examples/*.py") if f"examples/{path.name}" in path.read_text()]
     assert programs and [path for path in [*programs, *ROOT.glob("launch/*")] if path.name not in manual] == []
+
+
+def test_the_sample_entry_is_the_familys_own():
+    (sample,) = re.findall(r"### Adding a family.*?```text(.*?)```", text_of("docs/architecture.md"), re.DOTALL)
+    assert eval(f"{{{sample}}}", dict(vars(_entries))).items() <= _entries.FAMILIES.items()
 
 
 def as_documented(name, function, implied=()):
