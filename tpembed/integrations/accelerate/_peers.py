@@ -5,7 +5,6 @@ from typing import Any
 
 import accelerate
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,9 +14,11 @@ from tpembed.distributed._layout import Layout
 from tpembed.integrations.accelerate import _private, _settings
 from tpembed.integrations.accelerate._counts import CountsReplicas
 from tpembed.integrations.accelerate._data import SharedBatches, samples_a_round
+from tpembed.integrations.accelerate._mesh import barrier
 from tpembed.integrations.accelerate._metrics import gather_over_replicas, real_samples
 from tpembed.integrations.accelerate._scheduler import ReplicaScheduler
 from tpembed.integrations.accelerate._streams import dispatched
+from tpembed.models._scope import attributes
 
 
 class PeerAware(CountsReplicas):
@@ -57,14 +58,13 @@ class PeerAware(CountsReplicas):
             places = self.device_placement if device_placement is None else device_placement
             data_loader = dispatched(data_loader, self.mesh, config, self.device if places else None)
             _private.mark_prepared(data_loader)
-        # Accelerate's own dispatcher would split a batch among TP peers.
-        self.dataloader_config = replace(config, dispatch_batches=False)
-        try:
+        with (
+            # Accelerate's own dispatcher would split a batch among TP peers.
+            attributes(self, dataloader_config=replace(config, dispatch_batches=False)),
             # The stock method finds the replicas by itself, from the mesh.
-            with self._counting_ranks():
-                return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
-        finally:
-            self.dataloader_config = config
+            self._counting_ranks(),
+        ):
+            return SharedBatches(super().prepare_data_loader(data_loader, device_placement), self._layout)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
@@ -85,8 +85,7 @@ class PeerAware(CountsReplicas):
         return super().split_between_processes(inputs, apply_padding)
 
     def wait_for_everyone(self) -> None:
-        # Accelerate's barrier uses the local rank as the GPU's index, which fails for ranks that share a GPU.
-        dist.barrier(device_ids=[torch.cuda.current_device()] if self.mesh.device_type == "cuda" else None)
+        barrier(self.mesh)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole CPU tensors on the main process, and an empty dict on the others. Call it on every rank."""
