@@ -253,11 +253,12 @@ def test_gradients_that_fill_several_buckets():
 
 def a_new_family():
     mesh, device = seeded_mesh()
-    dense = tiny_model("olmo3", num_attention_heads=3, num_key_value_heads=3)
+    dense = tiny_model("cwm", hidden_size=48, num_attention_heads=3, num_key_value_heads=3, sliding_window=3)
+    assert "cwm" not in FAMILIES
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(FAMILIES, "olmo3", FAMILIES["olmo2"])
+        patch.setitem(FAMILIES, "cwm", FAMILIES["qwen2"])
         model = tpembed.parallelize(copy.deepcopy(dense), mesh)
-    assert "stays replicated" not in tpembed.summary(model)
+    assert "stays replicated" not in tpembed.summary(model) and "Decoder layers: fused\n" in tpembed.summary(model)
     assert_trains_alike(model, dense.to(device), mesh, steps=1)
 
 

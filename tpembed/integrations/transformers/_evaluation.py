@@ -13,12 +13,12 @@ import torch.distributed as dist
 import transformers
 
 from tpembed._provenance import is_from
-from tpembed.checkpoint._model import unwrapped
 from tpembed.distributed._mesh import data_rank
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._votes import on_all_ranks
 from tpembed.integrations.accelerate._data import samples_a_round
 from tpembed.integrations.accelerate._metrics import real_samples
+from tpembed.integrations.peft._layers import without_wrappers
 from tpembed.models._fused_forward import head_is_unwatched
 from tpembed.models._scope import attributes
 from tpembed.models._state import ParallelState
@@ -85,8 +85,7 @@ class RealSamplesLoss:
 
 def _fused_model(trainer: Any) -> Any:
     """The model, within any wrappers, if it has the fused loss and chooses for itself when to compute logits."""
-    model: Any = unwrapped(trainer.model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_wrappers(trainer.model)
     state = ParallelState.of(model)
     if state is None or state.plan is None or state.plan.loss is None:
         return None
@@ -107,12 +106,12 @@ def _reads_only_loss(trainer: Any, model: Any) -> bool:
     return all(on_all_ranks([is_unseen], state.layout))
 
 
-def count_targets(inputs: Any, shifted: bool = True) -> torch.Tensor | None:
+def count_targets(inputs: Any) -> torch.Tensor | None:
     """The labels that count in a loss. A causal model does not predict each sequence's first."""
     if not isinstance(inputs, Mapping) or not isinstance(labels := inputs.get("labels"), torch.Tensor):
         return None
     targets = inputs.get("shift_labels")
-    return ((labels[..., 1:] if shifted else labels) if targets is None else targets).ne(-100).sum()
+    return (labels[..., 1:] if targets is None else targets).ne(-100).sum()
 
 
 def _first_samples(inputs: Any, count: int, size: int) -> Any:

@@ -49,8 +49,11 @@ class Conditions:
 
     def parameters(self) -> tuple[list[Tensor], list[Tensor]]:
         """Those that were computed for this call, as by a cast, and those that stay in place."""
-        found = {id(each): each for each in self._all_parameters() if each is not None}.values()
-        return [each for each in found if not _stays(each)], list(filter(_stays, found))
+        copied: list[Tensor] = []
+        kept: list[Tensor] = []
+        for each in {id(each): each for each in self._all_parameters() if each is not None}.values():
+            (kept if _stays(each) else copied).append(each)
+        return copied, kept
 
     def version(self) -> list[int]:
         """It changes when an optimizer steps."""
