@@ -16,6 +16,7 @@ import tpembed
 from benchmarks import data, text, timing
 from benchmarks.records import DedupeRecord, ExchangeRecord
 from benchmarks.report.studies import dedupe_section
+from tpembed.distributed import _collectives
 from tpembed.testing import run_ranks
 
 NAME = "dedupe on two ranks"
@@ -71,12 +72,12 @@ def _exchanges(id_list: list[int], vocab: int, width: int) -> dict[str, Exchange
 
 
 def _bytes_exchanged(module: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor) -> int:
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+    with mock.patch.object(_collectives, "start_all_reduce", wraps=_collectives.start_all_reduce) as all_reduce:
         if not torch.equal(module(ids), expected):
             raise RuntimeError("the lookup gave other bits than the plain exchange")
     if not all_reduce.called:
         raise RuntimeError("the lookup made no all-reduce, the only collective that is counted")
-    return sum(call.args[0].nbytes for call in all_reduce.call_args_list)
+    return sum(call.args[1].nbytes for call in all_reduce.call_args_list)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ SLOW = [
     Features("qwen3_vl", 4, "none", False, "packed", "all", "fp32", "reentrant", 1, False),
     # On six and eight ranks.
     Features("qwen3", 3, "sharded", True, "packed", "none", "bf16", "plain", 2, True),
-    Features("qwen2_moe", 3, "whole", True, "plain", "layers", "fp32", "none", 1, False),
+    Features("qwen3", 3, "whole", True, "plain", "layers", "fp32", "none", 1, False),
     Features("llava", 3, "zero1", False, "padded", "none", "fp32", "none", 2, False),
     Features("qwen3", 3, "zero2", True, "padded", "none", "fp32", "reentrant", 1, True),
     Features("qwen2_moe", 4, "sharded", True, "packed", "none", "fp32", "none", 2, False),
