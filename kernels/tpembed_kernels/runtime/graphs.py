@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
+from functools import partial
 
 import torch
 
@@ -25,6 +26,8 @@ class GraphSeries:
         spare = _spare_streams[device]
         self._stream = spare.pop() if spare else _new_stream(device)
         weakref.finalize(self, spare.append, self._stream)
+        self._marker = torch.Event(device, enable_timing=True)
+        self._replaying_stream = torch.accelerator.current_stream(device)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -52,7 +55,7 @@ class GraphSeries:
             return None
         (graph := self._graphs[-1]).capture_end()
         self._begin()
-        return graph.replay
+        return partial(_replay, graph, self._marker, self._replaying_stream)
 
     @staticmethod
     def borrow(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,6 +68,13 @@ class GraphSeries:
         self._graphs.append(torch.cuda.CUDAGraph())
         # Other threads, such as a data loader's, may go on calling CUDA, and this one may load a kernel.
         self._graphs[-1].capture_begin(self._pool, capture_error_mode="relaxed")
+
+
+def _replay(graph: torch.cuda.CUDAGraph, marker: torch.Event, stream: torch.Stream) -> None:
+    # With only graphs and untimed events on a stream, the GPU pauses longer before each launch: 50 microseconds after
+    # 200 graphs, on an H200 with driver 580. An event with timing ends that, and nothing reads it.
+    marker.record(stream)
+    graph.replay()
 
 
 def _new_stream(device: torch.device) -> torch.cuda.Stream:
