@@ -26,7 +26,7 @@ class Recipe:
     length: int
     held_out_batches: int
     last_steps: int
-    # Two runs from the same weights end about 1% apart, so one pair says little.
+    # The difference between one pair of runs varies by about 1% with the seed, so one pair says little.
     seeds: int
 
 

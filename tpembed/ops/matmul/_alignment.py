@@ -66,7 +66,8 @@ def pays_to_pad(x: Tensor, width: int) -> bool:
     """Whether to multiply the matrix `x` by padded copies of weights that have `width` features."""
     if width % ALIGNMENT == 0 or x.shape[1] % ALIGNMENT or not _dispatch.uses_kernels(x):
         return False
-    return x.shape[0] >= LEAST_REUSE and x.shape[0] * x.shape[1] * width >= LEAST_WORK
+    # One comparison of the tokens, since compiled code is compiled again on each side of every one.
+    return x.shape[0] >= max(LEAST_REUSE, -(-LEAST_WORK // max(x.shape[1] * width, 1)))
 
 
 def padded_copy(parts: list[Tensor], dim: int, size: int, dtype: torch.dtype) -> Tensor:
