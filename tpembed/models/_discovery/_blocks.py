@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
 
 from tpembed.distributed._redistribution import take_spans
 from tpembed.models._attention import _cache
@@ -231,6 +232,16 @@ def _tried_on_ranks(block: Any, calls: list[Call], whole: list[_Trace], plan: Bl
     )
 
 
+class _RefusingNoHeads(TorchFunctionMode):
+    """Wrong settings can leave a block no heads. PyTorch 2.11's attention then divides by zero and ends the process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is torch._C._nn.scaled_dot_product_attention
+        if is_attention and not all(each.numel() for each in _tensors((args, kwargs))):
+            raise ValueError("attention got an empty tensor")
+        return func(*args, **(kwargs or {}))
+
+
 def _on_a_rank(block: Any, calls: list[Call], plan: BlockPlan, own: Any) -> list[_Trace] | None:
     before = dict(vars(block))
     vars(block).update(own_settings(block, plan, own))
@@ -239,9 +250,8 @@ def _on_a_rank(block: Any, calls: list[Call], plan: BlockPlan, own: Any) -> list
     for name, runs in plan.columns.items():
         getattr(block, name).spans = spans_of(runs, plan, own)
     try:
-        with _reparametrize_module(
-            block, {name: getattr(block, name)[own.queries.start : own.queries.stop] for name in plan.per_head}
-        ):
+        per_head = {name: getattr(block, name)[own.queries.start : own.queries.stop] for name in plan.per_head}
+        with _reparametrize_module(block, per_head), _RefusingNoHeads():
             return _traces(block, calls, plan.is_attention)
     except Exception:
         return None
