@@ -207,6 +207,18 @@ def calling_alone():
                 alone()
     dist.barrier()
 
+    # In the first steps the other rank is waiting too, at the start of its next call.
+    for alone in (
+        lambda model: model.generate(inputs["input_ids"], max_new_tokens=2),
+        lambda model: model.lm_head.weight.grad.norm().item(),
+    ):
+        model, *_ = pair()
+        shard(model, mesh)
+        model(**inputs).loss.backward()
+        with pytest.raises(TimeoutError, match=rf"\[{1 - dist.get_rank()}\] did not take part"):
+            model(**inputs) if dist.get_rank() else alone(model)
+        dist.barrier()
+
 
 def test_evaluating_or_generating_on_one_rank_raises_soon():
     run_ranks(calling_alone, 2)
