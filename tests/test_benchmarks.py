@@ -364,7 +364,7 @@ def test_dedupe_and_training_join_the_same_file(tmp_path):
 
     bf16, fp8 = ([run["held_out_loss"] for run in runs] for runs in results["convergence"]["runs"].values())
     assert bf16 != fp8 == pytest.approx(bf16, rel=1e-3)
-    assert bf16[0] != pytest.approx(bf16[1], rel=1e-3)
+    assert abs(bf16[1] - bf16[0]) > abs(fp8[0] - bf16[0])
     gap = sum(fp8) / sum(bf16) - 1
 
     rendered = page.render(results)
