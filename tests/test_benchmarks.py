@@ -350,8 +350,10 @@ def test_a_rehearsal_runs_the_chosen_rivals_once_and_outlives_a_broken_one():
 
 @pytest.mark.slow
 @pytest.mark.ranks
-def test_dedupe_and_training_join_the_same_file(tmp_path):
+def test_dedupe_and_training_join_the_same_file(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
+    curves, train = [], convergence._train
+    monkeypatch.setattr(convergence, "_train", lambda *args: curves.append(train(*args)) or curves[-1])
     out = tmp_path / "results.json"
     main([*SMOKE, "--only", "swiglu", "--out", str(out)])
     assert main(["--smoke", "--only", "dedupe", "convergence", "--out", str(out)]) == 0
@@ -362,6 +364,10 @@ def test_dedupe_and_training_join_the_same_file(tmp_path):
     assert traffic["plain"]["bytes"] == 8192 * traffic["width"] * 2
     assert traffic["dedupe"]["bytes"] == traffic["distinct"] * traffic["width"] * 2 <= traffic["plain"]["bytes"] / 4
 
+    in_bf16, in_fp8, other_seed, _ = curves
+    assert len(in_bf16) == convergence.SMOKE.steps
+    assert in_bf16 != in_fp8 == pytest.approx(in_bf16, rel=1e-3)
+    assert other_seed != pytest.approx(in_bf16, rel=1e-3)
     bf16, fp8 = ([run["held_out_loss"] for run in runs] for runs in results["convergence"]["runs"].values())
     assert bf16 != fp8 == pytest.approx(bf16, rel=1e-3)
     assert abs(bf16[1] - bf16[0]) > abs(fp8[0] - bf16[0])
