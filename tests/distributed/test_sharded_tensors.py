@@ -6,6 +6,7 @@ import time
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -288,6 +289,8 @@ def saving_and_reading_alone():
     torch.save({key: value.cpu() for key, value in model.state_dict().items()}, file := io.BytesIO())
     close(torch.load(io.BytesIO(file.getvalue())), expected, rtol=0, atol=0)
     assert type(copy.copy(model[0].weight)) is type(model[0].weight)
+    with pytest.raises(RuntimeError, match=r"no storage of its own.*full_state_dict"):
+        safetensors.torch.save(model.state_dict())
 
     # A rank that is only slow is waited for.
     time.sleep(2.5 * dist.get_rank())

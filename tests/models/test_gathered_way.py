@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tpembed
@@ -164,12 +165,45 @@ def cache_filled(hooked_first):
     return scenario
 
 
+def parts_called_from_outside(case):
+    """In a hook, which gradient checkpointing runs again in the backward pass."""
+
+    def probe(layer, args):
+        attention, x = layer.self_attn, args[0]
+        for name, projection in attention.named_children():
+            if name.endswith("proj") and name != "o_proj":
+                case.seen.append(projection(x))
+        width = attention.config.num_key_value_heads * attention.num_key_value_groups * attention.head_dim
+        heads = case.seen[-1].sin().repeat(1, 1, 8)[..., :width]
+        if hasattr(attention, "q_norm"):
+            heads = attention.q_norm(heads.unflatten(-1, (-1, len(attention.q_norm.weight)))).flatten(2)
+        features = layer.mlp.up_proj(x) if hasattr(attention, "q_proj") else x.repeat(1, 1, 2)[..., :50]
+        return x + attention.o_proj(heads) + layer.mlp.down_proj(features.softmax(-1))
+
+    case.model.gradient_checkpointing_enable({"use_reentrant": False})
+    case.model.model.layers[0].register_forward_pre_hook(probe)
+
+
+def rebuilt_around_the_projections(case):
+    stock = type(case.model.model.layers[0]).__init__.__globals__["Qwen3Attention"](case.attention.config, 0)
+    for name, child in case.attention.named_children():
+        setattr(stock, name, child)
+    case.model.model.layers[0].self_attn = stock
+
+
+def cache_read_and_continued(case):
+    case.inputs["past_key_values"] = cache = case.model(case.inputs["input_ids"], use_cache=True).past_key_values
+    case.seen += [cache.layers[0].keys, cache.layers[0].values.mean(1)]
+
+
 FOR_ANY_HEADS = [learned_mask, prefix, gated_heads, maps_by_argument, cache_filled(True), cache_filled(False)]
+FOR_ANY_HEADS += [parts_called_from_outside, cache_read_and_continued]
 FOR_ANY_FAMILY = [*FOR_ANY_HEADS, mask_for_each_head, wrapped, other_activation]
 ALL = [
     *FOR_ANY_FAMILY,
     *(learned_rope, hooks_on_every_part, hook_on_all_modules, backward_hook, maps_by_hook, own_attention_function),
     *(replaced, hook_on_the_activation, own_mlp_forward, pruned, hook_gone_before_recomputation),
+    rebuilt_around_the_projections,
 ]
 
 
@@ -277,6 +311,9 @@ def lora_with_hooks():
     peft.get_peft_model(dense, peft.LoraConfig(**options))
     dense.load_state_dict({name: each for name, each in model.named_parameters() if each.requires_grad}, strict=False)
     assert gathers(lambda: adapted(**batch(device))) == 0
+    assert_same((model, dense), parts_called_from_outside)
+    for each in (model, dense):
+        each.gradient_checkpointing_disable()
     assert_same((model, dense), hooks_on_every_part)
 
 
@@ -343,3 +380,47 @@ def hooked_on_one_rank_between_checks():
 
 def test_a_hook_on_one_rank_between_checks_raises_before_any_collective():
     run_ranks(hooked_on_one_rank_between_checks, 2)
+
+
+def calls_a_projection_on_one_rank():
+    mesh, device = seeded_mesh()
+    mlp, x = tpembed.SwiGLUMLP(4, 6, mesh=mesh), torch.ones(2, 4, device=device)
+    expected = mlp(x)
+    if dist.get_rank() == 0:
+        with pytest.raises(TimeoutError, match=r"calling a projection by itself.*call it on all of them"):
+            mlp.up_proj(x)
+    close(mlp(x), expected)
+
+
+def test_a_projection_called_on_one_rank_raises():
+    run_ranks(calls_a_projection_on_one_rank, 2)
+
+
+class CheckpointedHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.num_heads, self.head_dim, self.reentrant = 4, 4, False
+        self.qkv, self.out = nn.Linear(8, 48), nn.Linear(16, 8)
+
+    def heads(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    def forward(self, x):
+        return self.out(checkpoint(self.heads, x, use_reentrant=self.reentrant) if self.training else self.heads(x))
+
+
+def checkpoints_within_a_block():
+    mesh, device = seeded_mesh()
+    for reentrant in (False, True):
+        dense = nn.Sequential(nn.Embedding(10, 8), CheckpointedHeads()).to(device)
+        ids, x = torch.arange(10, device=device).view(2, 5), torch.randn(2, 5, 8, device=device)
+        model = tpembed.parallelize(copy.deepcopy(dense), mesh, attention=["1"])
+        for each in (model, dense):
+            each[1].reentrant = reentrant
+            assert gathers(lambda each=each, ids=ids: each(ids).sin().sum().backward()) == 0
+        close((gradients(model), model[1].heads(x)), (gradients(dense), dense[1].heads(x)))
+
+
+def test_a_blocks_own_checkpoint_stays_on_the_sharded_way():
+    run_ranks(checkpoints_within_a_block, 2)

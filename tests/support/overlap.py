@@ -11,7 +11,7 @@ from tpembed.models._decoder._split import _choice
 from tpembed.ops.experts import _steps
 from tpembed.ops.matmul import _gemm
 
-_COLLECTIVES = {"_start_gather": "gather", "_start_scatter": "scatter"}
+_COLLECTIVES = {"start_all_gather": "gather", "start_reduce_scatter": "scatter"}
 _MATMULS = [(_gemm, "_matmul"), *((_steps, f"project_{each}") for each in ("up", "to_tokens", "down_backward"))]
 _SLEEP_CYCLES = 2_000_000
 

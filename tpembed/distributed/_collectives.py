@@ -18,25 +18,14 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 
 from tpembed.distributed import _recorded
+from tpembed.distributed._calls import all_gather_into, reduce_scatter_into, start_all_reduce
 from tpembed.distributed._layout import Layout
-
-# PyTorch 2.13 renamed these two.
-_all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-_SUM = dist.AllreduceOptions()
-_SUM.asyncOp = True
-
-
-def start_all_reduce(group: dist.ProcessGroup, x: torch.Tensor) -> dist.Work:
-    """The process group's own method takes the host less time than `dist.all_reduce`."""
-    return group.allreduce([x], _SUM)
 
 
 def all_gather(x: torch.Tensor, group: dist.ProcessGroup, size: int) -> torch.Tensor:
     """Every rank's `x`, stacked along a new first dimension."""
     stacked = x.new_empty(size * x.numel())
-    _all_gather_into(stacked, x.contiguous().view(-1), group=group)
+    all_gather_into(stacked, x.contiguous().view(-1), group=group)
     return stacked.view(size, *x.shape)
 
 
@@ -67,7 +56,7 @@ def start_reduce(partial: torch.Tensor, layout: Layout) -> Callable[[], torch.Te
         return lambda: total
     if layout.sequence_parallel:
         total = partial.new_empty(partial.shape[1:])
-        work = _reduce_scatter(total.view(-1), partial.view(-1), group=layout.group, async_op=True)
+        work = reduce_scatter_into(total.view(-1), partial.view(-1), group=layout.group, async_op=True)
     else:
         total = partial
         work = _recorded.start(functools.partial(start_all_reduce, layout.group), total)
@@ -218,5 +207,6 @@ def refuse_second_derivative(operation: str) -> None:
     if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or forward_ad._current_level >= 0):
         raise NotImplementedError(
             f"{operation} has no second derivative, so its backward pass cannot run with create_graph=True or under "
-            "forward-mode AD"
+            "forward-mode AD; estimate a Hessian-vector product from the difference of two ordinary gradients, or use "
+            "PyTorch's own modules for this part of the model"
         )

@@ -1,14 +1,15 @@
 """Which part of a tensor a rank holds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, Shard
 
 from tpembed.distributed._mesh import DATA_DIMS, mesh_device, spans_every_rank, tp_dim
@@ -24,13 +25,14 @@ class Layout:
     rank: int = 0
     size: int = 1
     sequence_parallel: bool = False
+    _group_name: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, mesh: MeshLike, sequence_parallel: bool = False) -> "Layout":
         if mesh is None:
             return cls(sequence_parallel=sequence_parallel)
         tp_mesh = _tp_mesh(mesh)
-        return cls(tp_mesh, tp_mesh.get_local_rank(), tp_mesh.size(), sequence_parallel)
+        return cls(tp_mesh, tp_mesh.get_local_rank(), tp_mesh.size(), sequence_parallel, tp_mesh.get_group().group_name)
 
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
@@ -45,14 +47,17 @@ class Layout:
     @property
     def group(self) -> dist.ProcessGroup:
         assert self.mesh is not None
-        return self.mesh.get_group()
+        if self._group_name is None or torch.compiler.is_compiling():
+            return self.mesh.get_group()
+        # Asking the mesh takes several times as long.
+        return _resolve_process_group(self._group_name)
 
     @property
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.size > 1
 
     def without_sequence_split(self) -> "Layout":
-        return Layout(self.mesh, self.rank, self.size) if self.sequence_parallel else self
+        return Layout(self.mesh, self.rank, self.size, False, self._group_name) if self.sequence_parallel else self
 
     def longest_shard(self, total: int) -> int:
         return -(-total // self.size)
@@ -84,7 +89,9 @@ class Layout:
         if not isinstance(parameter, DTensor):
             return parameter
         mesh = parameter.device_mesh
-        if self.mesh is None or mesh.ndim > 1 or (mesh.mesh_dim_names or ("tp",))[0] in DATA_DIMS:
+        if mesh is not self.mesh and (
+            self.mesh is None or mesh.ndim > 1 or (mesh.mesh_dim_names or ("tp",))[0] in DATA_DIMS
+        ):
             raise RuntimeError(
                 "the layer's weight is sharded over other ranks than the layer's own mesh; after data_parallel, "
                 "call the model or the whole block that holds this layer, where FSDP has gathered its weight"

@@ -19,22 +19,10 @@ import torch.distributed as dist
 
 from tpembed._dtypes import math_dtype
 from tpembed.distributed import _recorded
-from tpembed.distributed._collectives import refuse_second_derivative, start_all_reduce
+from tpembed.distributed._calls import start_all_gather, start_all_reduce, start_reduce_scatter
+from tpembed.distributed._collectives import refuse_second_derivative
 
 Tensor = torch.Tensor
-
-# The process group's own methods take the host less time than the functions around them. PyTorch 2.13 renamed them.
-_IS_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")
-_GATHER_OPTIONS, _SCATTER_OPTIONS = dist.distributed_c10d.AllgatherOptions(), dist.ReduceScatterOptions()
-_GATHER_OPTIONS.asyncOp = _SCATTER_OPTIONS.asyncOp = True
-
-
-def _start_gather(group: Any, result: Tensor, rows: Tensor) -> dist.Work:
-    return (group.all_gather_single if _IS_RENAMED else group._allgather_base)(result, rows, _GATHER_OPTIONS)
-
-
-def _start_scatter(group: Any, result: Tensor, rows: Tensor) -> dist.Work:
-    return (group.reduce_scatter_single if _IS_RENAMED else group._reduce_scatter_base)(result, rows, _SCATTER_OPTIONS)
 
 
 class Transfer:
@@ -83,10 +71,10 @@ class Transfer:
         self._source = rows = rows.contiguous()
         if gathers:
             self._result = rows.new_empty(count * group.size(), width)
-            self._work = _recorded.start(partial(_start_gather, group), self._result, rows)
+            self._work = _recorded.start(partial(start_all_gather, group), self._result, rows)
         elif self.is_partial:
             self._result = rows.new_empty(count // group.size(), width)
-            self._work = _recorded.start(partial(_start_scatter, group), self._result, rows)
+            self._work = _recorded.start(partial(start_reduce_scatter, group), self._result, rows)
         else:
             self._result = rows.chunk(group.size())[group.rank()].clone()
 

@@ -197,7 +197,7 @@ def _shard_blocks(model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
             _blocks.shard(model.get_submodule(path), block, layout, _blocks.ShardedFeedForward, is_tried=True)
     for path in (*plan.columns, *plan.rows):
         linear = sharded_copy(model.get_submodule(path), layout, by_inputs=path in plan.rows)
-        linear._switch(gathered=True)
+        linear._gathered = True
         replace_module(model, path, linear)
 
 

@@ -15,6 +15,7 @@ from tpembed.nn._hooks import global_hook
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tpembed.nn._norm import RMSNorm
 from tpembed.nn._projections import project_in, project_out
+from tpembed.nn._way import run_on_way
 from tpembed.ops.attention._causal import PackedSequences, causal_attention
 from tpembed.ops.attention._heads import split_heads
 from tpembed.ops.attention._rotary import rotary_qkv
@@ -80,6 +81,7 @@ class SelfAttention(Block):
         self.o_proj = RowParallelLinear(num_heads * head_dim, hidden_size, **options)
         self.q_norm = RMSNorm(head_dim, eps, **factory) if qk_norm else None
         self.k_norm = RMSNorm(head_dim, eps, **factory) if qk_norm else None
+        self._claim_projections()
 
         split = split_heads(num_heads, shared, layout.size)
         queries = [((each.queries.start * head_dim, len(each.queries) * head_dim),) for each in split]
@@ -108,9 +110,9 @@ class SelfAttention(Block):
         gathered = self._is_changed()
         self._set_way(gathered)
         if not (self.dropout and self.training) or self._layout.mesh is None:
-            return self._attend(x, cos_sin, sequences, gathered)
+            return run_on_way(not gathered, self._attend, x, cos_sin, sequences, gathered)
         with Seeding(self._layout, sharded=not gathered).during(self):
-            return self._attend(x, cos_sin, sequences, gathered)
+            return run_on_way(not gathered, self._attend, x, cos_sin, sequences, gathered)
 
     def _attend(self, x: torch.Tensor, cos_sin: Any, sequences: PackedSequences | None, gathered: bool) -> torch.Tensor:
         heads = self._all_heads(x, cos_sin) if gathered else self._fused_heads(x, cos_sin)

@@ -2,7 +2,8 @@
 
 On the *sharded* way, each rank has only its own features between the projections. Whenever something could tell, such
 as a hook or a wrapper, the block takes the *gathered* way: its column-parallel layers return all features, and its
-row-parallel layer takes all. What lies between is then replicated, with the values and gradients of one process.
+row-parallel layer takes all. What lies between is then replicated, with the values and gradients of one process. A
+part that is called from outside its block does the same.
 """
 
 from collections.abc import Iterable
@@ -17,7 +18,9 @@ from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._hooks import has_hooks, has_patched_forward
+from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._region import Part
+from tpembed.nn._way import is_sharded_way, run_on_way
 
 
 class TwoWays(nn.Module):
@@ -73,7 +76,15 @@ class Block(Part, TwoWays, ShardedModule):
         if has_patched_forward(self):
             # It may call the parts without ever reaching the class's `forward`.
             self._set_way(gathered=True)
+        if is_sharded_way():
+            # The way is that of a block around this one.
+            return run_on_way(False, super().__call__, *args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def _claim_projections(self) -> None:
+        for child in self.children():
+            if isinstance(child, ShardedLinear):
+                child._is_in_block = True
 
     def _set_way(self, gathered: bool) -> None:
         """The parts keep the way after the call, since a checkpoint inside the block calls them again."""
@@ -86,7 +97,7 @@ class Block(Part, TwoWays, ShardedModule):
                     "sum_gradients_over_tp"
                 )
             if isinstance(module, Part) and module._gathered != gathered:
-                module._switch(gathered)
+                module._gathered = gathered
 
 
 def _any_gathered(children: dict[str, Any]) -> bool:

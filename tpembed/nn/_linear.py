@@ -19,6 +19,7 @@ from tpembed.distributed._collectives import GatherColumns, SplitColumns, broadc
 from tpembed.distributed._layout import Layout, MeshLike, local
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize
 from tpembed.distributed._redistribution import Redistribution, Spans
+from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.distributed.tensor._autograd import AllToLocal
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy, watch_parameters
@@ -40,6 +41,8 @@ class ShardedLinear(Part, Layer, nn.Linear):
     """Parameters named and initialised as in `nn.Linear`, with the weight split along `_dim`."""
 
     _dim = 0
+    # Set by the block that holds it. A layer of the user's own has only this rank's features, whoever calls it.
+    _is_in_block = False
     # Set where a rank computes with other rows than it stores, as when attention's heads do not divide evenly.
     _redistribution: Redistribution | None = None
     # During a call through an adapter: the weight and the bias to use in place of this rank's shards.
@@ -92,6 +95,13 @@ class ShardedLinear(Part, Layer, nn.Linear):
     def _takes_adapters(self) -> bool:
         return self._layout.size == 1
 
+    def _is_whole(self) -> bool:
+        if self._gathered or not (self._is_in_block and self._layout.size > 1 and super()._is_whole()):
+            return self._gathered
+        if not torch.compiler.is_compiling():
+            await_peers(self._layout, "calling a projection by itself")
+        return True
+
     def _shards(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The weight and the bias that this rank stores."""
         if self._stand_ins is not None:
@@ -100,10 +110,10 @@ class ShardedLinear(Part, Layer, nn.Linear):
         weight, bias = checked_shard("the weight", self.weight, shape, self._dim, layout), self.bias
         return weight, None if bias is None else checked_shard("the bias", bias, shape[:1], self._bias_split(), layout)
 
-    def _operands(self, x: torch.Tensor, shards: Shards | None = None) -> Shards:
+    def _operands(self, x: torch.Tensor, shards: Shards | None = None, is_whole: bool = False) -> Shards:
         """The weight and the bias that this rank computes with, from those that it stores."""
         (weight, bias), redistribution = shards or self._shards(), self._redistribution
-        if redistribution is None or self._gathered:
+        if redistribution is None or is_whole:
             return weight, bias
         dtype = matmul_dtype(x, weight, bias)
         if bias is None or self._dim == 1:
@@ -168,11 +178,12 @@ class ColumnParallelLinear(SharesInput, ShardedLinear):
         self.gather_output, self.fp8 = gather_output, fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_whole = self._is_whole()
         self._compare_inputs(input)
         shared = self._shared(input)
         x, edges = input if shared is None else shared, Edges(self._layout, enters=shared is None, leaves=False)
-        out = watch_parameters(sharded_linear(x, *self._operands(x), self.fp8, edges), [self])
-        if (self.gather_output or self._gathered) and self._layout.size > 1:
+        out = watch_parameters(sharded_linear(x, *self._operands(x, is_whole=is_whole), self.fp8, edges), [self])
+        if (self.gather_output or is_whole) and self._layout.size > 1:
             return GatherColumns.apply(out, self.out_features, self._layout)
         return out
 
@@ -208,21 +219,23 @@ class RowParallelLinear(ShardedLinear):
         self.fp8 = fp8
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._project(input, self.fp8)
+        return self._project(input, self.fp8, is_whole=self._is_whole())
 
-    def _project(self, input: torch.Tensor, fp8: bool, factors: Factors | None = None) -> torch.Tensor:
-        if self._gathered:
+    def _project(
+        self, input: torch.Tensor, fp8: bool, factors: Factors | None = None, is_whole: bool = False
+    ) -> torch.Tensor:
+        if is_whole:
             if input.shape[-1] != self.in_features:
                 raise ValueError(
-                    f"the projection takes all {self.in_features} features, not {input.shape[-1]}, since its block "
-                    "has a hook or has been changed"
+                    f"the projection takes all {self.in_features} features, not {input.shape[-1]}, when it is "
+                    "called by itself, or its block has a hook or has been changed"
                 )
             input = SplitColumns.apply(input, self._layout)
         elif not self._spans():
             # This rank has only repeated another one's attention head.
             input = input[..., :0]
         edges = Edges(self._layout, enters=False, leaves=True, broadcasts_bias_gradient=self._exchange is None)
-        weight, bias = self._operands(input)
+        weight, bias = self._operands(input, is_whole=is_whole)
         if factors is None:
             out = sharded_linear(input, weight, bias, fp8, edges)
         else:

@@ -18,6 +18,7 @@ from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, shards_o
 from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
 from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
+from tpembed.nn._way import run_on_way
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops.activation._swiglu import ACTIVATIONS, check_activation
 from tpembed.ops.matmul._factors import Projection
@@ -90,6 +91,7 @@ class SwiGLUMLP(Block):
         self.gate_proj = ColumnParallelLinear(hidden_size, intermediate_size, bias, mesh=self._layout.mesh, **options)
         self.up_proj = ColumnParallelLinear(hidden_size, intermediate_size, bias, mesh=self._layout.mesh, **options)
         self.down_proj = RowParallelLinear(intermediate_size, hidden_size, bias, mesh=self._layout.mesh, **options)
+        self._claim_projections()
 
     @classmethod
     def from_module(
@@ -195,7 +197,8 @@ class SwiGLUMLP(Block):
         """Call the projections one at a time, for adapters that cannot run in the fused matmuls."""
         self._set_way(gathered=False)
         gate, up, down = (getattr(self, name) for name in self._names)
-        return run_region(self, lambda x: down(ACTIVATIONS[self.activation](gate(x)) * up(x)), x, self._layout)
+        activation = ACTIVATIONS[self.activation]
+        return run_on_way(True, run_region, self, lambda x: down(activation(gate(x)) * up(x)), x, self._layout)
 
     def _joins(self) -> dict[str, tuple[str, ...]]:
         return joined_gate_up(self._joined, self._names)

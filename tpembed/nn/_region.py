@@ -17,15 +17,18 @@ from torch.nn.utils.stateless import _reparametrize_module
 from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._collectives import CopyToShards
 from tpembed.distributed._layout import Layout
+from tpembed.nn._way import is_used_from_outside
 
 
 class Part(nn.Module):
-    """A module that takes and returns all features, and not this rank's, while its block is on the gathered way."""
+    """A module that takes and returns only this rank's features when its block calls it on the sharded way."""
 
+    # The way of its block's last call.
     _gathered = False
 
-    def _switch(self, gathered: bool) -> None:
-        self._gathered = gathered
+    def _is_whole(self) -> bool:
+        """Whether this call takes and returns all features."""
+        return self._gathered or is_used_from_outside(self)
 
 
 class SharesInput(nn.Module):
@@ -48,7 +51,7 @@ class HasPartialGradients(Part):
     _region_input: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._gathered:
+        if self._is_whole():
             return self._gathered_forward(x)
         if self._region_input is not None:
             return self._partial_forward(x)

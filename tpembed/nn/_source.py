@@ -30,10 +30,14 @@ def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None
 
 def check_no_gradient_hooks(module: nn.Module, name: str) -> None:
     if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
-        raise NotImplementedError(f"{name} has gradient hooks on a parameter, which its copy would not have")
+        raise NotImplementedError(
+            f"{name} has gradient hooks on a parameter, which its copy would not have; add them after converting it"
+        )
 
 
 def check_unmodified(module: nn.Module, name: str) -> None:
     hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     if hooked or "forward" in module.__dict__:
-        raise NotImplementedError(f"{name} has hooks or a patched forward, which the fused layer would skip")
+        raise NotImplementedError(
+            f"{name} has hooks or a patched forward, which the fused layer would skip; add them after converting it"
+        )

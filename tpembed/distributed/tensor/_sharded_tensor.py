@@ -132,6 +132,13 @@ class ShardedTensor(DTensor):
             )
         return super().register_hook(lambda grad: hook(adopt(grad)))
 
+    def storage(self) -> Any:
+        # safetensors asks for it, and would fail with an error that names no cause.
+        raise RuntimeError(
+            "a sharded tensor has no storage of its own; to save a model, call tpembed.full_state_dict(model) on every "
+            "rank, and write the result on one"
+        )
+
     def tolist(self) -> Any:
         return _whole(self).tolist()
 

@@ -87,7 +87,7 @@ def _see_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if vars(parent).get("_is_prompt_learning") and state.layout.size > 1:
         raise NotImplementedError(
             "of PEFT's methods tpembed supports only LoRA, not prompt or prefix tuning, whose parameters it could not "
-            "keep equal across the TP ranks"
+            "keep equal across the TP ranks; use a LoraConfig, or train the prompt on a mesh with tp=1"
         )
     if is_instance(parent, "peft.tuners.lora", "LoraModel") and unmixed(type(parent)).__name__ == "LoraModel":
         ShardedTuner.put_on(parent, state.layout)

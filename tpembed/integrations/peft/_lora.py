@@ -139,7 +139,7 @@ def _has_stock_code(kind: type[nn.Module]) -> bool:
 
 
 def _draw_mask(dropout: nn.Dropout, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
-    with dropout._seeding() if isinstance(dropout, _SeededDropout) else nullcontext():
+    with dropout._seeding(is_whole=False) if isinstance(dropout, _SeededDropout) else nullcontext():
         return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - dropout.p)
 
 
@@ -208,12 +208,12 @@ class _SeededDropout(Part):
     _parent: nn.Module
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        with self._seeding():
+        with self._seeding(self._is_whole()):
             return super().forward(input)
 
-    def _seeding(self) -> AbstractContextManager[None]:
+    def _seeding(self, is_whole: bool) -> AbstractContextManager[None]:
         # A replicated input needs the same mask on all ranks. They draw the same numbers, except within attention that
         # has dropout of its own.
         if not (self._sharded or has_dropout(self._parent)):
             return nullcontext()
-        return Seeding(self._layout, self._sharded and not self._gathered).during(self)
+        return Seeding(self._layout, self._sharded and not is_whole).during(self)

@@ -16,8 +16,9 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._random import Seeding
 from tpembed.models import _blocks
 from tpembed.models._attention import _cache
+from tpembed.models._attention._cache_layer import make_whole, show_whole
 from tpembed.models._blocks import SplitBlock, _norms, has_dropout
-from tpembed.models._blocks._units import RankConfig, call_on_narrow_input
+from tpembed.models._blocks._units import call_on_narrow_input
 from tpembed.models._decoder._attention import attend, can_fuse, with_square_mask
 from tpembed.models._decoder._family import Family
 from tpembed.models._plan import LINEAR_ROLES, BlockPlan, ModelPlan, Role, Run
@@ -25,6 +26,7 @@ from tpembed.models.families import family_of
 from tpembed.nn._hooks import has_hooks, has_patched_forward
 from tpembed.nn._region import run_region
 from tpembed.nn._source import check_plain
+from tpembed.nn._way import run_on_way
 
 # Parts of the names of transformers' attention functions, which treat each head alone. A name with a slash is a kernel.
 _WITHOUT_MAPS, _WITH_MAPS = ("sdpa", "flash_attention", "paged|", "/"), (None, "eager", "flex_attention")
@@ -43,18 +45,18 @@ class ShardedAttention(SplitBlock):
         if getattr(cache, "offloading", False):
             # transformers 5.17 may prefetch a layer that is still being offloaded, if collectives hold the GPU back.
             cache.prefetch_stream.wait_stream(torch.accelerator.current_stream())
-        gathered = self._is_changed() or self._needs_all_heads(cache, args, named)
+        gathered = self._is_changed() or run_on_way(True, self._needs_all_heads, cache, args, named)
         self._set_way(gathered)
         if not has_dropout(self):
-            return self._attend(hidden_states, cache, args, kwargs)
+            return run_on_way(not gathered, self._attend, hidden_states, cache, args, kwargs)
         # A family has no dropout around its heads, and its fused code does not call the projections.
         by_rank = self._code is not None and not gathered
         with self._drawing_by_rank() if by_rank else Seeding(self._layout, sharded=not gathered).during(self):
-            return self._attend(hidden_states, cache, args, kwargs)
+            return run_on_way(not gathered, self._attend, hidden_states, cache, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if has_patched_forward(self) and self._is_changed():
-            self._gather_cache(_cache_in(args, kwargs))
+            run_on_way(True, self._gather_cache, _cache_in(args, kwargs))
         return super().__call__(*args, **kwargs)
 
     def _attend(self, hidden_states: torch.Tensor, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +66,7 @@ class ShardedAttention(SplitBlock):
         else:
             kwargs = with_square_mask(hidden_states, kwargs)
             if self._gathered:
-                self._gather_cache(cache)
+                run_on_way(True, self._gather_cache, cache)
                 return stock_forward(hidden_states, *args, **kwargs)
             if self._plan.settings == "input":
                 stock_forward = partial(call_on_narrow_input, self, self._plan, self._heads, stock_forward)
@@ -74,12 +76,17 @@ class ShardedAttention(SplitBlock):
         return output
 
     def _after_caching(self, cache: Any) -> None:
-        """Make what the sharded way has put into the cache right for a later call's gradient."""
-        has_sole_head = self._plan.groups == 1 and torch.is_grad_enabled()
-        if has_sole_head and (layer := self._cached(cache)) is not None:
-            _cache.share_gradient(layer, self._layout)
+        """Make what the sharded way has put into the cache right for other readers, and for a later call's gradient."""
+        if (layer := self._cached(cache)) is not None:
+            if self._plan.groups > 1:
+                show_whole(layer, self._share_of(cache))
+            elif torch.is_grad_enabled():
+                _cache.share_gradient(layer, self._layout)
         if (layer := self._trained_latents(cache)) is not None:
             layer._sums_gradient = True
+
+    def _share_of(self, cache: Any) -> _cache.Share:
+        return _cache.Share(self._heads, self._plan.groups, self._layout, getattr(cache, "offloading", False))
 
     def _own_rows(self) -> dict[str, torch.Tensor]:
         names, heads = self._plan.per_head, self._heads.queries
@@ -101,8 +108,10 @@ class ShardedAttention(SplitBlock):
                 "latent attention that is hooked or changed cannot train through a cache from before that change; "
                 "fill the cache again, or parallelize with attention=False"
             )
-        if self._plan.caches_heads:
-            _cache.gather_heads(cache, self.__dict__.get("layer_idx"), self._heads, self._plan.groups, self._layout)
+        if self._plan.caches_heads and type(cache).__name__ == "PagedAttentionCache":
+            raise NotImplementedError(_cache.ONLY_OWN_HEADS)
+        if (layer := self._cached(cache)) is not None:
+            make_whole(layer, self._share_of(cache))
 
     def _change(self) -> str | None:
         if isinstance(self.__dict__.get("scaling"), torch.Tensor):
@@ -136,7 +145,6 @@ class ShardedAttention(SplitBlock):
 def _setting(attention: nn.Module, name: str) -> Any:
     """The private attribute behind a property of the config, whose own `__getattribute__` takes microseconds."""
     config = attention.__dict__.get("config")
-    config = config._config if type(config) is RankConfig else config
     if torch.compiler.is_compiling():
         return getattr(config, name, None)
     try:

@@ -4,7 +4,7 @@ The sharded way stores this rank's heads, and the gathered way all of them. This
 and each layer's `keys`, `values` and `num_heads`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,20 @@ import torch.nn.functional as F
 from tpembed.distributed._collectives import ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.ops.attention._heads import Heads
+
+ONLY_OWN_HEADS = (
+    "this cache holds only this rank's heads, but hooked or changed attention, and code that reads the cache, need all "
+    "of them; use a dynamic or static cache, or parallelize with attention=False"
+)
+
+
+class Share(NamedTuple):
+    """Which of the `total` key-value heads this rank's layer of a cache holds."""
+
+    heads: Heads
+    total: int
+    layout: Layout
+    is_offloaded: bool
 
 
 def filled_layer(cache: Any, index: int | None) -> Any:
@@ -34,24 +48,11 @@ def gets_gradient(layer: Any) -> bool:
     return torch.is_grad_enabled() and (layer.keys.requires_grad or layer.values.requires_grad)
 
 
-def gather_heads(cache: Any, index: int | None, own: Heads, key_value_heads: int, layout: Layout) -> None:
-    """Give a layer that holds this rank's heads all of them, in place."""
-    layer = filled_layer(cache, index)
-    is_partial = layer is not None and layer.keys.shape[1] != key_value_heads
-    if type(cache).__name__ == "PagedAttentionCache" or (is_partial and getattr(cache, "offloading", False)):
-        raise NotImplementedError(
-            "this cache holds only this rank's heads, but attention that is hooked or changed needs all of them; use "
-            "a dynamic or static cache, or parallelize with attention=False"
-        )
-    if not is_partial:
-        return
-    padding = (0, 0, 0, 0, own.key_values.start, key_value_heads - own.key_values.stop)
-    layer.keys, layer.values = (
-        ReduceFromShards.apply(F.pad(each * int(own.first_sharer), padding), layout)
-        for each in (layer.keys, layer.values)
-    )
-    if hasattr(layer, "num_heads"):
-        layer.num_heads = key_value_heads
+def gather_heads(own: torch.Tensor, share: Share) -> torch.Tensor:
+    """All the heads, from each rank's keys or values."""
+    heads = share.heads.key_values
+    padded = F.pad(own * int(share.heads.first_sharer), (0, 0, 0, 0, heads.start, share.total - heads.stop))
+    return ReduceFromShards.apply(padded, share.layout)
 
 
 def share_gradient(layer: Any, layout: Layout) -> None:

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._conv1d import sharded_copy
 from tpembed.nn._hooks import BlindHook, global_hook, has_patched_forward
 from tpembed.nn._region import Part, mix_in, run_region, unmixed
+from tpembed.nn._way import run_on_way
 from tpembed.ops.attention._heads import Heads
 
 
@@ -29,8 +31,8 @@ class SplitBlock(Block):
 
     _plan: BlockPlan
     _heads: Heads
-    # The attributes that its code reads, on the sharded way and on the gathered way.
-    _settings: tuple[dict[str, Any], dict[str, Any]]
+    # What its code reads on the sharded way in place of these attributes, such as its number of heads.
+    _own_settings: dict[str, Any]
     # The code as it was when it was tried, and the functions that the module then had as attributes.
     _code: StockCode | None = None
     _functions: dict[str, Any]
@@ -51,12 +53,6 @@ class SplitBlock(Block):
 
     def _parts(self) -> dict[str, Any]:
         return self._modules
-
-    def _switch(self, gathered: bool) -> None:
-        super()._switch(gathered)
-        # In the forms that torch 2.11 can compile.
-        for name, value in self._settings[1 if gathered else 0].items():
-            setattr(self, name, value)
 
     @contextmanager
     def _drawing_by_rank(self) -> Iterator[None]:
@@ -96,14 +92,16 @@ class ShardedFeedForward(SplitBlock):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._set_way(gathered := self._is_changed())
-        if gathered or not has_dropout(self):
-            return self._compute(args, kwargs)
+        if gathered:
+            return super().forward(*args, **kwargs)
+        if not has_dropout(self):
+            return run_on_way(True, self._compute, args, kwargs)
         with self._drawing_by_rank():
-            return self._compute(args, kwargs)
+            return run_on_way(True, self._compute, args, kwargs)
 
     def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock_forward = super().forward
-        if self._gathered or not args or (len(self._plan.columns) == 1 and not self._plan.partial):
+        if not args or (len(self._plan.columns) == 1 and not self._plan.partial):
             return stock_forward(*args, **kwargs)
         return run_region(self, lambda x: stock_forward(x, *args[1:], **kwargs), args[0], self._layout)
 
@@ -120,12 +118,12 @@ class _SharedFeatures(Part):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         out = super().forward(x)
-        if self._gathered or not out.requires_grad:
+        if self._is_whole() or not out.requires_grad:
             return out
         return torch.cat((out[..., : self._start], *CopyToShards.apply(self._layout, out[..., self._start :])), -1)
 
 
-def shard(block: Any, plan: BlockPlan, layout: Layout, mixin: type[SplitBlock], is_tried: bool) -> None:
+def shard(block: Any, plan: BlockPlan, layout: Layout, mixin: Any, is_tried: bool) -> None:
     """`is_tried` says that the block's code has just passed its trial, and so is what later patches differ from."""
     split = split_units(plan, layout.size)
     own, output = split[layout.rank], getattr(block, plan.output)
@@ -148,7 +146,8 @@ def shard(block: Any, plan: BlockPlan, layout: Layout, mixin: type[SplitBlock], 
         "_layout": layout,
         "_plan": plan,
         "_heads": own,
-        "_settings": (settings, {name: getattr(block, name) for name in settings}),
+        "_own_settings": settings,
+        **{name: getattr(block, name) for name in settings},
         "_own_parameters": len(block._parameters),
         "_functions": {
             name: value
@@ -158,9 +157,27 @@ def shard(block: Any, plan: BlockPlan, layout: Layout, mixin: type[SplitBlock], 
         "_dropouts": tuple(name for name in (*vars(block), *block._modules) if "drop" in name),
         "_code": _code_of(kind) if is_tried else None,
     }
-    vars(mix_in(block, mixin)).update(state)
-    block._switch(gathered=False)
+    vars(mix_in(block, _with_settings(mixin, tuple(settings)))).update(state)
+    block._claim_projections()
     mark_fitted(each for child in block._parts().values() if child is not None for each in child.modules())
+
+
+@cache
+def _with_settings(mixin: type[SplitBlock], names: tuple[str, ...]) -> type[SplitBlock]:
+    return type(mixin.__name__, (mixin,), {name: _setting(name) for name in names})
+
+
+def _setting(name: str) -> property:
+    def read(block: SplitBlock) -> Any:
+        return block.__dict__[name] if block._is_whole() else block._own_settings[name]
+
+    def write(block: SplitBlock, value: Any) -> None:
+        if block._is_whole():
+            block.__dict__[name] = value
+            value = own_settings(block, block._plan, block._heads).get(name, value)
+        block._own_settings[name] = value
+
+    return property(read, write)
 
 
 def _code_of(kind: type[nn.Module]) -> StockCode:

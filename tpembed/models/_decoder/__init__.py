@@ -31,6 +31,7 @@ from tpembed.models._decoder._replay import REPLAYER, is_replayed
 from tpembed.models._decoder._split._choice import Splitting
 from tpembed.models._decoder._split._choice import obstacle as obstacle_to_splitting
 from tpembed.models._plan import ModelPlan
+from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import Block, TwoWays, mark_fitted
 from tpembed.nn._region import mix_in, unmixed
 
@@ -84,12 +85,17 @@ def split_alike(model: nn.Module, replicas: Ranks) -> None:
             own["_tpembed_splitting"] = own["_tpembed_splitting"]._replace(replicas=replicas)
 
 
+def _holds_shards(attention: nn.Module) -> bool:
+    """As one does that the user has built around the projections of a sharded one."""
+    return any(isinstance(each, ShardedModule) and each._layout.size > 1 for each in attention.modules())
+
+
 def _mix_in(decoder: Any, family: Family, fuses: bool) -> None:
     for layer in [each for each in decoder.modules() if isinstance(each, family.layer_class)]:
         attention: Any = getattr(layer, family.plan.attention)
         if isinstance(attention, Block):
             vars(attention).update(_family=family, _fuses=fuses)
-        elif fuses and type(attention) is family.attention_class:
+        elif fuses and type(attention) is family.attention_class and not _holds_shards(attention):
             vars(mix_in(attention, FusedAttention))["_family"] = family
         if isinstance(attention, FusedAttention):
             for child in attention.children():

@@ -35,9 +35,15 @@ class AccumulatingEmbedding(torch.autograd.Function):
         weight, ids = ctx.weight, ctx.saved_tensors[0].reshape(-1)
         grad = as_rows(all_gather_sequence(grad, ctx.layout))
         so_far = weight.grad
-        takes_rows = so_far is not None and not so_far.is_sparse and local(so_far).is_contiguous()
-        if takes_rows and type(grad) is torch.Tensor and _would_only_be_added(weight, ctx.next_functions[1][0]):
-            scatter_into(local(so_far), grad, ids, *ctx.settings)
+        rows = None if so_far is None or so_far.is_sparse else local(so_far)
+        is_plain = type(grad) is torch.Tensor
+        if (
+            rows is not None
+            and rows.is_contiguous()
+            and is_plain
+            and _would_only_be_added(weight, ctx.next_functions[1][0])
+        ):
+            scatter_into(rows, grad, ids, *ctx.settings)
             torch.autograd.graph.increment_version(so_far)
             return (None,) * 4
         return None, ctx.layout.wrap(scatter(grad, ids, *ctx.settings), weight.shape, 0), None, None

@@ -23,7 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpembed._process_hook import ProcessHook
-from tpembed.distributed._collectives import _reduce_scatter
+from tpembed.distributed._calls import reduce_scatter_into
 from tpembed.distributed._layout import local
 from tpembed.distributed._mesh import DATA_DIMS, data_dims, mesh_device
 from tpembed.distributed.tensor._replaced import current
@@ -128,7 +128,7 @@ class Reduction:
             return
         self._announce(self._shards, bucket)
         flat = torch.empty_like(rows[0])
-        work = _reduce_scatter(flat, rows.view(-1), dist.ReduceOp.AVG, self._shards.group, async_op=True)
+        work = reduce_scatter_into(flat, rows.view(-1), dist.ReduceOp.AVG, self._shards.group, async_op=True)
         self._scatter = _Transfer(bucket, flat, work)
 
     @torch.no_grad()

@@ -22,6 +22,7 @@ from tpembed.models._scope import attributes
 from tpembed.nn import SwiGLUExperts, SwiGLUMLP
 from tpembed.nn._base import ShardedModule, watch_parameters
 from tpembed.nn._projections import prepare_attention
+from tpembed.nn._way import run_on_way
 from tpembed.ops.attention._causal import causal_attention
 from tpembed.ops.matmul._overlapped import both_matmuls, gathered_matmul, padded_once, scattered_matmul
 
@@ -64,7 +65,8 @@ def run_attention(
     keys_and_values: list[tuple[Tensor, Tensor]] = []
 
     def attend(qkv: Tensor, sequences: Sequences) -> Tensor:
-        query, key, value = heads_of(attention, qkv.view(*sequences.shape, -1), sequences.angles[kind], norm_weights)
+        rows = qkv.view(*sequences.shape, -1)
+        query, key, value = run_on_way(True, heads_of, attention, rows, sequences.angles[kind], norm_weights)
         keys_and_values.append((key, value))
         dropout = attention.attention_dropout if attention.training else 0.0
         with Seeding(attention._layout, sharded=True).during(attention) if dropout else nullcontext():
