@@ -107,8 +107,12 @@ def test_training_with_images_equals_dense(model_type):
 
 def trains_and_saves(model_type, folder):
     mesh, device = seeded_mesh(tp=2, dp_shard=2)
-    # Gemma 4 does not scale its attention scores, so its steps amplify fp32's rounding.
-    dense = tiny_model_of(model_type).to(device, torch.float64 if model_type == "gemma4" else None).train()
+    # Each step amplifies fp32's rounding in these, through unscaled attention scores and through linear attention.
+    dtype = torch.float64 if model_type in ("gemma4", "qwen3_next") else None
+    dense = tiny_model_of(model_type).to(device, dtype).train()
+    if model_type == "qwen3_next":
+        # The default has no fp64.
+        dense.set_experts_implementation("eager")
     model = tpembed.data_parallel(tpembed.parallelize(copy.deepcopy(dense), mesh), mesh)
     assert_trains_alike(model, dense, mesh, atol=1e-4)
     tpembed.checkpoint.save(folder, model.float())

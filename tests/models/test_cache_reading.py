@@ -98,6 +98,7 @@ def reads_on_one_rank():
         assert cache.layers[0].keys.shape[1] == model.config.num_key_value_heads
         with pytest.raises(TimeoutError, match=r"a cache's keys and values.*call it on all of them"):
             cache.layers[0].keys.norm()
+    dist.barrier()
     model(ids[:, :1], past_key_values=cache)
 
 

@@ -132,7 +132,7 @@ def logged():
 def test_one_line_says_that_attention_stays_replicated():
     line = (
         "tpembed: attention stays replicated, because k_proj has hooks or a patched forward, "
-        "which the fused layer would skip"
+        "which the fused layer would skip; add them after converting it"
     )
     assert run_ranks(logged, 3) == [[line], [], []]
 
