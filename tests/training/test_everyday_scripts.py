@@ -126,10 +126,12 @@ def different_batches():
     own = next(iter(torch.utils.data.DataLoader(data, 2, sampler=sampler)))
     hidden = nn.functional.one_hot(own % 8, 8).float()
     embedding = tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh)
+    noisy = torch.full((2, 12, 32), 1 + 0.03 * dist.get_rank(), device=device)
     calls = [
         lambda: model(input_ids=own, labels=own),
         lambda: model(input_ids=data[:2], labels=own),
         lambda: model(input_ids=data[:2, : 5 + dist.get_rank()]),
+        lambda: model(inputs_embeds=noisy, labels=data[:2]),
         lambda: model.model(input_ids=own),
         lambda: model.lm_head(hidden.repeat(1, 1, 4)),
         lambda: embedding(own),
@@ -155,6 +157,65 @@ def different_batches():
 
 def test_peers_with_different_batches():
     run_ranks(different_batches, 2)
+
+
+def one_different_batch(folder):
+    for notices in (
+        lambda model: [model(**batch(model.device)) for _ in range(3)],
+        lambda model: tpembed.checkpoint.save(folder, model),
+        lambda model: model.save_pretrained(folder),
+    ):
+        model, _, mesh, device = pair()
+        shard(model, mesh)
+        inputs = batch(device)
+        for _ in range(4):
+            model(**inputs)
+        model(**{name: each.roll(dist.get_rank(), 0) for name, each in inputs.items()})
+        with pytest.raises(ValueError, match="different batches at an earlier training step"):
+            notices(model)
+    tpembed.checkpoint.save(folder / "again", model)
+
+
+def test_a_different_batch_between_comparisons_is_found_by_the_next_or_by_a_save(tmp_path):
+    run_ranks(one_different_batch, 2, args=[tmp_path])
+
+
+def scheduler_on_one_rank():
+    model, _, mesh, device = pair()
+    optimizer = torch.optim.SGD(shard(model, mesh).model.layers[0].mlp.parameters(), lr=0.5)
+    scheduler, inputs = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), batch(device)
+    step(model, optimizer, inputs)
+    if dist.get_rank() == 0:
+        scheduler.step()
+    with pytest.raises(ValueError, match=r"lr of group 0 is 0.25 on rank 0, but 0.5 on rank 1; step a scheduler"):
+        step(model, optimizer, inputs)
+
+
+def test_peers_with_different_learning_rates():
+    run_ranks(scheduler_on_one_rank, 2)
+
+
+def averaging_by_hand():
+    for over_replicas in (False, True):
+        model, dense, mesh, device = pair()
+        tpembed.parallelize(model, mesh)
+        batches, group = [batch(device) for _ in range(2)], mesh.get_group("dp_replicate") if over_replicas else None
+        model(**batches[tpembed.data_rank(mesh)[0]]).loss.backward()
+        (sum(dense(**each).loss for each in batches) / 2).backward()
+        for ours, theirs in zip(model.parameters(), dense.parameters(), strict=True):
+            if over_replicas:
+                dist.all_reduce(ours.grad, group=group, async_op=True).wait()
+            else:
+                dist.all_reduce(ours.grad.data)
+            ours.grad /= dist.get_world_size(group)
+            close(whole(ours.grad), theirs.grad, rtol=1e-4, atol=1e-5)
+        weight = model.lm_head.weight.data
+        dist.broadcast(weight.add_(tpembed.data_rank(mesh)[0]), 3)
+        close(whole(weight), dense.lm_head.weight + 1)
+
+
+def test_collectives_on_sharded_gradients_and_weights():
+    run_ranks(averaging_by_hand, 4)
 
 
 def unsynchronized_replicas():

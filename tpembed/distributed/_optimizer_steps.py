@@ -17,6 +17,7 @@ from tpembed._process_hook import ProcessHook
 from tpembed.distributed._layout import Layout, is_spread, local, tp_shards
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._batches import is_due
+from tpembed.distributed.agreement._settings import disagreement
 from tpembed.distributed.agreement._weights import check_copies_equal, check_gradients_close, check_replicas_equal
 from tpembed.distributed.tensor._replaced import current
 from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, adopt_parameters
@@ -62,14 +63,15 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     if run is None or run.groups != len(optimizer.param_groups):
         run = _runs[optimizer] = _Run(len(optimizer.param_groups))
     if is_due(run.steps + 1):
-        _check([current(each) for group in optimizer.param_groups for each in group["params"]], run)
+        _check(optimizer, run)
     run.steps += 1
     # Kernels that are not deterministic would let the copies drift apart. Clipping passes that on to all gradients.
     gradients = (grad for each in run.replicated if (grad := each.grad) is not None and not grad.is_sparse)
     run.peers.broadcast_in_buckets_(map(local, gradients))
 
 
-def _check(parameters: list[torch.Tensor], run: _Run) -> None:
+def _check(optimizer: Optimizer, run: _Run) -> None:
+    parameters = [current(each) for group in optimizer.param_groups for each in group["params"]]
     held, names, layout, replicas = set(map(id, parameters)), {}, None, Ranks()
     for watched in list(_models):
         own = {} if (model := watched.model()) is None else {id(each): name for name, each in model.named_parameters()}
@@ -77,6 +79,7 @@ def _check(parameters: list[torch.Tensor], run: _Run) -> None:
             adopt_parameters(model)
             names.update(own)
             layout, replicas = watched.layout, watched.replicas
+    is_sharded = any(tp_shards(each) > 1 for each in parameters)
     parameters = [each for each in parameters if not is_spread(each)]
     if layout is None:
         sharded = next((each for each in parameters if isinstance(each, ShardedTensor) and tp_shards(each) > 1), None)
@@ -92,8 +95,23 @@ def _check(parameters: list[torch.Tensor], run: _Run) -> None:
     check_replicas_equal(weights, replicas)
     if peers.size == 1:
         return
+    if is_sharded:
+        _check_same_settings(optimizer, peers)
     check_copies_equal(weights, layout, in_full=run.steps == 0)
     replicated = {name: each for name, each in weights.items() if tp_shards(each) == 1}
     if any(id(each) not in names for each in replicated.values()):
         check_gradients_close(replicated, layout)
         run.peers, run.replicated = peers, list(replicated.values())
+
+
+def _check_same_settings(optimizer: Optimizer, peers: Ranks) -> None:
+    """Otherwise each shard of a weight would move by another rule, and no copy would show it."""
+    settings = {
+        f"{name} of group {number}": value.item() if isinstance(value, torch.Tensor) else value
+        for number, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name in optimizer.defaults
+        and (isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1))
+    }
+    if problem := disagreement("the optimizer's settings", settings, peers):
+        raise ValueError(f"{problem}; step a scheduler, or change a setting, on every rank")

@@ -14,6 +14,7 @@ from tpembed.distributed._optimizer_steps import WatchedModel
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
+from tpembed.distributed.agreement._history import BatchHistory, check_histories
 from tpembed.distributed.agreement._weights import check_copies_equal
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.models import _adapters, _decoder, _methods
@@ -37,6 +38,7 @@ class ParallelState:
         self.compares_batches = False
         self.compares_weights = False
         self._calls = Calls()
+        self.history = BatchHistory(layout) if layout.size > 1 else None
         # Whether some TP rank has hooks or changes in a block that another lacks.
         self._blocks_differ = False
         # The model's children when it was last looked over, by id.
@@ -108,7 +110,7 @@ class ParallelState:
                     self.adapters = [*self.adapters, config]
         if not torch.compiler.is_compiling() and self._children != list(map(id, model._modules.values())):
             self._look_over(model)
-        if self.layout.size == 1:
+        if self.history is None:
             return
         # The host waits for the answer, which each step of `generate` should not have to.
         always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
@@ -117,8 +119,13 @@ class ParallelState:
         if is_due and not Ranks.tp_peers(self.layout).capturing():
             await_peers(self.layout, "calling a sharded model")
             check_copies_equal(dict(layers_weights(model)), self.layout, in_full=False)
+            if not torch._C._len_torch_dispatch_stack():
+                check_histories([self.history], Ranks.tp_peers(self.layout))
+        trains = model.training and torch.is_grad_enabled()
         if always or is_due:
-            check_same_batch((args, kwargs), self.layout)
+            check_same_batch((args, kwargs), self.layout, trains)
+        elif torch.is_grad_enabled() and self.plan is not None and not torch.compiler.is_compiling():
+            self.history.record((args, kwargs))
         if is_due or self._blocks_differ:
             self._blocks_differ = agree_on_ways(model, self.layout)
 

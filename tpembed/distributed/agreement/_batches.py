@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,15 @@ from tpembed.distributed.agreement._protocol import agree
 _FIRST_CALLS, _PERIOD = 4, 128
 # Floating-point inputs may come from kernels that are not deterministic, so a few values are compared roughly.
 _SAMPLES, _TOLERANCE = 32, 0.1
+# Few kernels come before a model's own input, and the noise that users add to it may be small.
+_TOLERANCE_IN_TRAINING = 0.01
 # Up to this many ids, a copy to the host takes less time than launching the checksum's kernels.
 _MOST_TO_COPY = 1 << 18
+SAME_BATCHES = (
+    "split and seed the data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and num_replicas, or "
+    "read from the loader that accelerator.prepare returns. Seed any random numbers that the model draws, and any "
+    "noise that you add to its input, by data_rank too"
+)
 
 
 def is_due(call: int) -> bool:
@@ -36,9 +43,18 @@ class Calls(Counter[bool]):
 
 @torch.compiler.disable
 @torch.no_grad()
-def check_same_batch(inputs: Any, layout: Layout) -> None:
+def check_same_batch(inputs: Any, layout: Layout, trains_a_model: bool = False) -> None:
     """Raise on all TP peers if they have different tensors in `inputs`, which may be nested."""
-    _check(_leaves(inputs), Ranks.tp_peers(layout))
+    _check(inputs, Ranks.tp_peers(layout), trains_a_model)
+
+
+def comparable_tensors(inputs: Any, peers: Ranks) -> list[torch.Tensor]:
+    return [each for each in _leaves(inputs) if _has_values(each)] if _can_compare(peers) else []
+
+
+def _can_compare(peers: Ranks) -> bool:
+    # A dispatch mode may be tracing, or counting operators.
+    return not (peers.size == 1 or peers.capturing() or torch._C._len_torch_dispatch_stack())
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -48,24 +64,22 @@ def _leaves(value: Any) -> list[Any]:
     return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list | tuple) else [value]
 
 
-def _check(values: Iterable[Any], peers: Ranks) -> None:
-    if not same_on_all(values, peers):
+def _check(inputs: Any, peers: Ranks, trains_a_model: bool = False) -> None:
+    if not same_on_all(inputs, peers, trains_a_model):
         raise ValueError(
             f"ranks {dist.get_process_group_ranks(peers.groups[0])} share the model's layers but got different "
-            "batches; split and seed the data by tpembed.data_rank(mesh), which gives a DistributedSampler's rank and "
-            "num_replicas, or read from the loader that accelerator.prepare returns. Seed any random numbers that "
-            "the model draws by data_rank too"
+            f"batches; {SAME_BATCHES}"
         )
 
 
-def same_on_all(values: Iterable[Any], peers: Ranks) -> bool:
-    """Whether the ranks have the same tensors among `values`, apart from rounding."""
-    # A dispatch mode may be tracing, or counting operators.
-    if peers.size == 1 or peers.capturing() or torch._C._len_torch_dispatch_stack():
+def same_on_all(inputs: Any, peers: Ranks, trains_a_model: bool = False) -> bool:
+    """Whether the ranks have the same tensors in `inputs`, apart from rounding."""
+    if not _can_compare(peers):
         return True
-    tensors = [each for each in values if type(each) is torch.Tensor and _has_values(each)]
-    # Beside ids, floating-point tensors may be a cache of this rank's heads.
-    tensors = [each for each in tensors if not each.is_floating_point()] or tensors
+    tensors, tolerance = comparable_tensors(inputs, peers), _TOLERANCE_IN_TRAINING
+    if not trains_a_model:
+        # Beside ids, floating-point tensors may be a cache of this rank's heads.
+        tensors, tolerance = [each for each in tensors if not each.is_floating_point()] or tensors, _TOLERANCE
 
     def describe() -> dict[str, Any]:
         exact = [_digest(each.long()) for each in tensors if not each.is_floating_point()]
@@ -77,7 +91,8 @@ def same_on_all(values: Iterable[Any], peers: Ranks) -> bool:
     def compare(by_rank: dict[int, dict[str, Any]]) -> bool:
         first, *others = by_rank.values()
         return all(
-            other["exact"] == first["exact"] and not any(map(_far_apart, first["rough"], other["rough"]))
+            other["exact"] == first["exact"]
+            and not any(_far_apart(*pair, tolerance) for pair in zip(first["rough"], other["rough"], strict=False))
             for other in others
         )
 
@@ -88,14 +103,16 @@ def _digest(ids: torch.Tensor) -> int:
     return int(checksum(ids)) if ids.numel() > _MOST_TO_COPY else zlib.crc32(ids.numpy(force=True).tobytes())
 
 
-def _has_values(tensor: torch.Tensor) -> bool:
+def _has_values(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor:
+        return False
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_complex() or is_wrapped)
 
 
-def _far_apart(ours: list[float], theirs: list[float]) -> bool:
+def _far_apart(ours: list[float], theirs: list[float], tolerance: float) -> bool:
     first, second = torch.tensor([ours, theirs], dtype=torch.float64, device="cpu")
-    return bool((first - second).norm() > _TOLERANCE * first.norm())
+    return bool((first - second).norm() > tolerance * first.norm())
 
 
 def checked_ids(ids: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -74,7 +74,7 @@ class WholeTensors(TorchDispatchMode):
         result = run(func, arguments)
         for copy, view in views:
             copy.after_writing(view)
-        if written and func._schema.returns:
+        if written and func._schema.returns and func.namespace != "c10d":
             returned = [arguments[name] for name in written]
             return result if func._schema.returns[0].alias_info is None else _one_or_tuple(returned)
         return result
@@ -85,6 +85,9 @@ def _describe(func: Any) -> tuple[list[str], list[str], Callable[[Any, Arguments
     """An operator's arguments, those that it writes to, and the function that runs it."""
     arguments = func._schema.arguments
     written = [each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write]
+    if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
+        # A collective writes to its first argument, though its schema does not say so.
+        written = [arguments[0].name]
     return [each.name for each in arguments], written, _runner(func) if func.namespace == "aten" else _gathered
 
 
@@ -241,7 +244,9 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
     operands: list[Any] = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
     copies = {id(each): whole(each) for each in {id(each): each for each in operands}.values()}
     result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
-    for target in (each for name in _describe(func)[1] for each in _tensors(arguments.get(name))):
+    if func.namespace == "c10d":
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    for target in tree_leaves([arguments.get(name) for name in _describe(func)[1]]):
         if isinstance(target, DTensor) and copies[id(target)] is not target._local_tensor:
             if is_partial(target):
                 _refuse_reshaping(func, arguments)

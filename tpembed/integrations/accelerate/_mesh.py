@@ -79,7 +79,10 @@ def check_sharded_on(model: nn.Module, mesh: DeviceMesh) -> None:
             "pass it through tpembed.parallelize(model, mesh) first"
         )
     if own is not None and own != mesh:
-        raise ValueError(f"the model is sharded on {own}, but the accelerator's mesh is {mesh}")
+        raise ValueError(
+            f"the model is sharded on {own}, but the accelerator's mesh is {mesh}; pass the model's as "
+            "Accelerator(mesh=mesh)"
+        )
 
 
 def barrier(mesh: DeviceMesh) -> None:

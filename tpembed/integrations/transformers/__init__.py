@@ -31,6 +31,7 @@ class Trainer(PrivateOverrides):
     """`transformers.Trainer`, with the same arguments, for a model from `tpembed.parallelize` or `from_pretrained`.
 
     It trains on the model's mesh. Batch sizes are those of a data-parallel replica. Call its methods on every rank.
+    `eval_loss` is the mean over all the labelled tokens, where transformers averages the batches' means.
     """
 
     optimizer: Any

@@ -84,7 +84,9 @@ def _whole(name: str) -> property:
     def write(layer: Any, value: Any) -> None:
         if not (is_sharded_way() or torch.compiler.is_compiling()) and isinstance(value, torch.Tensor):
             value = value.value() if isinstance(value, DeferredTensor) else value
-            if isinstance(layer, _OwnHeads) and _is_partial(layer._own_keys, layer._share):
+            # After compiled code has run, torch 2.11 makes its assignments of this rank's heads here.
+            is_whole = isinstance(layer, _OwnHeads) and not _is_partial(value, layer._share)
+            if is_whole and _is_partial(layer._own_keys, layer._share):
                 _gather_for_reader(layer, layer._share)
         setattr(layer, stored if isinstance(layer, _OwnHeads) else name, value)
 

@@ -31,8 +31,9 @@ class SplitBlock(Block):
 
     _plan: BlockPlan
     _heads: Heads
-    # What its code reads on the sharded way in place of these attributes, such as its number of heads.
+    # Attributes such as its number of heads, as its code reads them on the sharded way, and as all other code does.
     _own_settings: dict[str, Any]
+    _whole_settings: dict[str, Any]
     # The code as it was when it was tried, and the functions that the module then had as attributes.
     _code: StockCode | None = None
     _functions: dict[str, Any]
@@ -147,7 +148,7 @@ def shard(block: Any, plan: BlockPlan, layout: Layout, mixin: Any, is_tried: boo
         "_plan": plan,
         "_heads": own,
         "_own_settings": settings,
-        **{name: getattr(block, name) for name in settings},
+        "_whole_settings": {name: getattr(block, name) for name in settings},
         "_own_parameters": len(block._parameters),
         "_functions": {
             name: value
@@ -169,11 +170,12 @@ def _with_settings(mixin: type[SplitBlock], names: tuple[str, ...]) -> type[Spli
 
 def _setting(name: str) -> property:
     def read(block: SplitBlock) -> Any:
-        return block.__dict__[name] if block._is_whole() else block._own_settings[name]
+        # Not from `__dict__`, which the compiler of torch 2.11 would read through this property.
+        return (block._whole_settings if block._is_whole() else block._own_settings)[name]
 
     def write(block: SplitBlock, value: Any) -> None:
         if block._is_whole():
-            block.__dict__[name] = value
+            block.__dict__[name] = block._whole_settings[name] = value
             value = own_settings(block, block._plan, block._heads).get(name, value)
         block._own_settings[name] = value
 
