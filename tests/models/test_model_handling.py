@@ -248,7 +248,9 @@ def gains_a_layer(mesh):
         nn.init.ones_(parameter)
     loss = model(**inputs).loss
     assert_equal_across_ranks(loss)
-    (loss * (1 + dist.get_rank())).backward()
+    # As a kernel that is not deterministic would.
+    added.weight.register_hook(lambda grad: grad + dist.get_rank())
+    loss.backward()
     assert_equal_across_ranks(added.weight.grad)
 
 

@@ -180,6 +180,52 @@ def test_a_different_batch_between_comparisons_is_found_by_the_next_or_by_a_save
     run_ranks(one_different_batch, 2, args=[tmp_path])
 
 
+def loading_on_one_rank():
+    for write in (
+        lambda model, dense: model.load_state_dict(dense.state_dict()),
+        lambda model, dense: model.lm_head.weight.data.copy_(dense.lm_head.weight.data),
+        lambda model, dense: setattr(model.lm_head.weight, "data", dense.lm_head.weight.data),
+    ):
+        for notices in (lambda: dist.broadcast(model.lm_head.weight.data, 0), lambda: model(**inputs)):  # noqa: B023
+            model, dense, mesh, device = pair()
+            model, inputs = tpembed.parallelize(model, mesh), batch(device)
+            if dist.get_rank() == 0:
+                write(model, dense)
+            with pytest.raises(ValueError, match=r"different numbers of times.*on every rank"):
+                notices()
+            # Taking turns saves memory, and is no fault.
+            for rank in range(2):
+                if dist.get_rank() == rank:
+                    write(model, dense)
+                dist.barrier()
+            notices()
+
+
+def test_weights_that_only_one_rank_loads():
+    run_ranks(loading_on_one_rank, 2)
+
+
+def different_losses():
+    model, _, mesh, device = pair()
+    shard(model, mesh).model.norm.requires_grad_(False)
+    inputs, order = batch(device), torch.arange(4, device=device).roll(dist.get_rank())
+    for loss in (
+        lambda: model.model(inputs["input_ids"]).last_hidden_state[order[0]].sin(),
+        lambda: model(inputs["input_ids"]).logits[:, -1].log_softmax(-1)[order, inputs["input_ids"][:, 0]],
+        lambda: model(**inputs).loss * (1 + dist.get_rank() / 4),
+    ):
+        with pytest.raises(ValueError, match=r"different losses.*data_rank"):
+            loss().sum().backward()
+    model.train(dist.get_rank() == 0)
+    with pytest.raises(TimeoutError, match=r"after the same train\(\) or eval\(\)"):
+        model(**inputs)
+    dist.barrier()
+
+
+def test_peers_with_different_losses_or_modes():
+    run_ranks(different_losses, 2)
+
+
 def scheduler_on_one_rank():
     model, _, mesh, device = pair()
     optimizer = torch.optim.SGD(shard(model, mesh).model.layers[0].mlp.parameters(), lr=0.5)

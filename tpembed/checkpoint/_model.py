@@ -60,8 +60,8 @@ def store_group(operation: str, model: nn.Module) -> StoreGroup:
     return StoreGroup.of(operation, dist.group.WORLD if dist.is_initialized() else None, groups_of(model))
 
 
-def check_earlier_batches(model: nn.Module, ranks: StoreGroup) -> None:
-    """Raise on all `ranks` if TP peers have trained on different batches since those were last compared."""
+def check_history(model: nn.Module, ranks: StoreGroup) -> None:
+    """Raise on all `ranks` if TP peers have had different batches or edits since they last compared."""
     states = (vars(each).get("_tpembed_state") for each in (model.modules() if isinstance(model, nn.Module) else ()))
     check_histories([each.history for each in states if each is not None and each.history is not None], ranks)
 

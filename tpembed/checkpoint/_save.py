@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from tpembed.checkpoint import _background, _runs
 from tpembed.checkpoint._contents import Contents, join
 from tpembed.checkpoint._engine import EngineSave, engine_of, sole_optimizer
-from tpembed.checkpoint._model import check_earlier_batches, store_group
+from tpembed.checkpoint._model import check_history, store_group
 from tpembed.checkpoint._optimizer import Optimizers, listed
 from tpembed.checkpoint._storage import _folder
 from tpembed.checkpoint._storage._claim import blaming_another_writer, claim
@@ -112,7 +112,7 @@ class Saving:
         self._ranks, optimizers = ranks, listed(optimizer)
         # What the first rank holds until the save ends: its claims, and the duty to delete unused files.
         self._held = ExitStack()
-        check_earlier_batches(model, ranks)
+        check_history(model, ranks)
         contents = Contents(ranks, _start_engine_save(ranks, model, optimizers))
 
         def describe() -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._layout import Layout, local, tp_shards
 from tpembed.distributed._ranks import Ranks
+from tpembed.distributed.agreement._output_gradients import OutputGradients
 
 
 class GradientExchange:
@@ -31,6 +32,9 @@ class GradientExchange:
         self._model, self._layout = weakref.ref(model), layout
         #: Cleared by a training engine that takes the gradients away during the backward pass, and broadcasts them.
         self.enabled = True
+        self._output_gradients = OutputGradients(layout)
+        #: Set during a call of the model, whose decoder's outputs the user does not get.
+        self.is_within_model = False
         self._queued: weakref.ref[Any] | None = None
         with torch.inference_mode(False):
             self._signal = torch.empty(0, device=layout.device(None), requires_grad=True)
@@ -63,9 +67,10 @@ class GradientExchange:
             if self._model() is None:
                 # The user has kept only the decoder.
                 self._model = weakref.ref(module)
-            for leaf in tree_leaves(output):
-                if isinstance(leaf, torch.Tensor):
-                    self.watch(leaf)
+            outputs = [self.watch(leaf) for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+            if module is self._model() or not self.is_within_model:
+                self._output_gradients.watch(outputs)
+                self.is_within_model = False
 
     def _precede_early_steps(self, parameters: list[nn.Parameter]) -> None:
         """An optimizer that steps inside the backward pass cannot wait for its end, so its gradients go one by one."""

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from tpembed.distributed._layout import Layout, local, wrap_like
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._peers import check_peers_agree
+from tpembed.distributed.agreement._writes import note_write
 
 # The size of a separately seeded block. Changing it changes every layer's initial weights for a given seed.
 _BLOCK_ELEMENTS = 1 << 18
@@ -126,3 +127,4 @@ def take_own_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, *
         whole = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
         if whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
             state_dict[prefix + name] = shard_like(value, parameter)
+            note_write(parameter)

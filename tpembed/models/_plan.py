@@ -177,7 +177,7 @@ class ModelPlan:
         if shared := [name for name, parameter in parameters if id(parameter) in replaced and uses[id(parameter)] > 1]:
             raise NotImplementedError(
                 f"of the parts to shard, only the head and the embedding may be tied, and only to each other, "
-                f"but {', '.join(shared)} share weights"
+                f"but {', '.join(shared)} share weights; leave them out, and name other layers with columns= and rows="
             )
 
 
@@ -195,7 +195,8 @@ def plan_from_names(
             kind = type(pattern).__name__
             raise TypeError(f"{argument} takes a module's name, as named_modules gives it, not a {kind}")
         if not (found := matches(model, pattern)):
-            raise ValueError(f"{argument}={pattern!r} names no submodule of {type(model).__name__}")
+            hint = "; a * stands for one part of a name, and matches no dot" if "*" in pattern else ""
+            raise ValueError(f"{argument}={pattern!r} names no submodule of {type(model).__name__}{hint}")
         return found
 
     def find_one(argument: str, pattern: str | None) -> str | None:

@@ -12,7 +12,7 @@ from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout, layers_weights
 from tpembed.distributed._optimizer_steps import WatchedModel
 from tpembed.distributed._ranks import Ranks
-from tpembed.distributed.agreement._arrival import await_peers
+from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.distributed.agreement._history import BatchHistory, check_histories
 from tpembed.distributed.agreement._weights import check_copies_equal
@@ -112,15 +112,14 @@ class ParallelState:
             self._look_over(model)
         if self.history is None:
             return
+        if self.exchange is not None and not torch.compiler.is_compiling():
+            self.exchange.is_within_model = torch.is_grad_enabled()
         # The host waits for the answer, which each step of `generate` should not have to.
         always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
         # In compiled code, the embedding makes the occasional check.
         is_due = self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()
         if is_due and not Ranks.tp_peers(self.layout).capturing():
-            await_peers(self.layout, "calling a sharded model")
-            check_copies_equal(dict(layers_weights(model)), self.layout, in_full=False)
-            if not torch._C._len_torch_dispatch_stack():
-                check_histories([self.history], Ranks.tp_peers(self.layout))
+            self._compare_weights(model, in_full=False)
         trains = model.training and torch.is_grad_enabled()
         if always or is_due:
             check_same_batch((args, kwargs), self.layout, trains)
@@ -128,6 +127,17 @@ class ParallelState:
             self.history.record((args, kwargs))
         if is_due or self._blocks_differ:
             self._blocks_differ = agree_on_ways(model, self.layout)
+
+    def _compare_weights(self, model: nn.Module, in_full: bool) -> None:
+        # The two modes run different collectives.
+        await_group(
+            self.layout.group,
+            f"calling a sharded model in {'training' if model.training else 'eval'} mode",
+            "call it on all of them, after the same train() or eval(), and print or write the result on one",
+        )
+        if self.history is not None and not torch._C._len_torch_dispatch_stack():
+            check_histories([self.history], Ranks.tp_peers(self.layout))
+        check_copies_equal(dict(layers_weights(model)), self.layout, in_full)
 
     def _attach(self, model: nn.Module) -> None:
         vars(model)["_tpembed_state"] = self
@@ -138,8 +148,7 @@ class ParallelState:
         if Ranks.tp_peers(self.layout).capturing():
             return
         if self.compares_weights:
-            await_peers(self.layout, "calling a sharded model")
-            check_copies_equal(dict(layers_weights(model)), self.layout, in_full=True)
+            self._compare_weights(model, in_full=True)
         self._include_new_modules(model)
         self._children = list(map(id, model._modules.values()))
 

@@ -15,6 +15,7 @@ from tpembed.distributed._mesh import mesh_device
 from tpembed.distributed._parameters import own_part
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._protocol import agree
+from tpembed.distributed.agreement._writes import uncounted_writes
 from tpembed.distributed.tensor._parts import whole
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -66,7 +67,8 @@ def whole_weights(module: _Module) -> Iterator[_Module]:
             if stored is not None and not stored.is_meta:
                 ranks.broadcast_(value := copies[id(stored)].detach())
                 state[_key(path, name)] = value
-    _load_changes(module, state)
+    with uncounted_writes():
+        _load_changes(module, state)
 
 
 def _key(path: str, name: str) -> str:

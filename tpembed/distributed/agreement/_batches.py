@@ -92,7 +92,7 @@ def same_on_all(inputs: Any, peers: Ranks, trains_a_model: bool = False) -> bool
         first, *others = by_rank.values()
         return all(
             other["exact"] == first["exact"]
-            and not any(_far_apart(*pair, tolerance) for pair in zip(first["rough"], other["rough"], strict=False))
+            and not any(far_apart(*pair, tolerance) for pair in zip(first["rough"], other["rough"], strict=False))
             for other in others
         )
 
@@ -110,7 +110,7 @@ def _has_values(tensor: Any) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_complex() or is_wrapped)
 
 
-def _far_apart(ours: list[float], theirs: list[float], tolerance: float) -> bool:
+def far_apart(ours: list[float], theirs: list[float], tolerance: float) -> bool:
     first, second = torch.tensor([ours, theirs], dtype=torch.float64, device="cpu")
     return bool((first - second).norm() > tolerance * first.norm())
 

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._parameters import initialize, own_part
+from tpembed.distributed.agreement._writes import check_same_writes, note_write
 from tpembed.distributed.tensor._parts import (
     await_holders,
     is_partial,
@@ -148,6 +149,9 @@ def _elementwise(func: Any, arguments: Arguments) -> Any:
         parts[name] = own if lists else own[0]
     result = _call(func, arguments | parts)
     if written:
+        for row, like in zip(rows, likes, strict=True):
+            if like is not None and any(not isinstance(each, DTensor) and each.ndim for each in row):
+                note_write(like)
         return result
     results = [
         part if like is None else with_part(part, like)
@@ -242,6 +246,9 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
     """Results are whole on every rank. They are DTensors if all operands are, on one mesh."""
     # A collective's outputs are a list of lists.
     operands: list[Any] = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    if func.overloadpacket is torch.ops.c10d.broadcast_:
+        for group in (group for each in operands if isinstance(each, DTensor) for group in await_holders(each)):
+            check_same_writes(group, operands[0].device)
     copies = {id(each): whole(each) for each in {id(each): each for each in operands}.values()}
     result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
     if func.namespace == "c10d":

@@ -18,6 +18,7 @@ from torch.utils import _foreach_utils
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
+from tpembed.distributed.agreement._writes import note_write
 from tpembed.distributed.tensor._autograd import ToLocal, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
@@ -251,6 +252,8 @@ def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
             "FSDP and DeepSpeed would not see a new .data in a parameter; write into it with "
             "parameter.data.copy_(value), or edit it within tpembed.whole_weights(module)"
         )
+    if not isinstance(value, DTensor):
+        note_write(tensor)
     value = _laid_out(value.detach(), tensor)
     tensor.data = value
     tensor._local_tensor, tensor._spec = value._local_tensor, value._spec  # type: ignore[attr-defined]
