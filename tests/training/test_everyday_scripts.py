@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import unittest
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import tpembed
 from support import assert_equal_across_ranks, seeded_mesh, whole
 from support.tiny_models import VOCAB, batch, tiny_model, transformers
+from support.training_oracle import gradients
 from tpembed.testing import run_ranks
 
 pytestmark = pytest.mark.ranks
@@ -262,6 +264,25 @@ def averaging_by_hand():
 
 def test_collectives_on_sharded_gradients_and_weights():
     run_ranks(averaging_by_hand, 4)
+
+
+def accumulating_as_under_ddp(tp):
+    from tpembed.models._outputs import _explain_once
+
+    model, dense, mesh, device = pair(tp)
+    shard(model, mesh)
+    inputs = batch(device)
+    _explain_once.cache_clear()
+    with unittest.TestCase().assertNoLogs("tpembed"), model.no_sync():
+        model(**inputs).loss.backward()
+    model(**inputs).loss.backward()
+    (2 * dense(**inputs).loss).backward()
+    close(gradients(model), gradients(dense), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_models_own_no_sync(tp):
+    run_ranks(accumulating_as_under_ddp, 2, args=[tp])
 
 
 def unsynchronized_replicas():

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -69,7 +70,9 @@ class _WithoutLogits(_Variant):
     @property
     def logits(self) -> Any:
         # Programs test it for `None`, so it cannot raise. One that uses it gets an error that names no cause.
-        if self.__dict__["logits"] is None and self._is_built and not torch.compiler.is_compiling():
+        is_absent = self.__dict__["logits"] is None and self._is_built and not torch.compiler.is_compiling()
+        # FSDP reads every field.
+        if is_absent and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
             _explain_once()
         return self.__dict__["logits"]
 

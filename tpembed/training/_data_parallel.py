@@ -67,6 +67,9 @@ def data_parallel(
         compute_in(param_dtype, model)
     for table in sparse_tables(model):
         table._output_dtype = param_dtype
+    if not hasattr(model, "no_sync"):
+        # As `DistributedDataParallel` has.
+        vars(model)["no_sync"] = partial(no_sync, model)
     if debug_requested():
         check_ranks(model, mesh)
     return model
@@ -95,6 +98,10 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     finally:
         for module in sharded:
             module.set_requires_gradient_sync(True, recurse=False)
+
+
+# A pickled model names it by this.
+no_sync.__module__ = "tpembed"
 
 
 @torch.no_grad()
