@@ -251,8 +251,9 @@ def _gathered(func: Any, arguments: Arguments) -> Any:
             check_same_writes(group, operands[0].device)
     copies = {id(each): whole(each) for each in {id(each): each for each in operands}.values()}
     result = _call(func, tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments))
-    if func.namespace == "c10d":
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    # NCCL runs a blocking collective on the current stream, and gives nothing to wait for.
+    if func.namespace == "c10d" and (work := dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)):
+        work.wait()
     for target in tree_leaves([arguments.get(name) for name in _describe(func)[1]]):
         if isinstance(target, DTensor) and copies[id(target)] is not target._local_tensor:
             if is_partial(target):
