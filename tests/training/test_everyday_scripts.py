@@ -261,6 +261,23 @@ def averaging_by_hand():
         dist.broadcast(weight.add_(tpembed.data_rank(mesh)[0]), 3)
         close(whole(weight), dense.lm_head.weight + 1)
 
+    group, replica, plain = mesh.get_group("dp_replicate"), tpembed.data_rank(mesh)[0], whole(weight).clone()
+    first = dist.get_global_rank(group, 0)
+    for collective, expected in (
+        (lambda: group.allreduce([weight]).wait(), 2 * plain + 1),
+        (
+            lambda: dist.scatter(weight, None if replica else [plain, -plain], first, group),
+            -plain if replica else plain,
+        ),
+        (lambda: dist.reduce_scatter_tensor(weight, torch.cat([plain, plain + 1]), group=group), 2 * (plain + replica)),
+    ):
+        weight.copy_(plain + replica)
+        collective()
+        close(whole(weight), expected)
+    for transfer in (dist.isend, dist.recv):
+        with pytest.raises(NotImplementedError, match=r"cannot be sent or received.*full_tensor"):
+            transfer(weight, dist.get_rank() ^ 2)
+
 
 def test_collectives_on_sharded_gradients_and_weights():
     run_ranks(averaging_by_hand, 4)

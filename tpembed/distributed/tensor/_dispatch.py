@@ -89,7 +89,7 @@ def _describe(func: Any) -> tuple[list[str], list[str], Callable[[Any, Arguments
     if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
         # A collective writes to its first argument, though its schema does not say so.
         written = [arguments[0].name]
-    return [each.name for each in arguments], written, _runner(func) if func.namespace == "aten" else _gathered
+    return [each.name for each in arguments], written, _runner(func)
 
 
 def is_elementwise(func: Any) -> bool:
@@ -98,6 +98,8 @@ def is_elementwise(func: Any) -> bool:
 
 def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
     name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
+    if func.namespace != "aten":
+        return _refuse_sending if func.namespace == "c10d" and name.startswith(("send", "recv")) else _gathered
     if torch.Tag.inplace_view in func.tags:
         return _refuse_reshaping
     if torch.Tag.nondeterministic_seeded in func.tags:
@@ -279,4 +281,11 @@ def _refuse_reshaping(func: Any, arguments: Arguments) -> None:
     raise NotImplementedError(
         f"{func.overloadpacket.__name__} cannot change a sharded tensor in place; edit the weights within "
         "tpembed.whole_weights(module), or call resize_token_embeddings"
+    )
+
+
+def _refuse_sending(func: Any, arguments: Arguments) -> None:
+    """A gathered copy has to be waited for at once, and two ranks that both start with `isend` would then hang."""
+    raise NotImplementedError(
+        "a sharded tensor cannot be sent or received; send its full_tensor(), or its to_local() for this rank's shard"
     )

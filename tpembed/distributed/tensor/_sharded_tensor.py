@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_leaves
 
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
@@ -190,6 +191,20 @@ class ShardedTensor(DTensor):
 # As DTensor does, so that optimizers and clipping keep their fast default.
 optimizer._foreach_supported_types.append(ShardedTensor)
 _foreach_utils._foreach_supported_types.append(ShardedTensor)  # type: ignore[arg-type]
+
+
+def _collective(op_call: Any, args: Any, kwargs: Any) -> Any:
+    if not any(isinstance(each, ShardedTensor) for each in tree_leaves(args)):
+        raise NotImplementedError(f"{op_call} cannot take a DTensor")
+    with _plain(), WholeTensors():
+        return op_call(*args, **kwargs)
+
+
+# A process group's methods skip `__torch_function__`, and so do `dist.broadcast` and others in torch 2.11. They arrive
+# at DTensor's dispatch, which has no rule for a collective.
+for _name in torch._C._dispatch_get_all_op_names():
+    if _name.startswith("c10d::"):
+        DTensor._op_dispatcher._custom_op_handlers.setdefault(torch._library.utils.lookup_op(_name), _collective)
 
 
 def adopt(value: _Value) -> _Value:
