@@ -238,6 +238,46 @@ def test_a_penalty_on_the_weights_adds_to_their_gradients():
     run(penalises_weights, LAYOUTS["replicas"])
 
 
+class ReadsWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(9, 4), nn.Linear(4, 4)
+
+    def forward(self, ids):
+        weight = self.table.weight
+        hidden = self.linear(self.table(ids)) / weight.norm().item() + weight[-1]
+        return nn.functional.linear(hidden, weight).float().square().mean()
+
+
+def reads_weights_in_forward(layout, prepare):
+    mesh, device = seeded_mesh(layout[0], dp_shard=layout[1])
+    dense, (replica, replicas) = ReadsWeights().to(device), tpembed.data_rank(mesh)
+    model = copy.deepcopy(dense)
+    model.table = tpembed.VocabParallelEmbedding.from_module(model.table, mesh=mesh)
+    prepare(model, mesh)
+    for batches in torch.randint(9, (2, replicas, 6), device=device):
+        model(batches[replica]).backward()
+        dense(batches).backward()
+        assert_same_gradients(model, dense, **({"rtol": 0.05, "atol": 0.02} if replicas == 1 else {}))
+    model.table.register_forward_pre_hook(lambda table, _: setattr(table.weight, "data", table.weight.data * 2))
+    with pytest.raises(RuntimeError, match=r"would not see a new \.data|edited during a call"):
+        model(batches[replica])
+
+
+@pytest.mark.parametrize(
+    ("layout", "prepare"),
+    [
+        ((4, 2, 1), tpembed.data_parallel),
+        ((4, 2, 2), tpembed.data_parallel),
+        ((4, 2, 2), shard_by_hand),
+        ((2, 2, 1), partial(tpembed.data_parallel, param_dtype=torch.bfloat16)),
+    ],
+    ids=["replicas", "shards", "fully_shard", "one replica in bf16"],
+)
+def test_a_weights_copy_acts_like_the_whole_within_forward(layout, prepare):
+    run(reads_weights_in_forward, layout, prepare)
+
+
 def calls_only_the_layers(layout):
     pair = Pair(layout)
     batches = torch.randn(pair.replicas, 4, 5, device=pair.device)

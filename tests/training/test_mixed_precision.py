@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._dynamo.testing
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
@@ -341,8 +342,12 @@ def compiles():
         assert len(graphs) == 1
 
     trio = Trio(partial(tiny_model, use_cache=False, num_hidden_layers=1))
-    trio.model.compile(backend="aot_eager")
-    trio.check(lambda each: each(**inputs).loss)
+    counter, counts = torch._dynamo.testing.CompileCounterWithBackend("aot_eager"), []
+    trio.model.compile(backend=counter)
+    for _ in range(3):
+        trio.check(lambda each: each(**inputs).loss)
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]
     with torch.no_grad():
         assert trio.model(inputs["input_ids"]).logits.dtype == torch.bfloat16
 

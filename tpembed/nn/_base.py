@@ -17,7 +17,7 @@ from tpembed.distributed._parameters import take_own_parts
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.distributed.agreement._progress import start_reporting
 from tpembed.distributed.tensor._replaced import keep_optimizers_current
-from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, adopt
+from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, adopt, adopt_in_place_of
 from tpembed.nn._stock_guard import Refusal
 
 Device = torch.device | str | int | None
@@ -94,6 +94,15 @@ class ShardedModule(nn.Module):
 
 class Layer(ShardedModule):
     """A module with parameters or tables of its own. It loads whole tensors as well as its shards."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Without this method, FSDP would put its gathered copies straight into `_parameters`, as bare DTensors."""
+        parameters = vars(self).get("_parameters", {})
+        if isinstance(parameters.get(name), DTensor) and isinstance(value, DTensor) and isinstance(value, nn.Parameter):
+            # That happens several times a step, so it skips what the first assignment has set up.
+            parameters[name] = adopt_in_place_of(parameters[name], value)
+        else:
+            super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, self._adopted(param))

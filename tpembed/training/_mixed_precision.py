@@ -21,11 +21,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed._dtypes import MIXED_PRECISION
+from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, _is_tracing
 from tpembed.nn._block import Block
 from tpembed.nn._linear import ShardedLinear
 from tpembed.training._model_parts import find_blocks, is_sparse_table, parts_outside
 
-_CALLS = "_tpembed_mixed_precision"
+_CALLS, _COMPILED = "_tpembed_mixed_precision", "_tpembed_compiled"
 # Larger parameters are cast one by one, so that the backward pass can free each gradient as soon as it has widened it.
 _LARGEST_BATCHED = 1 << 20
 
@@ -212,8 +213,9 @@ class _Copies:
 
 def _stamp(value: Tensor) -> tuple[int, int]:
     """Changes with an edit in place, and with an assignment to `data`."""
-    has_address = type(value) is Tensor and torch._C._has_storage(value)
-    return 0 if value.is_inference() else value._version, value.data_ptr() if has_address else 0
+    part = value._local_tensor if isinstance(value, DTensor) else value
+    has_address = type(part) is Tensor and torch._C._has_storage(part)
+    return 0 if value.is_inference() else value._version, part.data_ptr() if has_address else 0
 
 
 def _modules_with_copies(root: nn.Module) -> Iterator[nn.Module]:
@@ -246,9 +248,24 @@ def _standing_in(value: Tensor, parameter: Tensor) -> Tensor:
     if type(parameter) is nn.Parameter:
         value.__dict__.update(parameter.__dict__)
     elif isinstance(value, DTensor):
-        # A bare one, as under FSDP: `torch.compile` mistakes the class of a `ShardedTensor` that is not a leaf.
-        value.__class__ = DTensor
+        value.__class__ = DTensor if _COMPILED in vars(parameter) else _ShardedCopy
+        vars(value)["_parameter"] = parameter
     return value
+
+
+class _ShardedCopy(ShardedTensor):
+    """`torch.compile` takes a `ShardedTensor` that is not a leaf for a bare DTensor, and then fails on the real class.
+
+    So once it has traced a parameter's copy, that copy and the later ones are bare.
+    """
+
+    __slots__ = ()
+
+    def __tensor_flatten__(self) -> Any:
+        if _is_tracing():
+            vars(vars(self)["_parameter"])[_COMPILED] = True
+            self.__class__ = DTensor  # type: ignore[assignment]
+        return DTensor.__tensor_flatten__(self)
 
 
 class _CastAll(torch.autograd.Function):

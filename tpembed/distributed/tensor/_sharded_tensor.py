@@ -214,6 +214,13 @@ def adopt(value: _Value) -> _Value:
     return value
 
 
+def adopt_in_place_of(old: DTensor, new: DTensor) -> DTensor:
+    """Adopt a module's new parameter. A bare one that follows FSDP's own views the memory that FSDP gathers into."""
+    if type(new) is DTensor and _is_fsdps(old):
+        vars(new)["_views_a_parameter"] = True
+    return adopt(new)
+
+
 def adopt_parameters(model: nn.Module) -> None:
     """Adopt the DTensors that FSDP has made of the model's parameters. Call it while they are not gathered."""
     for parameter in model.parameters():
