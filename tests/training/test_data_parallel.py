@@ -245,21 +245,25 @@ class ReadsWeights(nn.Module):
 
     def forward(self, ids):
         weight = self.table.weight
-        hidden = self.linear(self.table(ids)) / weight.norm().item() + weight[-1]
-        return nn.functional.linear(hidden, weight).float().square().mean()
+        hidden = self.linear(self.table(ids)) / weight.detach().norm().item() + weight[-1]
+        return nn.functional.linear(hidden, weight).float().square().mean() + weight.float().square().mean()
 
 
-def reads_weights_in_forward(layout, prepare):
+def reads_weights_in_forward(layout, prepare, compiled):
     mesh, device = seeded_mesh(layout[0], dp_shard=layout[1])
     dense, (replica, replicas) = ReadsWeights().to(device), tpembed.data_rank(mesh)
     model = copy.deepcopy(dense)
     model.table = tpembed.VocabParallelEmbedding.from_module(model.table, mesh=mesh)
     prepare(model, mesh)
+    if compiled:
+        model.compile(backend="aot_eager")
     for batches in torch.randint(9, (2, replicas, 6), device=device):
         model(batches[replica]).backward()
         dense(batches).backward()
         assert_same_gradients(model, dense, **({"rtol": 0.05, "atol": 0.02} if replicas == 1 else {}))
     model.table.register_forward_pre_hook(lambda table, _: setattr(table.weight, "data", table.weight.data * 2))
+    # Code that is compiled already skips a new hook.
+    torch.compiler.reset()
     with pytest.raises(RuntimeError, match=r"would not see a new \.data|edited during a call"):
         model(batches[replica])
 
@@ -274,8 +278,9 @@ def reads_weights_in_forward(layout, prepare):
     ],
     ids=["replicas", "shards", "fully_shard", "one replica in bf16"],
 )
-def test_a_weights_copy_acts_like_the_whole_within_forward(layout, prepare):
-    run(reads_weights_in_forward, layout, prepare)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_weights_copy_acts_like_the_whole_within_forward(layout, prepare, compiled):
+    run(reads_weights_in_forward, layout, prepare, compiled)
 
 
 def calls_only_the_layers(layout):

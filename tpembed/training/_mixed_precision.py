@@ -21,12 +21,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpembed._dtypes import MIXED_PRECISION
-from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, _is_tracing
+from tpembed.distributed.tensor._sharded_tensor import adopt
 from tpembed.nn._block import Block
 from tpembed.nn._linear import ShardedLinear
 from tpembed.training._model_parts import find_blocks, is_sparse_table, parts_outside
 
-_CALLS, _COMPILED = "_tpembed_mixed_precision", "_tpembed_compiled"
+_CALLS = "_tpembed_mixed_precision"
 # Larger parameters are cast one by one, so that the backward pass can free each gradient as soon as it has widened it.
 _LARGEST_BATCHED = 1 << 20
 
@@ -247,25 +247,7 @@ def _standing_in(value: Tensor, parameter: Tensor) -> Tensor:
     """The copy gets the parameter's attributes, such as the one that says that its gradient is summed already."""
     if type(parameter) is nn.Parameter:
         value.__dict__.update(parameter.__dict__)
-    elif isinstance(value, DTensor):
-        value.__class__ = DTensor if _COMPILED in vars(parameter) else _ShardedCopy
-        vars(value)["_parameter"] = parameter
-    return value
-
-
-class _ShardedCopy(ShardedTensor):
-    """`torch.compile` takes a `ShardedTensor` that is not a leaf for a bare DTensor, and then fails on the real class.
-
-    So once it has traced a parameter's copy, that copy and the later ones are bare.
-    """
-
-    __slots__ = ()
-
-    def __tensor_flatten__(self) -> Any:
-        if _is_tracing():
-            vars(vars(self)["_parameter"])[_COMPILED] = True
-            self.__class__ = DTensor  # type: ignore[assignment]
-        return DTensor.__tensor_flatten__(self)
+    return adopt(value)
 
 
 class _CastAll(torch.autograd.Function):

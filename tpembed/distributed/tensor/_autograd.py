@@ -34,6 +34,15 @@ def for_autograd(name: str, args: Any, kwargs: Any) -> Any:
     return tree_map_only(DTensor, plain, (args, kwargs))
 
 
+def break_graph_if_mixed(name: str, args: Any, kwargs: Any) -> None:
+    """Compiled code has DTensor's rules, which take no plain operand but a constant number. Dynamo runs it eagerly."""
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    if name not in _READS_NO_VALUES and any(
+        not isinstance(each, DTensor) and (each.ndim or each.requires_grad) for each in tensors
+    ):
+        raise NotImplementedError(f"{name} cannot be compiled for a sharded tensor together with a plain one")
+
+
 class ToLocal(torch.autograd.Function):
     """As DTensor's own, in less time, since the gradient is known to have the tensor's layout."""
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
@@ -20,7 +21,7 @@ from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed.agreement._writes import note_write
-from tpembed.distributed.tensor._autograd import ToLocal, for_autograd
+from tpembed.distributed.tensor._autograd import ToLocal, break_graph_if_mixed, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
@@ -30,6 +31,7 @@ from tpembed.distributed.tensor._views import GatheredCopy
 _Value = TypeVar("_Value")
 _plain = torch._C.DisableTorchFunctionSubclass
 _GRAD: Any = torch.Tensor.grad
+_GRAD_DTYPE: Any = torch.Tensor.grad_dtype
 # These run backward passes, or no operator at all.
 _UNCHANGED = {"backward", "grad", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "__len__"}
 # What optimizers call for each parameter, at every step.
@@ -54,7 +56,7 @@ class ShardedTensor(DTensor):
     __slots__ = ()
     # What layers and optimizers read at every step.
     shape, dtype, device, is_sparse = map(_direct, ("shape", "dtype", "device", "is_sparse"))
-    requires_grad, grad_fn, _version, is_leaf = map(_direct, ("requires_grad", "grad_fn", "_version", "is_leaf"))
+    requires_grad, grad_fn, _version = map(_direct, ("requires_grad", "grad_fn", "_version"))
     _backward_hooks, _post_accumulate_grad_hooks = map(_direct, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
     @classmethod
@@ -76,7 +78,10 @@ class ShardedTensor(DTensor):
         with _plain():
             if name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEW_ATTRIBUTES:
                 return func(*args)
-            if name in _UNCHANGED or _is_tracing():
+            if name in _UNCHANGED:
+                return _adopt_all(func(*args, **kwargs))
+            if _is_tracing():
+                break_graph_if_mixed(name, args, kwargs)
                 return _adopt_all(func(*args, **kwargs))
             if name == "__set__":
                 return _set_data(*args)
@@ -89,6 +94,24 @@ class ShardedTensor(DTensor):
             with WholeTensors():
                 result = func(*args, **kwargs)
             return _adopt_all(result)
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return self.grad_fn is None or self._poses_as_leaf()
+
+    @property
+    def grad_dtype(self) -> torch.dtype | None:  # type: ignore[override]
+        with _plain():
+            return self.dtype if self._poses_as_leaf() else _GRAD_DTYPE.__get__(self)
+
+    @grad_dtype.setter
+    def grad_dtype(self, value: torch.dtype | None) -> None:
+        with _plain():
+            _GRAD_DTYPE.__set__(self, value)
+
+    def _poses_as_leaf(self) -> bool:
+        """`torch.compile` would trace any other input, such as a weight's cast copy, as a bare DTensor."""
+        return self.grad_fn is not None and _is_tracing() and not is_fake(self)
 
     @property  # type: ignore[override]
     def grad(self) -> torch.Tensor | None:
