@@ -86,7 +86,7 @@ class Layout:
 
     def unwrap(self, parameter: torch.Tensor) -> torch.Tensor:
         """This TP rank's part of a layer's parameter, for its forward pass."""
-        if not isinstance(parameter, DTensor):
+        if type(parameter) is nn.Parameter or not isinstance(parameter, DTensor):
             return parameter
         mesh = parameter.device_mesh
         if mesh is not self.mesh and (

@@ -5,17 +5,20 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpembed.distributed._layout import Layout
 from tpembed.ops import _dispatch
+from tpembed.ops._dispatch import PLAIN_TYPES
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ID_DTYPES = (torch.int64, torch.int32)
 
 
 def check_float(name: str, tensor: torch.Tensor) -> None:
-    if type(tensor) is not torch.Tensor or tensor.dtype not in FLOAT_DTYPES:
+    if type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES:
         _check_dtype(name, tensor, FLOAT_DTYPES, "float16, bfloat16, float32 or float64")
 
 
 def check_ids(name: str, tensor: torch.Tensor) -> None:
-    _check_dtype(name, tensor, (torch.int32, torch.int64), "int32 or int64")
+    if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _ID_DTYPES:
+        _check_dtype(name, tensor, _ID_DTYPES, "int32 or int64")
 
 
 def check_numbers(**settings: object) -> None:

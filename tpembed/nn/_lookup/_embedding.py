@@ -133,7 +133,11 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
         self.scale, self._rounded_scales = scale, (scale, rounded)
 
     def forward(self, input: torch.Tensor, *, _partial: bool = False) -> torch.Tensor:
-        weight, shape, layout = self.weight, (self.num_embeddings, self.embedding_dim), self._layout
+        # `Module.__getattr__` is slow enough to matter in a decode call. A parametrized table is not in `_parameters`.
+        # Under DeepSpeed, only a subscript gives the DTensor.
+        tables: dict[str, Any] = self._parameters
+        weight = tables["weight"] if "weight" in tables else self.weight  # noqa: SIM401
+        shape, layout = (self.num_embeddings, self.embedding_dim), self._layout
         self._compare_inputs(input)
         if layout.size > 1 and torch.compiler.is_compiling():
             input = checked_ids(input, layout)
