@@ -201,6 +201,8 @@ def random_fills(tp, dp_shard):
         lambda w: w.data.zero_().add_(torch.randn_like(w)),
         lambda w: w.data.copy_(F.dropout(torch.arange(1.0, 17, device=device) + torch.zeros_like(w))),
     ]
+    compiled = (lambda w: w.normal_(), lambda w: w.copy_(torch.randn_like(w)))
+    fills += [torch.no_grad()(torch.compile(each, backend="aot_eager")) for each in compiled]
     for fill in fills:
         dense = torch.empty(120, 16, device=device)
         fill(dense), fill(weight)

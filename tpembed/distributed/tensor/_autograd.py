@@ -34,13 +34,18 @@ def for_autograd(name: str, args: Any, kwargs: Any) -> Any:
     return tree_map_only(DTensor, plain, (args, kwargs))
 
 
-def break_graph_if_mixed(name: str, args: Any, kwargs: Any) -> None:
-    """Compiled code has DTensor's rules, which take no plain operand but a constant number. Dynamo runs it eagerly."""
+def check_compilable(name: str, args: Any, kwargs: Any) -> None:
+    """Compiled code follows DTensor's rules. Where they fail, Dynamo takes this error for a graph break."""
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     if name not in _READS_NO_VALUES and any(
         not isinstance(each, DTensor) and (each.ndim or each.requires_grad) for each in tensors
     ):
         raise NotImplementedError(f"{name} cannot be compiled for a sharded tensor together with a plain one")
+    packet = getattr(torch.ops.aten, name, None)
+    if isinstance(packet, torch._ops.OpOverloadPacket) and any(
+        torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet.overloads()
+    ):
+        raise NotImplementedError(f"{name} cannot be compiled for a sharded tensor, whose shards would all draw alike")
 
 
 class ToLocal(torch.autograd.Function):

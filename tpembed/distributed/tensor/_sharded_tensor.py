@@ -21,7 +21,7 @@ from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed.agreement._writes import note_write
-from tpembed.distributed.tensor._autograd import ToLocal, break_graph_if_mixed, for_autograd
+from tpembed.distributed.tensor._autograd import ToLocal, check_compilable, for_autograd
 from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
@@ -81,7 +81,7 @@ class ShardedTensor(DTensor):
             if name in _UNCHANGED:
                 return _adopt_all(func(*args, **kwargs))
             if _is_tracing():
-                break_graph_if_mixed(name, args, kwargs)
+                check_compilable(name, args, kwargs)
                 return _adopt_all(func(*args, **kwargs))
             if name == "__set__":
                 return _set_data(*args)
