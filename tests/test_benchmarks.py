@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
-from itertools import pairwise, permutations
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 from xml.etree import ElementTree
@@ -509,21 +509,17 @@ def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(t
     assert compiled - ours == pytest.approx(2 * (ours - eager)) and eager < ours
     assert [each.attrib["fill"] for each in drawn.findall("{*}text") if each.text == f"0.50{TIMES}"] == [SLOWER]
 
-    other = records.read(file) | {"gpu": "NVIDIA A100", "cases": {"toy T=1": step, "toy T=2": case}}
-    both = report.combined(records.read(file), other)["cases"]
-    assert both["toy T=1"] == case and both["toy T=2 (on an A100)"]["heading"] == "Toy & co (on an A100)"
-
     page_file.write_text("no markers")
     with pytest.raises(SystemExit, match="2"):
         report.main([str(file), "--page", str(page_file)])
 
 
 def test_the_docs_and_the_chart_show_the_committed_results():
-    def is_shown(files):
-        expected = report.contents(report.combined(*map(records.read, files)), report.PAGE, report.README, report.CHART)
+    def is_shown(file):
+        expected = report.contents(records.read(file), report.PAGE, report.README, report.CHART)
         return all(path.read_text(encoding="utf-8") == content for path, content in expected.items())
 
-    assert any(map(is_shown, permutations(environment.RESULTS_DIRECTORY.glob("*.json")))), (
+    assert any(map(is_shown, environment.RESULTS_DIRECTORY.glob("*.json"))), (
         "run python -m benchmarks.report benchmarks/results/<gpu>.json"
     )
     assert cost_model.render() in cost_model.PAGE.read_text(encoding="utf-8"), "run python -m benchmarks.cost_model"

@@ -23,7 +23,7 @@ def render(results: Results) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
     summary = (row for name, case in cases.items() for row in _summary_rows(name, case))
     blocks = [
-        paragraph(f"Measured on one {results['gpu']}, with {versions}. A case that names another GPU ran on that one."),
+        paragraph(f"Measured on one {results['gpu']}, with {versions}."),
         "### Whole steps with default settings",
         steps.render(results),
         "### Every case and setting",
@@ -75,7 +75,7 @@ def _rival_rows(case_name: str, case: CaseRecord) -> Iterable[list[str]]:
             "" if place else case_name,
             f"**{name}**" if records.is_ours(name) else name,
             _time(case, name),
-            f"{(rival['max_ms'] - rival['min_ms']) / rival['ms']:.0%}" if "min_ms" in rival else MISSING,
+            f"{(rival['max_ms'] - rival['min_ms']) / rival['ms']:.0%}",
             MISSING if records.is_floor(name) else memory(peak),
             (f"{max(errors.values()):.1e}" if any(errors.values()) else "0") if errors else MISSING,
             duration(rival["host_ms"]) if "host_ms" in rival else MISSING,
