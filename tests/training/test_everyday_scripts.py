@@ -153,8 +153,14 @@ def different_batches():
     tpembed.SwiGLUMLP(8, 10, mesh=mesh)(torch.ones(3, 8, device=device) + 1e-3 * dist.get_rank())
     for _ in range(9):
         model(input_ids=data[:1])
-    with torch.no_grad(), pytest.raises(ValueError, match="different batches"):
-        model(input_ids=own)
+    with torch.no_grad():
+        for _ in range(7):
+            with pytest.raises(ValueError, match="different batches"):
+                model(input_ids=own)
+            cache = model(input_ids=data[:2], use_cache=True).past_key_values
+        # As in a sampling loop of the user's own, with a seed for each rank.
+        with pytest.raises(ValueError, match="different batches"):
+            model(input_ids=torch.full((2, 1), dist.get_rank(), device=device), past_key_values=cache)
 
 
 def test_peers_with_different_batches():
@@ -166,6 +172,7 @@ def one_different_batch(folder):
         lambda model: [model(**batch(model.device)) for _ in range(3)],
         lambda model: tpembed.checkpoint.save(folder, model),
         lambda model: model.save_pretrained(folder),
+        tpembed.full_state_dict,
     ):
         model, _, mesh, device = pair()
         shard(model, mesh)
@@ -180,6 +187,21 @@ def one_different_batch(folder):
 
 def test_a_different_batch_between_comparisons_is_found_by_the_next_or_by_a_save(tmp_path):
     run_ranks(one_different_batch, 2, args=[tmp_path])
+
+
+def one_replicas_peers_differ():
+    mesh, device = seeded_mesh(2, dp_shard=2)
+    model = tpembed.data_parallel(tpembed.parallelize(tiny_model(), mesh), mesh)
+    inputs = batch(device)
+    for step in range(5):
+        shift = int(step == 4 and dist.get_rank() == 3)
+        model(**{name: each.roll(shift, 0) for name, each in inputs.items()}).loss.backward()
+    with pytest.raises(ValueError, match=r"ranks \[2, 3\].*at an earlier training step"):
+        tpembed.full_state_dict(model)
+
+
+def test_gathering_raises_on_all_replicas_if_ones_peers_differed():
+    run_ranks(one_replicas_peers_differ, 4)
 
 
 def loading_on_one_rank():

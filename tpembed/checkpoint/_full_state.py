@@ -1,5 +1,7 @@
 """All-gathering a sharded model's weights into a plain state dict."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._joined import join_parts
-from tpembed.checkpoint._model import groups_of
+from tpembed.checkpoint._model import groups_of, histories_of
 from tpembed.distributed._layout import sharded_over
+from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.distributed.tensor._parts import gather
 
@@ -24,9 +27,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     gathered: dict[int, Any] = {}
     state = {}
     sharded = model.state_dict(keep_vars=True)
-    # Meet the ranks that hold the other shards first: a collective would wait for them without saying why.
-    for group in dict.fromkeys(group for value in sharded.values() for group in sharded_over(value)):
-        StoreGroup.of("full_state_dict", group, groups_of(model))
+    _meet_and_compare(model, dict.fromkeys(group for value in sharded.values() for group in sharded_over(value)))
     for key, value in sharded.items():
         if isinstance(value, torch.Tensor):
             if id(value) not in gathered:
@@ -35,3 +36,19 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
             value = gathered[id(value)]
         state[key] = value
     return join_parts(state, model) if keep else {}
+
+
+def _meet_and_compare(model: nn.Module, groups: Iterable[dist.ProcessGroup]) -> None:
+    """Meet the ranks that hold the other shards, since a collective would wait for them without saying why."""
+    met = [StoreGroup.of("full_state_dict", group, groups_of(model)) for group in groups]
+    check: Callable[[], None] = partial(_compare_peers, model)
+    for ranks in met:
+        # An error on one replica's TP peers reaches the others too.
+        check = partial(agree, ranks, check)
+    if met:
+        check()
+
+
+def _compare_peers(model: nn.Module) -> None:
+    for history in histories_of(model):
+        history.check()

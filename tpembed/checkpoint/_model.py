@@ -14,7 +14,7 @@ from tpembed._optional import is_instance
 from tpembed.checkpoint._engine import engine_of
 from tpembed.checkpoint._source import source_of
 from tpembed.distributed._mesh import spans_every_rank, tp_dim
-from tpembed.distributed.agreement._history import check_histories
+from tpembed.distributed.agreement._history import BatchHistory
 from tpembed.distributed.agreement._store import StoreGroup
 from tpembed.nn._base import ShardedModule
 
@@ -60,10 +60,9 @@ def store_group(operation: str, model: nn.Module) -> StoreGroup:
     return StoreGroup.of(operation, dist.group.WORLD if dist.is_initialized() else None, groups_of(model))
 
 
-def check_history(model: nn.Module, ranks: StoreGroup) -> None:
-    """Raise on all `ranks` if TP peers have had different batches or edits since they last compared."""
+def histories_of(model: nn.Module) -> list[BatchHistory]:
     states = (vars(each).get("_tpembed_state") for each in (model.modules() if isinstance(model, nn.Module) else ()))
-    check_histories([each.history for each in states if each is not None and each.history is not None], ranks)
+    return [each.history for each in states if each is not None and each.history is not None]
 
 
 def groups_of(model: nn.Module) -> list[dist.ProcessGroup]:

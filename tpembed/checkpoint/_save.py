@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 from tpembed.checkpoint import _background, _runs
 from tpembed.checkpoint._contents import Contents, join
 from tpembed.checkpoint._engine import EngineSave, engine_of, sole_optimizer
-from tpembed.checkpoint._model import check_history, store_group
+from tpembed.checkpoint._model import histories_of, store_group
 from tpembed.checkpoint._optimizer import Optimizers, listed
 from tpembed.checkpoint._storage import _folder
 from tpembed.checkpoint._storage._claim import blaming_another_writer, claim
 from tpembed.checkpoint._storage._files import Outgoing, blocks_of, write_tensors
 from tpembed.checkpoint._storage._limits import check_index_size
+from tpembed.distributed.agreement._history import check_histories
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
@@ -112,7 +113,7 @@ class Saving:
         self._ranks, optimizers = ranks, listed(optimizer)
         # What the first rank holds until the save ends: its claims, and the duty to delete unused files.
         self._held = ExitStack()
-        check_history(model, ranks)
+        check_histories(histories_of(model), ranks)
         contents = Contents(ranks, _start_engine_save(ranks, model, optimizers))
 
         def describe() -> dict[str, Any]:

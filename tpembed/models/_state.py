@@ -14,7 +14,7 @@ from tpembed.distributed._optimizer_steps import WatchedModel
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
-from tpembed.distributed.agreement._history import BatchHistory, check_histories
+from tpembed.distributed.agreement._history import BatchHistory
 from tpembed.distributed.agreement._weights import check_copies_equal
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.models import _adapters, _decoder, _methods
@@ -114,8 +114,7 @@ class ParallelState:
             return
         if self.exchange is not None and not torch.compiler.is_compiling():
             self.exchange.is_within_model = torch.is_grad_enabled()
-        # The host waits for the answer, which each step of `generate` should not have to.
-        always = self.compares_batches and (model.training or kwargs.get("labels") is not None)
+        always = self._compares_every_call(model, kwargs)
         # In compiled code, the embedding makes the occasional check.
         is_due = self.plan is not None and not torch.compiler.is_compiling() and self._calls.next_is_due()
         if is_due and not Ranks.tp_peers(self.layout).capturing():
@@ -128,6 +127,15 @@ class ParallelState:
         if is_due or self._blocks_differ:
             self._blocks_differ = agree_on_ways(model, self.layout)
 
+    def _compares_every_call(self, model: nn.Module, kwargs: dict[str, Any]) -> bool:
+        """The host waits for the answer, which a training loop and each step of generation should not have to."""
+        if self.compares_batches and (model.training or kwargs.get("labels") is not None):
+            return True
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        # An evaluation's results are used at once, so a later check would come too late.
+        return self.plan is not None and "_tpembed_generating" not in vars(model) and kwargs.get("cache") is None
+
     def _compare_weights(self, model: nn.Module, in_full: bool) -> None:
         # The two modes run different collectives.
         await_group(
@@ -136,7 +144,7 @@ class ParallelState:
             "call it on all of them, after the same train() or eval(), and print or write the result on one",
         )
         if self.history is not None and not torch._C._len_torch_dispatch_stack():
-            check_histories([self.history], Ranks.tp_peers(self.layout))
+            self.history.check()
         check_copies_equal(dict(layers_weights(model)), self.layout, in_full)
 
     def _attach(self, model: nn.Module) -> None:

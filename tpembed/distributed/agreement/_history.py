@@ -29,6 +29,10 @@ class BatchHistory:
                 checksum, earlier = ids.flatten().cumsum(0).sum(), self._sums.get(ids.device)
                 self._sums[ids.device] = checksum if earlier is None else checksum.add_(earlier, alpha=_FACTOR)
 
+    def check(self) -> None:
+        """Compare it between the TP peers."""
+        check_histories([self], Ranks.tp_peers(self._layout))
+
     def take(self) -> tuple[list[int], int, int]:
         """The TP peers, one checksum of the batches, and the number of writes to weights. The history is then empty."""
         checksum, self._sums = sum(map(int, self._sums.values())), {}
