@@ -131,11 +131,12 @@ def count_messages():
     mesh, device = seeded_mesh()
     (model, _), ids, counts = pair(mesh), torch.tensor(PROMPT, device=device), []
     sent = mesh.get_group("tp")._get_sequence_number_for_group
-    # Past the first calls, which compare the batches.
+    # Past the first calls, which compare the batches. Without gradients, every call outside `generate` does.
+    with_gradients = torch.enable_grad()(lambda: model(ids))
     for _ in range(16):
-        model(ids)
+        model(ids), with_gradients()
     for call in (
-        lambda: model(ids),
+        with_gradients,
         *(lambda n=n: model.generate(ids, do_sample=True, min_new_tokens=n, max_new_tokens=n) for n in (2, 5)),
     ):
         before = sent()
