@@ -12,6 +12,7 @@ from tpembed.distributed._mesh import tp_dim
 from tpembed.distributed._parameters import own_part
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._batches import same_on_all
+from tpembed.distributed.tensor._dispatch import has_tag
 from tpembed.distributed.tensor._parts import await_holders, is_replicated, whole, with_part
 
 _READS_NO_VALUES = {"to", "type_as", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
@@ -41,10 +42,7 @@ def check_compilable(name: str, args: Any, kwargs: Any) -> None:
         not isinstance(each, DTensor) and (each.ndim or each.requires_grad) for each in tensors
     ):
         raise NotImplementedError(f"{name} cannot be compiled for a sharded tensor together with a plain one")
-    packet = getattr(torch.ops.aten, name, None)
-    if isinstance(packet, torch._ops.OpOverloadPacket) and any(
-        torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in packet.overloads()
-    ):
+    if has_tag(name, torch.Tag.nondeterministic_seeded):
         raise NotImplementedError(f"{name} cannot be compiled for a sharded tensor, whose shards would all draw alike")
 
 

@@ -96,6 +96,14 @@ def is_elementwise(func: Any) -> bool:
     return _describe(func)[2] is _elementwise
 
 
+def has_tag(name: str, tag: torch.Tag) -> bool:
+    """Whether there is an ATen operator of this name, with the tag on any of its overloads."""
+    packet = getattr(aten, name, None)
+    return isinstance(packet, torch._ops.OpOverloadPacket) and any(
+        tag in getattr(packet, each).tags for each in packet.overloads()
+    )
+
+
 def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
     name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
     if func.namespace != "aten":
@@ -112,10 +120,7 @@ def _runner(func: Any) -> Callable[[Any, Arguments], Any]:
         return _call
     if name in ("slice", "view", "expand") and func is not aten.view.dtype and func.is_view:
         return _view
-    packet = getattr(aten, name, None)
-    tagged = packet is not None and any(
-        torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads()
-    )
+    tagged = has_tag(name, torch.Tag.pointwise)
     is_composite = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     if (name in _ALSO_ELEMENTWISE or (tagged and name not in _NOT_ELEMENTWISE)) and not is_composite:
         return _elementwise
