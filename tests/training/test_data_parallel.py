@@ -245,7 +245,8 @@ class ReadsWeights(nn.Module):
 
     def forward(self, ids):
         weight = self.table.weight
-        hidden = self.linear(self.table(ids)) / weight.detach().norm().item() + weight[-1]
+        norm = (weight.detach() if torch.compiler.is_compiling() else weight).norm().item()
+        hidden = self.linear(self.table(ids)) / norm + weight[-1]
         return nn.functional.linear(hidden, weight).float().square().mean() + weight.float().square().mean()
 
 
