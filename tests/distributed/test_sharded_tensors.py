@@ -229,6 +229,11 @@ def gradients_through_weights(dp_shard):
         lambda module, x: F.linear(x, module[1].weight).square().mean(),
         lambda module, x: (x @ module[1].weight.T).square().mean(),
         lambda module, x: torch.cat([x, module[1].weight[:2]]).prod(0).sum(),
+        lambda module, x: (x @ module[1].weight[[1, 11]].T).square().mean(),
+        lambda module, x: F.mse_loss(module[1].weight, module[1].weight.detach().sin()),
+        lambda module, x: (x @ F.normalize(module[1].weight).T).square().mean(),
+        lambda module, x: module[1].weight.chunk(3)[1].square().sum() + torch.cov(module[1].weight).sum(),
+        lambda module, x: torch.cdist(module[1].weight, module[1].weight + 1).max(0).values.mean(),
     ]
     for penalty in penalties:
         dense = nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 13)).to(device)
@@ -263,6 +268,8 @@ def derived_parameters():
     close(*(whole(each.grad) for each in prompts))
 
     layer = tpembed.VocabParallelEmbedding(13, 7, mesh=mesh)
+    nn.init.zeros_(layer.weight.chunk(3)[1])
+    assert whole(layer.weight).any(1).tolist() == [True] * 5 + [False] * 5 + [True] * 3
     with pytest.raises(ValueError, match="call the weight's layer"):
         F.linear(x + dist.get_rank(), layer.weight).sum().backward()
     with pytest.raises(ValueError, match="read-only"):

@@ -246,7 +246,7 @@ class ReadsWeights(nn.Module):
     def forward(self, ids):
         weight = self.table.weight
         norm = (weight.detach() if torch.compiler.is_compiling() else weight).norm().item()
-        hidden = self.linear(self.table(ids)) / norm + weight[-1]
+        hidden = self.linear(self.table(ids)) / norm + weight[-1] + weight[[1, 7]].mean(0) / 4
         return nn.functional.linear(hidden, weight).float().square().mean() + weight.float().square().mean()
 
 

@@ -50,6 +50,9 @@ _FILL_OF = {aten.randn_like.default: aten.normal_.default, aten.rand_like.defaul
 class WholeTensors(TorchDispatchMode):
     """The context in which operators treat DTensors so."""
 
+    # Whether an operator of the table's last row has run, other than one that makes a single view.
+    has_gathered = False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not any(issubclass(each, DTensor) for each in types):
             return func(*args, **(kwargs or {}))
@@ -73,6 +76,7 @@ class WholeTensors(TorchDispatchMode):
             with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
                 return run(func, arguments)
         result = run(func, arguments)
+        self.has_gathered |= run is _gathered and not (func.is_view and isinstance(result, torch.Tensor))
         for copy, view in views:
             copy.after_writing(view)
         if written and func._schema.returns and func.namespace != "c10d":

@@ -21,7 +21,7 @@ from tpembed.distributed._layout import sharded_over
 from tpembed.distributed._mesh import DATA_DIMS
 from tpembed.distributed._parameters import shard_like
 from tpembed.distributed.agreement._writes import note_write
-from tpembed.distributed.tensor._autograd import ToLocal, check_compilable, for_autograd
+from tpembed.distributed.tensor._autograd import ToLocal, check_compilable, run_with_gradients
 from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
@@ -90,7 +90,7 @@ class ShardedTensor(DTensor):
             if works_on_lists(name) and (result := run_on_parts(func, args, kwargs)) is not NotImplemented:
                 return result if name.endswith("_") else _adopt_all(result)
             if torch.is_grad_enabled():
-                args, kwargs = for_autograd(name, args, kwargs)
+                return _adopt_all(run_with_gradients(func, name, args, kwargs))
             with WholeTensors():
                 result = func(*args, **kwargs)
             return _adopt_all(result)
