@@ -167,6 +167,45 @@ def test_peers_with_different_batches():
     run_ranks(different_batches, 2)
 
 
+def add_noise(module, args, output):
+    return output + 0.3 * torch.randn_like(output)
+
+
+def noise_from_hooks():
+    for place in ("model.embed_tokens", "model.layers.0.input_layernorm", "model.layers.0.mlp"):
+        model, dense, mesh, device = pair()
+        tpembed.parallelize(model, mesh)
+        inputs, losses = batch(device), []
+        for each, seed in ((dense, 5), (model, 5 + dist.get_rank())):
+            each.get_submodule(place).register_forward_hook(add_noise)
+            torch.manual_seed(seed)
+            losses.append([])
+            # Past the first calls, at which the ranks compare, and with one rank drawing more in between.
+            for _ in range(7):
+                losses[-1].append(loss := each(**inputs).loss)
+                loss.backward()
+                with torch.no_grad():
+                    losses[-1].append(each(**inputs).loss)
+                if each is model and dist.get_rank():
+                    torch.rand(3, device=device)
+        close(*losses, rtol=1e-4, atol=0)
+        close(gradients(model), gradients(dense), rtol=1e-3, atol=1e-4)
+    # Each rank keeps its own seed.
+    torch.manual_seed(seed)
+    model(**inputs)
+    assert torch.initial_seed() == seed
+
+    model, _, mesh, device = pair()
+    own = torch.randn(model.config.hidden_size, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
+    tpembed.parallelize(model, mesh).model.layers[0].register_forward_hook(lambda module, args, output: output + own)
+    with pytest.raises(ValueError, match="noise that you add"):
+        model(**batch(device))
+
+
+def test_noise_from_a_hook_with_a_seed_for_each_rank():
+    run_ranks(noise_from_hooks, 2)
+
+
 def one_different_batch(folder):
     for notices in (
         lambda model: [model(**batch(model.device)) for _ in range(3)],

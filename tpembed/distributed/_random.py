@@ -9,6 +9,7 @@ from torch import nn
 
 from tpembed.distributed._collectives import broadcast
 from tpembed.distributed._layout import Layout
+from tpembed.distributed._ranks import Ranks
 
 
 def share_random_state(layout: Layout) -> None:
@@ -39,15 +40,15 @@ class Seeding:
             seed = torch.randint(1 << 62, (1,), device="cpu")
             if not self._sharded and self._layout.size > 1:
                 seed = broadcast(seed.to(self._layout.device(None)), self._layout)
-            self._outer_states = self._states()
-            host, device = self._generators()
+            self._outer_states = _states(self._layout)
+            host, device = _generators(self._layout)
             host.manual_seed(shared := int(seed))
             device.manual_seed(shared + self._offset)
-            self._undrawn = [] if self._sharded else [before, *self._states()]
+            self._undrawn = [] if self._sharded else [before, *_states(self._layout)]
 
     def leave(self, *_: object) -> None:
-        drew_nothing = self._undrawn and all(map(torch.equal, self._undrawn[1:], self._states()))
-        for generator, state in zip(self._generators(), self._outer_states, strict=False):
+        drew_nothing = self._undrawn and all(map(torch.equal, self._undrawn[1:], _states(self._layout)))
+        for generator, state in zip(_generators(self._layout), self._outer_states, strict=False):
             generator.set_state(state)
         if drew_nothing:
             # Later draws, such as a sampler's, are then those of one process.
@@ -62,12 +63,53 @@ class Seeding:
         finally:
             self.leave()
 
-    def _states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self._generators()]
 
-    def _generators(self) -> tuple[torch.Generator, torch.Generator]:
-        """The CPU's too, since a model on a GPU may draw there, and TP peers must agree on that as well."""
-        return torch.default_generator, _default_generator(self._layout.device(None))
+class SharedDraws:
+    """Gives a model's call the first TP rank's random numbers, for draws that tpembed cannot foresee, as in a hook.
+
+    That makes the host wait. So it happens in the calls that compare the ranks, and in all once the model has drawn.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        # The values of `is_grad_enabled` with which a call has drawn here, and those that the first rank has told of.
+        self._drawn: set[bool] = set()
+        self._announced: set[bool] = set()
+        self._call: tuple[bool, list[torch.Tensor], list[torch.Tensor]] | None = None
+
+    def enter(self, is_due: bool) -> None:
+        mode = torch.is_grad_enabled()
+        own = first = _states(self._layout)
+        if is_due or mode in self._announced:
+            message = torch.cat([own[0].new_tensor([mode in self._drawn]), *own])
+            Ranks.tp_peers(self._layout).broadcast_(message)
+            has_drawn, *first = message.split([1, *map(len, own)])
+            if has_drawn:
+                self._announced.add(mode)
+            for generator, state in zip(_generators(self._layout), first, strict=True):
+                # A state must start its storage.
+                generator.set_state(state.clone())
+        self._call = mode, own, first
+
+    def leave(self, *_: object) -> None:
+        """The model's forward hook. A rank with a seed of its own gets its own numbers back."""
+        if torch.compiler.is_compiling() or self._call is None:
+            return
+        (mode, own, first), self._call = self._call, None
+        if not all(map(torch.equal, first, _states(self._layout))):
+            self._drawn.add(mode)
+        for generator, state, firsts in zip(_generators(self._layout), own, first, strict=True):
+            if not torch.equal(state, firsts):
+                generator.set_state(state)
+
+
+def _states(layout: Layout) -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _generators(layout)]
+
+
+def _generators(layout: Layout) -> tuple[torch.Generator, torch.Generator]:
+    """The CPU's too, since a model on a GPU may draw there, and TP peers must agree on that as well."""
+    return torch.default_generator, _default_generator(layout.device(None))
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

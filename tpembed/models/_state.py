@@ -11,6 +11,7 @@ from tpembed.checkpoint._engine import engine_of
 from tpembed.distributed._gradient_exchange import GradientExchange
 from tpembed.distributed._layout import Layout, layers_weights
 from tpembed.distributed._optimizer_steps import WatchedModel
+from tpembed.distributed._random import SharedDraws
 from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_group
 from tpembed.distributed.agreement._batches import Calls, check_same_batch
@@ -44,6 +45,7 @@ class ParallelState:
         # The model's children when it was last looked over, by id.
         self._children: list[int] | None = None
         self.exchange: GradientExchange | None = None
+        self._draws: SharedDraws | None = None
         self._guards: list[object] = [_adapters.library.guard()]
         #: Why the decoder's layers are not fused, if they are not.
         self.unfused: str | None = None
@@ -79,6 +81,8 @@ class ParallelState:
             self.exchange, self.compares_weights = GradientExchange(model, self.layout), True
             for path in {"", self.plan.decoder or ""}:
                 model.get_submodule(path).register_forward_hook(self.exchange.watch_outputs)
+            self._draws = SharedDraws(self.layout)
+            model.register_forward_hook(self._draws.leave, always_call=True)
         if self.layout.size > 1 or replicas.size > 1:
             self._guards.append(WatchedModel(model, self.layout, replicas))
         self.replicate_the_rest(model)
@@ -126,6 +130,10 @@ class ParallelState:
             self.history.record((args, kwargs))
         if is_due or self._blocks_differ:
             self._blocks_differ = agree_on_ways(model, self.layout)
+        # Generation has shared the random states already.
+        may_draw = not (torch.compiler.is_compiling() or _is_generating(model, kwargs))
+        if self._draws is not None and may_draw and not Ranks.tp_peers(self.layout).capturing():
+            self._draws.enter(is_due and not torch._C._len_torch_dispatch_stack())
 
     def _compares_every_call(self, model: nn.Module, kwargs: dict[str, Any]) -> bool:
         """The host waits for the answer, which a training loop and each step of generation should not have to."""
@@ -134,7 +142,7 @@ class ParallelState:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return False
         # An evaluation's results are used at once, so a later check would come too late.
-        return self.plan is not None and "_tpembed_generating" not in vars(model) and kwargs.get("cache") is None
+        return self.plan is not None and not _is_generating(model, kwargs)
 
     def _compare_weights(self, model: nn.Module, in_full: bool) -> None:
         # The two modes run different collectives.
@@ -188,6 +196,11 @@ class ParallelState:
                 plan = ModelPlan(**plan | {"layer": plan["layer"] and LayerPlan(**plan["layer"])})
             state = vars(ParallelState(Layout(), plan, state["logits"])) | {"adapters": state["adapters"]}
         vars(self).update(state)
+
+
+def _is_generating(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Within `generate`, or within continuous batching, which passes a paged `cache`."""
+    return "_tpembed_generating" in vars(model) or kwargs.get("cache") is not None
 
 
 # A pickle names them by this.

@@ -64,12 +64,14 @@ class ShardedModule(nn.Module):
             self._calls = Calls()
         return self._calls.next_is_due()
 
-    def _compare_inputs(self, *inputs: Any) -> None:
-        if self._is_check_due():
+    def _compare_inputs(self, *inputs: Any) -> bool:
+        """Returns whether a comparison was due."""
+        if is_due := self._is_check_due():
             if self._layout.sequence_parallel:
                 # Hidden states then rightly differ.
                 inputs = tuple(each for each in inputs if torch.is_tensor(each) and not each.is_floating_point())
             check_same_batch(inputs, self._layout)
+        return is_due
 
     def _watched(self, out: torch.Tensor) -> torch.Tensor:
         return out if self._exchange is None else self._exchange.watch(out)

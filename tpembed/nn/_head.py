@@ -9,6 +9,7 @@ from torch import nn
 from tpembed._dtypes import math_dtype, matmul_dtype
 from tpembed.distributed._collectives import GatherColumns, all_gather_sequence, check_sequence_parts
 from tpembed.distributed._layout import Layout, MeshLike
+from tpembed.distributed.agreement._batches import check_same_batch
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import TwoWays
@@ -178,7 +179,7 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
         own_scale = self.logit_scale if logit_scale is None else logit_scale
         own_softcap = self.softcap if softcap is None else softcap
         logit_scale, softcap = logit_transform(own_scale, own_softcap, temperature)
-        self._compare_inputs(*(each for each in (x if labels is None else labels, mask) if each is not None))
+        is_due = self._compare_inputs(*(each for each in (x if labels is None else labels, mask) if each is not None))
         (shard, bias), layout = self._shards(), self._layout
         if call == "as_teacher":
             return self._as_teacher(x, Head(shard, bias, logit_scale, softcap))
@@ -194,11 +195,13 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
             found = sharded_statistics(
                 x, shard, bias, labels, statistics, support_ids, score_ids, options, layout, _summed
             )
+            self._compare_hidden_states(is_due, x, labels, ignore_index)
             return TokenStatistics(*(each if each is None else self._watch(each) for each in found))
         if labels is not None:
             loss, seen = sharded_cross_entropy(
                 x, shard, bias, labels, reduction, options, layout, class_weights, report, _partial_gradient
             )
+            self._compare_hidden_states(is_due, x, labels, ignore_index)
             if _with_logits:
                 # For a model in evaluation. Only within this call is FSDP sure to have gathered the weight.
                 return loss, deferred_logits(x, Head(shard, bias, logit_scale, softcap), self.vocab_size, layout)
@@ -210,6 +213,12 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
             wide = logits.to(math_dtype(logits.dtype))
             logits = transform_logits(wide, logit_scale, softcap).to(logits.dtype)
         return GatherColumns.apply(logits, self.vocab_size, self._layout) if gather and sharded else logits
+
+    def _compare_hidden_states(self, is_due: bool, x: torch.Tensor, labels: torch.Tensor | None, ignored: int) -> None:
+        """Equal ids do not make these equal, if a hook within the model adds something else on each rank."""
+        if is_due and labels is not None and self._exchange is not None and not self._layout.sequence_parallel:
+            # Those without a label may not have been computed.
+            check_same_batch(x.detach().masked_fill(labels.unsqueeze(-1) == ignored, 0), self._layout)
 
     def _watch(self, out: torch.Tensor) -> torch.Tensor:
         return self._watched(watch_parameters(out, [self]))

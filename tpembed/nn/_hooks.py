@@ -12,7 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from tpembed._provenance import is_from
 from tpembed.distributed._gradient_exchange import GradientExchange
-from tpembed.distributed._random import Seeding
+from tpembed.distributed._random import Seeding, SharedDraws
 
 # The `forward` methods that have been found to be tpembed's or transformers' own.
 _stock_forwards: set[object] = set()
@@ -66,7 +66,7 @@ def _is_blind(hook: Any) -> bool:
     if isinstance(hook, BlindHook):
         return True
     if hasattr(hook, "__self__"):
-        return isinstance(hook.__self__, (FSDPState, GradientExchange, Seeding, ModuleTracker, ModTracker))
+        return isinstance(hook.__self__, (FSDPState, GradientExchange, Seeding, SharedDraws, ModuleTracker, ModTracker))
     if hasattr(hook, "__wrapped__"):
         return _is_blind(hook.__wrapped__)
     # transformers' stay once installed. They read attention maps only with `output_attentions`, which attention sees.
