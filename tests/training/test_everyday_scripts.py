@@ -127,6 +127,10 @@ def different_batches():
     sampler = torch.utils.data.DistributedSampler(data)
     own = next(iter(torch.utils.data.DataLoader(data, 2, sampler=sampler)))
     hidden = nn.functional.one_hot(own % 8, 8).float()
+    # An earlier model's compiled calls must not use up a later one's checks.
+    earlier = torch.compile(tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh), backend="eager")
+    for _ in range(5):
+        earlier(data[:2])
     embedding = tpembed.VocabParallelEmbedding(VOCAB, 8, mesh=mesh)
     noisy = torch.full((2, 12, 32), 1 + 0.03 * dist.get_rank(), device=device)
     calls = [

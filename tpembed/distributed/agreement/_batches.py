@@ -123,6 +123,12 @@ def checked_ids(ids: torch.Tensor, layout: Layout) -> torch.Tensor:
 _compiled_calls: Counter[str] = Counter()
 
 
+def restart_compiled_checks(layout: Layout) -> None:
+    """For a new embedding, whose first calls would otherwise be counted on from those of earlier ones."""
+    if layout.size > 1:
+        _compiled_calls[layout.group.group_name] = 0
+
+
 @torch.library.custom_op("tpembed::checked_ids", mutates_args=())
 def _checked_ids(ids: torch.Tensor, group_name: str) -> torch.Tensor:
     _compiled_calls[group_name] += 1

@@ -9,7 +9,7 @@ from torch import nn
 
 from tpembed.distributed._layout import Layout, MeshLike
 from tpembed.distributed._parameters import copy_parameter, empty_parameter, initialize, zero_row
-from tpembed.distributed.agreement._batches import checked_ids
+from tpembed.distributed.agreement._batches import checked_ids, restart_compiled_checks
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, Layer, check_sizes, device_for_copy
 from tpembed.nn._source import check_plain
@@ -83,6 +83,7 @@ class VocabParallelEmbedding(Layer, nn.Embedding):
             dedupe=dedupe,
             dtype=dtype,
         )
+        restart_compiled_checks(self._layout)
         shape = (num_embeddings, embedding_dim)
         self.weight = empty_parameter(shape, 0, self._layout, self._layout.device(device), dtype)
         self.reset_parameters()
