@@ -2,6 +2,7 @@
 
 import copy
 from unittest import mock
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support import (
 )
 from support.tiny_models import batch, tiny_config, tiny_model, transformers
 from support.training_oracle import assert_trains_alike
+from tpembed.nn import _head
 from tpembed.testing import run_ranks
 
 close = torch.testing.assert_close
@@ -55,10 +57,9 @@ def own_fsdp_groups(tied):
         fully_shard(module, mesh=mesh["dp_shard"])
     assert_trains_alike(model, dense.to(device), mesh)
     # FSDP's hooks on the head must not cost the fused loss.
-    outputs = {}
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, _, y: outputs.update({module: y})):
+    with mock.patch.object(_head, "sharded_cross_entropy", wraps=_head.sharded_cross_entropy) as fused_loss:
         model(**batch(device))
-    assert outputs[head].ndim == 0
+    assert fused_loss.called
 
 
 @pytest.mark.ranks

@@ -596,6 +596,17 @@ def test_modules_picked_by_class():
     run_ranks(picking_by_class, 2)
 
 
+def halving_the_logits_from_a_global_hook():
+    model, dense, mesh, device = pair()
+    heads, inputs = (shard(model, mesh).lm_head, dense.lm_head), batch(device)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: y / 2 if module in heads else None):
+        close(model(**inputs).loss, dense(**inputs).loss)
+
+
+def test_a_global_hook_sees_the_logits():
+    run_ranks(halving_the_logits_from_a_global_hook, 2)
+
+
 def eight_bit_adam():
     import bitsandbytes
 

@@ -10,7 +10,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import TwoWays
-from tpembed.nn._hooks import has_hooks
+from tpembed.nn._hooks import global_hook, has_hooks
 
 
 class AdaptedHead(TwoWays, ShardedModule):
@@ -23,7 +23,7 @@ class AdaptedHead(TwoWays, ShardedModule):
 
     def _change(self) -> str | None:
         changed = any("forward" in vars(module) or has_hooks(module) for module in self.modules())
-        return "it has a hook or a patched forward" if changed else None
+        return "it has a hook or a patched forward" if changed else global_hook()
 
 
 class Adapters(Protocol):

@@ -16,7 +16,7 @@ from tpembed.models._adapters import AdaptedHead
 from tpembed.models._head_input import head_input
 from tpembed.models._pending_logits import PendingLogits, pending_logits
 from tpembed.nn import VocabParallelLMHead
-from tpembed.nn._hooks import global_hook, has_hooks
+from tpembed.nn._hooks import has_hooks
 from tpembed.ops._dispatch import is_traced
 from tpembed.ops.loss._deferred import DeferredTensor, pays_to_defer
 
@@ -142,7 +142,7 @@ def head_is_unwatched(head: nn.Module) -> bool:
     """Whether no code of the user's, on this rank, could tell that the head computes a loss and no logits."""
     plain: Any = unwrapped(head)
     is_own = isinstance(plain, AdaptedHead) or type(plain).forward is VocabParallelLMHead.forward
-    return is_own and not (plain._change() or has_hooks(head) or global_hook())
+    return is_own and not (plain._change() or has_hooks(head))
 
 
 def _defers_logits(head: Any, targets: torch.Tensor, layout: Layout) -> bool:

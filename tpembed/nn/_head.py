@@ -13,7 +13,7 @@ from tpembed.distributed.agreement._batches import check_same_batch
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import TwoWays
-from tpembed.nn._hooks import has_hooks
+from tpembed.nn._hooks import global_hook, has_hooks
 from tpembed.nn._linear import ShardedLinear
 from tpembed.nn._source import check_plain
 from tpembed.ops._checks import check_hidden_states
@@ -235,7 +235,7 @@ class VocabParallelLMHead(TwoWays, ShardedLinear):
 
     def _change(self) -> str | None:
         """What might rely on a model's head giving logits, and not a loss."""
-        return "it has a hook or a patched forward" if "forward" in self.__dict__ or has_hooks(self) else None
+        return "it has a hook or a patched forward" if "forward" in self.__dict__ or has_hooks(self) else global_hook()
 
     def _takes_adapters(self) -> bool:
         # An adapter would be added to the loss, or after the cap.
