@@ -2,7 +2,6 @@
 
 import copy
 from unittest import mock
-from unittest import mock
 
 import pytest
 import torch

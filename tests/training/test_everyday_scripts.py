@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import tpembed
 from support import assert_equal_across_ranks, seeded_mesh, whole
+from support.all_types import tiny_model_of
 from support.tiny_models import VOCAB, batch, tiny_model, transformers
 from support.training_oracle import gradients
 from tpembed.testing import run_ranks
@@ -592,8 +593,23 @@ def picking_by_class():
     close(model(**inputs).loss, dense(**inputs).loss, rtol=0.02, atol=0)
 
 
+def keeping_the_models_own_classes():
+    for family in ("llama", "phi3", "gemma3_text", "gpt2", "mixtral"):
+        model, dense, mesh, device = pair(family=family, num_hidden_layers=2)
+        tpembed.parallelize(model, mesh)(**batch(device))
+        for each in (model, copy.deepcopy(model)):
+            ours = dict(each.named_modules())
+            assert [name for name, it in dense.named_modules() if not isinstance(ours.get(name, it), type(it))] == []
+            assert "Parallel" in repr(each)
+    # Its initialiser knows the MLP by its class, and fills a buffer there.
+    tpembed.parallelize(tiny_model_of("gemma3n_text"), mesh).apply(
+        lambda module: vars(module).pop("_is_hf_initialized", None)
+    ).init_weights()
+
+
 def test_modules_picked_by_class():
     run_ranks(picking_by_class, 2)
+    run_ranks(keeping_the_models_own_classes, 2)
 
 
 def halving_the_logits_from_a_global_hook():

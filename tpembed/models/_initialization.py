@@ -15,6 +15,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import initialize, zero_row
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.nn import SwiGLUExperts, VocabParallelEmbedding, VocabParallelLMHead
+from tpembed.nn._mixins import Origin, inherit_origin
 
 INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
 
@@ -41,7 +42,11 @@ def init_weights(self: Any, module: Any) -> None:
 
 def replace_module(model: nn.Module, path: str, replacement: nn.Module, source: nn.Module | None = None) -> None:
     """Put in the copy of the module at `path`, or of another `source` that stands for it."""
-    copy_initialized_marks(model.get_submodule(path) if source is None else source, replacement)
+    old = model.get_submodule(path)
+    copy_initialized_marks(old if source is None else source, replacement)
+    if not isinstance(old, nn.Linear) and type(old) is not nn.Embedding:
+        vars(replacement)["_origin"] = Origin(type(old))
+        inherit_origin(replacement)
     model.set_submodule(path, replacement)
 
 

@@ -10,7 +10,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.models._initialization import copy_initialized_marks, replace_module
 from tpembed.models._plan import ModelPlan
 from tpembed.nn import SwiGLUMLP
-from tpembed.nn._mlp_source import Origin, mlp_activation
+from tpembed.nn._mlp_source import mlp_activation
 from tpembed.nn._source import check_plain, check_unmodified
 
 
@@ -25,10 +25,19 @@ def shard(model: nn.Module, plan: ModelPlan, layout: Layout, activations: dict[s
         mlp = SwiGLUMLP.from_module(
             source, activation=activation, projections=plan.projections, mesh=layout.mesh, **options
         )
-        mlp._origin = Origin(type(model.get_submodule(path)))
         if isinstance(source, _Halves):
             mlp._joined = plan.joined_gate_up
+        _keep_settings(model.get_submodule(path), mlp)
         replace_module(model, path, mlp, source)
+
+
+def _keep_settings(old: nn.Module, mlp: SwiGLUMLP) -> None:
+    """The model's initialiser may read these, since the replacement is an instance of the old class."""
+    numbers = {name: value for name, value in vars(old).items() if isinstance(value, int | float)}
+    vars(mlp).update({name: value for name, value in numbers.items() if not hasattr(mlp, name)})
+    # `check` has refused any buffer that is saved.
+    for name, buffer in old.named_buffers(recurse=False):
+        mlp.register_buffer(name, buffer, persistent=False)
 
 
 def _source(model: nn.Module, path: str, plan: ModelPlan) -> nn.Module:

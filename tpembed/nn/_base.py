@@ -18,6 +18,7 @@ from tpembed.distributed.agreement._batches import Calls, check_same_batch
 from tpembed.distributed.agreement._progress import start_reporting
 from tpembed.distributed.tensor._replaced import keep_optimizers_current
 from tpembed.distributed.tensor._sharded_tensor import ShardedTensor, adopt, adopt_in_place_of
+from tpembed.nn._mixins import Origin, inherit_origin
 from tpembed.nn._stock_guard import Refusal
 
 Device = torch.device | str | int | None
@@ -30,6 +31,8 @@ class ShardedModule(nn.Module):
     # Set within a parallelized model, which keeps all its replicated gradients equal at once.
     _exchange: GradientExchange | None = None
     _calls: Calls | None = None
+    # The class of the model's own module that this stands for.
+    _origin: Origin | None = None
     # A model's two ends are enough to check, also for users who call its parts directly.
     _checks_within_a_model = False
 
@@ -90,6 +93,7 @@ class ShardedModule(nn.Module):
         state = dict(state)
         state.setdefault("_layout", Layout(sequence_parallel=state.pop("_sequence_parallel", False)))
         super().__setstate__(state)
+        inherit_origin(self)
         if isinstance(self, nn.Linear | nn.Embedding) or self._layout.mesh is not None:
             self._hold_process_hooks()
 

@@ -38,6 +38,7 @@ def sharded_copy(linear: Any, layout: Layout, by_inputs: bool) -> ShardedLinear:
     copy = (RowParallelConv1D if by_inputs else ColumnParallelConv1D)(
         linear.nx, linear.nf, mesh=layout.mesh, device="meta"
     )
+    vars(copy).update(nx=linear.nx, nf=linear.nf)
     device = device_for_copy(linear.weight, layout, None)
     copy.weight = copy_parameter(linear.weight, 1 - copy._dim, layout, device, None)
     copy.bias = copy_parameter(linear.bias, copy._bias_split(), layout, device, None)

@@ -15,7 +15,7 @@ from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, shards_of
-from tpembed.nn._mlp_source import PROJECTIONS, Origin, activation_attribute, mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
 from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
 from tpembed.nn._way import run_on_way
@@ -51,8 +51,6 @@ class SwiGLUMLP(Block):
     _joined: str | None = None
     # The attribute in which the unsharded model has its activation. What the user puts there is applied.
     _activation_name = "act_fn"
-    # The class of the model's MLP that this stands for.
-    _origin: Origin | None = None
     # Set while the caller sums the ranks' outputs, and the input's gradients.
     _is_partial = False
 

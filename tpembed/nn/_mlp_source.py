@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +12,6 @@ from tpembed.nn._source import check_plain, check_unmodified
 from tpembed.ops.activation._swiglu import ACTIVATIONS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-class Origin:
-    """The class of an MLP that has been replaced. A later patch of its `forward` is meant for the replacement too."""
-
-    def __init__(self, kind: type[nn.Module]) -> None:
-        self.kind, self._forward = kind, kind.forward
-
-    def patch(self) -> str | None:
-        return None if self.kind.forward is self._forward else f"{self.kind.__name__}.forward has been patched"
-
-    def __deepcopy__(self, memo: object) -> "Origin":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # It loads as `None`, since the class may be one that a pickle cannot name.
-        return type(None), ()
 
 
 def mlp_activation(module: nn.Module, name: str, claimed: str | None = None, *, projections: Sequence[str]) -> str:

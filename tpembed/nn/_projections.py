@@ -12,7 +12,7 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import total_length
 from tpembed.nn._base import watch_parameters
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, ShardedLinear, shards_of
-from tpembed.nn._region import unmixed
+from tpembed.nn._mixins import unmixed
 from tpembed.ops._checks import check_hidden_states
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.matmul._factors import Adapter, Factors, Matmul, Projection, enter

@@ -5,7 +5,6 @@ input of a column-parallel layer, and parameters such as a per-head norm's. Each
 and does so when it is called alone. A region saves collectives by summing them all in one all-reduce.
 """
 
-import copyreg
 from collections.abc import Callable
 from typing import Any
 
@@ -91,34 +90,3 @@ def run_region(region: nn.Module, function: Callable[[torch.Tensor], Any], x: to
     # What `torch.func.functional_call` uses. Unlike a swap of our own, it can be compiled under checkpointing.
     with _reparametrize_module(region, stand_ins):
         return function(x)
-
-
-def mix_in(module: nn.Module, mixin: type[nn.Module]) -> Any:
-    """Give the module a further base class in place, as FSDP does. It keeps its state and its class's name."""
-    key = mixin, type(module)
-    if key not in _mixed_classes:
-        _mixed_classes[key] = type(type(module).__name__, key, {"_before_mixing": type(module)})
-        _mixed_classes[key]._after_mixing = _mixed_classes[key]
-    module.__class__ = _mixed_classes[key]
-    return module
-
-
-def unmixed(kind: type) -> type:
-    """The class that a module had before `mix_in`."""
-    # Not through the class's `__dict__`, which `torch.compile` cannot read once any dict has been changed.
-    while getattr(kind, "_after_mixing", None) is kind:
-        kind = kind._before_mixing  # type: ignore[attr-defined]
-    return kind
-
-
-class PickledPlain(nn.Module):
-    """A mixin that a pickle or a copy leaves out. The model's first call mixes it in again."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if not issubclass(type(self).__bases__[0], PickledPlain) or (plain := unmixed(type(self))) is type(self):
-            return super().__reduce_ex__(protocol)
-        return copyreg._reconstructor, (plain, object, None), self.__getstate__()  # type: ignore[attr-defined]
-
-
-# One class for all the layers of a model, so that they share their compiled code.
-_mixed_classes: dict[tuple[type, type], Any] = {}

@@ -6,7 +6,7 @@ from torch import nn
 
 from tpembed._dtypes import matmul_dtype
 from tpembed._optional import is_instance
-from tpembed.nn._region import PickledPlain, mix_in
+from tpembed.nn._mixins import PickledPlain, mix_in
 from tpembed.ops import _dispatch
 from tpembed.ops.matmul._gemm import may_drop_terms
 from tpembed.ops.matmul._linear import sharded_linear

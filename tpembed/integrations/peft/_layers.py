@@ -22,7 +22,7 @@ from tpembed.nn import (
 )
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import Block
-from tpembed.nn._region import unmixed
+from tpembed.nn._mixins import unmixed
 
 _VOCABULARY, _PROJECTIONS = (VocabParallelEmbedding, VocabParallelLMHead), (ColumnParallelLinear, RowParallelLinear)
 

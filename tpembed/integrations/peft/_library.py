@@ -20,7 +20,7 @@ from tpembed.integrations.peft._vocabulary import wrapped_by
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
 from tpembed.nn._base import ShardedModule
-from tpembed.nn._region import unmixed
+from tpembed.nn._mixins import unmixed
 
 configs, find_adapters = _layers.configs, _layers.LayersToShard
 

@@ -28,8 +28,9 @@ from tpembed.models._blocks import has_dropout
 from tpembed.nn import ColumnParallelLinear
 from tpembed.nn._block import mark_fitted
 from tpembed.nn._conv1d import Transposed
+from tpembed.nn._mixins import mix_in, unmixed
 from tpembed.nn._projections import AdaptedLinear
-from tpembed.nn._region import HasPartialGradients, Part, mix_in, unmixed
+from tpembed.nn._region import HasPartialGradients, Part
 from tpembed.nn._replicated import linear
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.matmul._factors import Adapter

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tpembed.distributed._layout import Layout
-from tpembed.nn._region import PickledPlain, mix_in
+from tpembed.nn._mixins import PickledPlain, mix_in
 
 _Mixin = TypeVar("_Mixin", bound="PeftMixin")
 

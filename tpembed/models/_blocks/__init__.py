@@ -21,7 +21,8 @@ from tpembed.models._plan import BlockPlan, Run
 from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._conv1d import sharded_copy
 from tpembed.nn._hooks import BlindHook, global_hook, has_patched_forward
-from tpembed.nn._region import Part, mix_in, run_region, unmixed
+from tpembed.nn._mixins import mix_in, unmixed
+from tpembed.nn._region import Part, run_region
 from tpembed.nn._way import run_on_way
 from tpembed.ops.attention._heads import Heads
 

@@ -10,7 +10,8 @@ from tpembed._dtypes import math_dtype
 from tpembed.distributed._collectives import CopyToShards, ReduceFromShards
 from tpembed.distributed._layout import Layout
 from tpembed.distributed._redistribution import Spans, take_spans
-from tpembed.nn._region import HasPartialGradients, mix_in
+from tpembed.nn._mixins import mix_in
+from tpembed.nn._region import HasPartialGradients
 from tpembed.nn._source import check_unmodified
 
 

@@ -33,7 +33,7 @@ from tpembed.models._decoder._split._choice import obstacle as obstacle_to_split
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._block import Block, TwoWays, mark_fitted
-from tpembed.nn._region import mix_in, unmixed
+from tpembed.nn._mixins import mix_in, unmixed
 
 __all__ = [
     "REPLAYER",

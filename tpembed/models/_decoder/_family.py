@@ -10,7 +10,7 @@ from tpembed._dtypes import matmul_dtype
 from tpembed.models._decoder._stock_code import StockCode
 from tpembed.models._plan import ModelPlan
 from tpembed.nn._hooks import has_hooks
-from tpembed.nn._region import PickledPlain, unmixed
+from tpembed.nn._mixins import PickledPlain, unmixed
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.norm._rms_norm import Form, normalize
 

@@ -17,8 +17,8 @@ from tpembed.nn import SwiGLUExperts, SwiGLUMLP, VocabParallelEmbedding
 from tpembed.nn._block import Block
 from tpembed.nn._hooks import has_hooks, has_patched_forward
 from tpembed.nn._linear import ShardedLinear
+from tpembed.nn._mixins import unmixed
 from tpembed.nn._projections import fuses_once_gathered
-from tpembed.nn._region import unmixed
 from tpembed.ops._dispatch import PLAIN_TYPES
 from tpembed.ops.matmul import _fp8_casts
 
@@ -165,9 +165,9 @@ def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout) -
     for name, child in block._modules.items():
         if _is_seen(child):
             return f"has a hook on {name}, or that has been changed"
-        if type(child) is SwiGLUExperts:
+        if unmixed(type(child)) is SwiGLUExperts:
             fits = child._layout == layout
-        elif type(child) is SwiGLUMLP:
+        elif unmixed(type(child)) is SwiGLUMLP:
             projections: list[Any] = [child._modules[each] for each in child._names]
             fits = _is_bare(child, layout) and not child._change()
             # A bias after the sum would be added on every rank.
