@@ -78,6 +78,7 @@ EDITS = [
     "[row.mul_(n) for n, row in enumerate(w)]",
     "torch._foreach_zero_([w[:2], w[9:]])",
     "rows = w[5:10]; w.mul_(2); w[:5] = rows",
+    "rows = w.data[5:10]; w.mul_(2); w[:5] = rows",
     "nn.init.eye_(w)",
     "nn.init.constant_(w[3], 2)",
     "nn.utils.vector_to_parameters(x.flatten(), [w])",

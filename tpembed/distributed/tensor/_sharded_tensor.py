@@ -26,7 +26,7 @@ from tpembed.distributed.tensor._dispatch import WholeTensors
 from tpembed.distributed.tensor._lists import run_on_parts, works_on_lists
 from tpembed.distributed.tensor._parts import is_replicated, same_layout, whole
 from tpembed.distributed.tensor._sparse import TAKE_SPARSE, SparseShard, with_sparse
-from tpembed.distributed.tensor._views import GatheredCopy
+from tpembed.distributed.tensor._views import GatheredCopy, data_of
 
 _Value = TypeVar("_Value")
 _plain = torch._C.DisableTorchFunctionSubclass
@@ -85,6 +85,9 @@ class ShardedTensor(DTensor):
                 return _adopt_all(func(*args, **kwargs))
             if name == "__set__":
                 return _set_data(*args)
+            if name == "__get__" and func.__self__.__name__ == "data":
+                with WholeTensors():
+                    return adopt(data_of(args[0]))
             if name in TAKE_SPARSE and len(args) == 2 and isinstance(args[0], DTensor) and _is_sparse(args[1]):
                 return with_sparse(name, *args, **kwargs)
             if works_on_lists(name) and (result := run_on_parts(func, args, kwargs)) is not NotImplemented:

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from tpembed.distributed._parameters import own_part
 from tpembed.distributed.tensor._parts import whole
 
-_ATTRIBUTE = "_tpembed_view"
+_ATTRIBUTE, _OWNERS_VERSION = "_tpembed_view", "_tpembed_owners_version"
 
 
 @dataclass
@@ -50,5 +50,14 @@ class GatheredCopy:
         shard.copy_(torch.where(own_part(written, self.base), own_part(self.values, self.base), shard))
 
 
+def data_of(owner: torch.Tensor) -> torch.Tensor:
+    """`owner.data`, which counts its own versions. Its views must follow an optimizer's steps on `owner` too."""
+    # An alias, since `Module.to` cannot swap a parameter that is weakly referred to. A copy leaves a function as it is.
+    data, alias = owner.data, owner.detach()
+    vars(data)[_OWNERS_VERSION] = lambda: _version(alias)
+    return data
+
+
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    owners = vars(tensor)[_OWNERS_VERSION]() if _OWNERS_VERSION in vars(tensor) else 0
+    return owners + (0 if tensor.is_inference() else tensor._version)
