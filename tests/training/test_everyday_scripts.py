@@ -599,7 +599,10 @@ def keeping_the_models_own_classes():
         tpembed.parallelize(model, mesh)(**batch(device))
         for each in (model, copy.deepcopy(model)):
             ours = dict(each.named_modules())
-            assert [name for name, it in dense.named_modules() if not isinstance(ours.get(name, it), type(it))] == []
+            for name, theirs in dense.named_modules():
+                module, kind = ours.get(name, theirs), type(theirs)
+                assert isinstance(module, kind) and type(module) in [kind] and type(module).__name__ == kind.__name__
+            assert type(each.lm_head) not in [nn.Embedding] and nn.Linear not in [tpembed.VocabParallelLMHead]
             assert "Parallel" in repr(each)
     # Its initialiser knows the MLP by its class, and fills a buffer there.
     tpembed.parallelize(tiny_model_of("gemma3n_text"), mesh).apply(

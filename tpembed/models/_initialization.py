@@ -15,7 +15,8 @@ from tpembed.distributed._layout import Layout
 from tpembed.distributed._parameters import initialize, zero_row
 from tpembed.distributed.tensor._sharded_tensor import adopt_parameters
 from tpembed.nn import SwiGLUExperts, VocabParallelEmbedding, VocabParallelLMHead
-from tpembed.nn._mixins import Origin, inherit_origin
+from tpembed.nn._base import ShardedModule
+from tpembed.nn._mixins import Origin, inherit_origin, unmixed
 
 INITIALIZERS = ("init_weights", "initialize_weights", "reset_parameters")
 
@@ -43,10 +44,13 @@ def init_weights(self: Any, module: Any) -> None:
 def replace_module(model: nn.Module, path: str, replacement: nn.Module, source: nn.Module | None = None) -> None:
     """Put in the copy of the module at `path`, or of another `source` that stands for it."""
     old = model.get_submodule(path)
-    copy_initialized_marks(old if source is None else source, replacement)
-    if not isinstance(old, nn.Linear) and type(old) is not nn.Embedding:
-        vars(replacement)["_origin"] = Origin(type(old))
-        inherit_origin(replacement)
+    source = old if source is None else source
+    copy_initialized_marks(source, replacement)
+    for name, module in replacement.named_modules():
+        replaced = source.get_submodule(name) if name else old
+        if isinstance(module, ShardedModule) and not isinstance(replaced, ShardedModule):
+            vars(module)["_origin"] = Origin(unmixed(type(replaced)))
+            inherit_origin(module)
     model.set_submodule(path, replacement)
 
 

@@ -145,7 +145,7 @@ def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> No
     # A model that `parallelize` has put on several ranks refuses at its next call, and knows more.
     if name == "base_layer" and isinstance(child, ShardedModule) and not (child._takes_adapters() or child._exchange):
         raise ValueError(
-            f"PEFT cannot adapt this {type(child).__name__}; tpembed's layers take only LoRA, and only within a model "
+            f"PEFT cannot adapt this {child._get_name()}; tpembed's layers take only LoRA, and only within a model "
             "that tpembed.parallelize has converted"
         )
 

@@ -19,6 +19,7 @@ from tpembed.distributed.agreement._protocol import agree
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._hooks import has_hooks, has_patched_forward
 from tpembed.nn._linear import ShardedLinear
+from tpembed.nn._mixins import unmixed
 from tpembed.nn._region import Part
 from tpembed.nn._way import is_sharded_way, run_on_way
 
@@ -51,7 +52,7 @@ class TwoWays(nn.Module):
             # A rank that changed its way alone would pair its collectives with other ones.
             await_group(
                 self._layout.group,
-                f"adding or removing a hook or a module in a {type(self).__name__}",
+                f"adding or removing a hook or a module in a {self._get_name()}",
                 "do that on every rank, and log on one",
             )
         self._was_changed, self._switches = changed, (*self._switches[-15:], torch.autograd._get_sequence_nr())
@@ -93,7 +94,7 @@ class Block(Part, TwoWays, ShardedModule):
         for name, module in self.named_modules():
             if gathered and "_tpembed_summed" in module.__dict__:
                 raise ValueError(
-                    f"{name} gets its whole gradient inside a {type(self).__name__}, so do not mark it with "
+                    f"{name} gets its whole gradient inside a {self._get_name()}, so do not mark it with "
                     "sum_gradients_over_tp"
                 )
             if isinstance(module, Part) and module._gathered != gathered:
@@ -120,8 +121,8 @@ def change_within(children: dict[str, Any], known: tuple[type, ...] = ()) -> str
         if child is None:
             continue
         state = child.__dict__
-        if "_fitted" not in state and type(child) not in known:
-            return f"{name} is a {type(child).__name__}"
+        if "_fitted" not in state and unmixed(type(child)) not in known:
+            return f"{name} is a {child._get_name()}"
         if "forward" in state:
             return f"{name} has a patched forward"
         if has_hooks(child):

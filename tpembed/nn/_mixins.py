@@ -1,19 +1,45 @@
 """Changing a module's class in place."""
 
 import copyreg
+import functools
 from typing import Any
 
 from torch import nn
 
 
-def mix_in(module: nn.Module, mixin: type[nn.Module], *last: type[nn.Module]) -> Any:
-    """Give the module further base classes in place, as FSDP does. It keeps its state and its class's name."""
-    key = mixin, type(module), *last
-    if key not in _mixed_classes:
-        _mixed_classes[key] = type(type(module).__name__, key, {"_before_mixing": type(module)})
+class _EqualsItsSources(type):
+    """Scripts pick modules by `type(module) == nn.Linear`. The hash stays, or a cache by class would mix the two up."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or any(other is each for each in vars(cls).get("_sources", ()))
+
+    __hash__ = type.__hash__
+
+
+def mix_in(module: nn.Module, mixin: type[nn.Module], *replaced: type[nn.Module]) -> Any:
+    """Give the module further base classes in place, as FSDP does.
+
+    It keeps its state. Its class equals the one before and any that it has `replaced`, and has the last one's name.
+    """
+    before = type(module)
+    if (key := (mixin, before, *replaced)) not in _mixed_classes:
+        sources = (*vars(before).get("_sources", ()), before, *replaced)
+        members = {"_before_mixing": before, "_sources": sources, "_get_name": _name_before_mixing}
+        metaclass: Any = type(key[-1])
+        _mixed_classes[key] = _with_equality(metaclass)(sources[-1].__name__, key, members)
         _mixed_classes[key]._after_mixing = _mixed_classes[key]
     module.__class__ = _mixed_classes[key]
     return module
+
+
+@functools.cache
+def _with_equality(other: type) -> Any:
+    """The module's class may have a metaclass already, such as `ABCMeta`."""
+    return other if issubclass(other, _EqualsItsSources) else type(other.__name__, (_EqualsItsSources, other), {})
+
+
+def _name_before_mixing(module: nn.Module) -> str:
+    return unmixed(type(module)).__name__
 
 
 def unmixed(kind: type) -> type:
@@ -52,7 +78,7 @@ class Origin:
 
 def inherit_origin(module: nn.Module) -> None:
     """Make a replacement an instance of the class that it stands for, since scripts pick modules by that class."""
-    if (origin := vars(module).get("_origin")) is not None and not isinstance(module, origin.kind):
+    if (origin := vars(module).get("_origin")) is not None and not isinstance(module, PickledPlain):
         mix_in(module, PickledPlain, origin.kind)
 
 

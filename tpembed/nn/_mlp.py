@@ -15,6 +15,7 @@ from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
 from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, shards_of
+from tpembed.nn._mixins import unmixed
 from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
 from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
@@ -154,8 +155,9 @@ class SwiGLUMLP(Block):
         if not has_patched_forward(self):
             self._set_way(gathered=False)
         adapters: list[Projection] = []
-        if not all(type(projection) in _KINDS for projection in projections):
-            if (parts := split_off_adapters(projections)) is None or not all(type(it) in _KINDS for it in parts[0]):
+        if not all(unmixed(type(projection)) in _KINDS for projection in projections):
+            parts = split_off_adapters(projections)
+            if parts is None or not all(unmixed(type(each)) in _KINDS for each in parts[0]):
                 return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
             projections, adapters = parts
         weights, biases = zip(*(projection._shards() for projection in projections), strict=True)

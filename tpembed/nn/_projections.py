@@ -44,7 +44,7 @@ def split_off_adapters(modules: Sequence[Any], ungathered: bool = False) -> tupl
     for module in modules:
         is_adapted = isinstance(module, AdaptedLinear)
         base, own = (module.base_layer, module._fusable_adapters(ungathered)) if is_adapted else (module, [])
-        if own is None or not (type(base) in (ColumnParallelLinear, RowParallelLinear) or _is_plain(base)):
+        if own is None or not (unmixed(type(base)) in (ColumnParallelLinear, RowParallelLinear) or _is_plain(base)):
             return None
         bases.append(base)
         adapters.append(own)
@@ -57,14 +57,15 @@ def split_off_adapters(modules: Sequence[Any], ungathered: bool = False) -> tupl
 
 def fuses_once_gathered(modules: Sequence[Any], ungathered: bool, joins: bool = True) -> bool:
     """Whether these are a block's sharded projections, which need no call. If it `joins`, all but the last are one."""
-    if (parts := split_off_adapters(modules, ungathered)) is None or type(parts[0][-1]) is not RowParallelLinear:
+    parts = split_off_adapters(modules, ungathered)
+    if parts is None or unmixed(type(parts[0][-1])) is not RowParallelLinear:
         return False
     inputs = parts[0][:-1]
     if any(
         base is not module and isinstance(module, FSDPModule) for base, module in zip(parts[0], modules, strict=True)
     ):
         return False
-    return all(type(each) is ColumnParallelLinear for each in inputs) and (not joins or is_joinable(inputs))
+    return all(unmixed(type(each)) is ColumnParallelLinear for each in inputs) and (not joins or is_joinable(inputs))
 
 
 def with_stand_ins(projections: Sequence[Projection], stand_in: StandIn) -> list[Projection]:
@@ -143,7 +144,7 @@ class _AdaptedMatmuls:
 
     def project_in(self, x: torch.Tensor, fp8: bool) -> torch.Tensor:
         inputs, layout = self._inputs, Layout()
-        if type(first := inputs[0]) is ColumnParallelLinear:
+        if unmixed(type(first := inputs[0])) is ColumnParallelLinear:
             operands, layout, fp8 = [each._operands(x) for each in inputs], first._layout, fp8 or first.fp8
         else:
             operands = [(each.weight, each.bias) for each in inputs]
@@ -156,7 +157,7 @@ class _AdaptedMatmuls:
         output, factors = self._output, self._output_factors
         if not factors.draws:
             return project_out(output, x, fp8)
-        if type(output) is RowParallelLinear:
+        if unmixed(type(output)) is RowParallelLinear:
             return output._project(x, fp8 or output.fp8, factors)
         return adapted_linear(x, [output.weight], [output.bias], factors, fp8, NO_COLLECTIVES)
 
@@ -166,7 +167,7 @@ def is_joinable(projections: Sequence[Any]) -> bool:
     if type(first := projections[0]) is _AdaptedMatmuls:
         return True
     for each in projections:
-        is_ours = type(each) is ColumnParallelLinear is type(first) and not each.gather_output
+        is_ours = unmixed(type(each)) is ColumnParallelLinear is unmixed(type(first)) and not each.gather_output
         if not (is_ours or (_is_plain(each) and _is_plain(first))) or (each.bias is None) != (first.bias is None):
             return False
     return True
@@ -179,7 +180,7 @@ def project_in(projections: Sequence[Any], x: torch.Tensor, fp8: bool) -> torch.
     if not is_joinable(projections):
         return torch.cat([each(x) for each in projections], -1)
     first, edges = projections[0], NO_COLLECTIVES
-    if type(first) is ColumnParallelLinear:
+    if unmixed(type(first)) is ColumnParallelLinear:
         first._compare_inputs(x)
         shared = first._shared(x)
         x, edges = x if shared is None else shared, Edges(first._layout, enters=shared is None, leaves=False)
@@ -193,7 +194,7 @@ def project_in(projections: Sequence[Any], x: torch.Tensor, fp8: bool) -> torch.
 
 
 def project_out(projection: Any, x: torch.Tensor, fp8: bool) -> torch.Tensor:
-    if type(projection) is RowParallelLinear:
+    if unmixed(type(projection)) is RowParallelLinear:
         return projection._project(x, fp8 or projection.fp8)
     if type(projection) is _AdaptedMatmuls:
         return projection.project_out(x, fp8)

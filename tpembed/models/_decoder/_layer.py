@@ -71,7 +71,7 @@ def change_in(name: str, module: Any, kind: type[TwoWays]) -> str | None:
     if module is not None and has_hooks(module):
         return f"{name} has a hook"
     if not isinstance(module, kind):
-        return f"{name} is a {type(module).__name__}"
+        return f"{name} is a {module._get_name()}"
     if has_patched_forward(module):
         return f"{name} has a patched forward"
     return (change := module._change()) and f"in {name}, {change}"
