@@ -604,6 +604,8 @@ def keeping_the_models_own_classes():
                 assert isinstance(module, kind) and type(module) in [kind] and type(module).__name__ == kind.__name__
             assert type(each.lm_head) not in [nn.Embedding] and nn.Linear not in [tpembed.VocabParallelLMHead]
             assert "Parallel" in repr(each)
+        with pytest.raises(NotImplementedError, match=r"would skip.*full_state_dict"):
+            torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
     # Its initialiser knows the MLP by its class, and fills a buffer there.
     tpembed.parallelize(tiny_model_of("gemma3n_text"), mesh).apply(
         lambda module: vars(module).pop("_is_hf_initialized", None)

@@ -107,6 +107,12 @@ class Layer(ShardedModule):
         if isinstance(parameters.get(name), DTensor) and isinstance(value, DTensor) and isinstance(value, nn.Parameter):
             # That happens several times a step, so it skips what the first assignment has set up.
             parameters[name] = adopt_in_place_of(parameters[name], value)
+        elif name == "qconfig" and self._origin is not None:
+            # It marks every module so, and then looks up their exact classes.
+            raise NotImplementedError(
+                "torch.ao.quantization would skip the layers that parallelize has replaced; quantize a plain model "
+                "that has loaded tpembed.full_state_dict(model), or pass only a part that has no such layer"
+            )
         else:
             super().__setattr__(name, value)
 
