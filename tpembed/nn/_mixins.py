@@ -11,7 +11,7 @@ class _EqualsItsSources(type):
     """Scripts pick modules by `type(module) == nn.Linear`. The hash stays, or a cache by class would mix the two up."""
 
     def __eq__(cls, other: object) -> bool:
-        return cls is other or any(other is each for each in vars(cls).get("_sources", ()))
+        return cls is other or any(other is each for each in vars(cls).get("_tpembed_sources", ()))
 
     __hash__ = type.__hash__
 
@@ -23,8 +23,8 @@ def mix_in(module: nn.Module, mixin: type[nn.Module], *replaced: type[nn.Module]
     """
     before = type(module)
     if (key := (mixin, before, *replaced)) not in _mixed_classes:
-        sources = (*vars(before).get("_sources", ()), before, *replaced)
-        members = {"_before_mixing": before, "_sources": sources, "_get_name": _name_before_mixing}
+        sources = (*vars(before).get("_tpembed_sources", ()), before, *replaced)
+        members = {"_before_mixing": before, "_tpembed_sources": sources, "_get_name": _name_before_mixing}
         metaclass: Any = type(key[-1])
         _mixed_classes[key] = _with_equality(metaclass)(sources[-1].__name__, key, members)
         _mixed_classes[key]._after_mixing = _mixed_classes[key]
