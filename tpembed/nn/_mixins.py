@@ -51,7 +51,7 @@ def unmixed(kind: type) -> type:
 
 
 class PickledPlain(nn.Module):
-    """A mixin that a pickle or a copy leaves out. The model's first call mixes it in again."""
+    """A mixin that a pickle or a copy leaves out. `inherit_origin` or the model's first call mixes it in again."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not issubclass(type(self).__bases__[0], PickledPlain) or (plain := unmixed(type(self))) is type(self):

@@ -100,6 +100,7 @@ def _prepare_lora_layer(parent: nn.Module, name: str, child: nn.Module | None) -
     """A LoRA layer's constructor begins by storing the layer that it wraps."""
     from peft.tuners import lora
 
+    # By identity, since a layer that has been prepared already has a class that equals these.
     is_stock = type(parent) is lora.Linear or type(parent) is lora.Embedding
     if name == "base_layer" and isinstance(child, ShardedModule) and is_stock:
         kind: type[ShardedLora] = LoraEmbedding if isinstance(child, VocabParallelEmbedding) else LoraProjection
