@@ -52,9 +52,6 @@ def test_models_that_release_0_1_pickled_still_train(name):
     case, ids = stored["models"][name], stored["ids"]
     file = io.BytesIO(case["pickle"].numpy().tobytes())
     released = tpembed.migrate.load(file) if name == "own" else migrated(file)
-    expected = dict(case["gradients"])
-    for key in [key for key in expected if "gate_up" in key]:
-        expected[key.replace("gate_up", "gate")], expected[key.replace("gate_up", "up")] = expected.pop(key).chunk(2)
     for model in (pickled_again(released), copy.deepcopy(released), released):
         close(tpembed.full_state_dict(model), case["state"], rtol=0, atol=0)
         if name == "own":
@@ -69,7 +66,14 @@ def test_models_that_release_0_1_pickled_still_train(name):
             assert resized.resize_token_embeddings(20).num_embeddings == resized.lm_head.vocab_size == 20
         loss.backward()
         close(loss, case["loss"])
-        close(gradients(model), expected)
+        close(gradients(model), case["gradients"])
+
+
+def test_the_halves_of_phi3s_matrix_are_joined_in_a_pickled_optimizer_too():
+    stored = migrated(ROOT / "tests/fixtures/pickled_phi3_mlp_0.1.pt")
+    stored["mlp"](stored["x"]).sin().sum().backward()
+    stored["optimizer"].step()
+    close(stored["mlp"].state_dict(), stored["next"])
 
 
 def test_todays_pickles_name_only_public_classes_and_pass_through_the_migration():

@@ -13,12 +13,12 @@ from tpembed._units import in_units
 from tpembed.checkpoint import latest
 from tpembed.checkpoint._export import MAX_FILE_BYTES, Export, check_options
 from tpembed.checkpoint._export._tokenizer import TokenizerChoice
+from tpembed.checkpoint._migration import join_gate_and_up
 from tpembed.checkpoint._source import saved_source
 from tpembed.checkpoint._storage import _folder, _values
 from tpembed.checkpoint._storage._files import DTYPES
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.distributed.agreement._store import StoreGroup
-from tpembed.models import families
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -92,12 +92,14 @@ def _export(args: argparse.Namespace) -> None:
     reader = _open(args.checkpoint)
     if reader.index["transformers"] is None:
         raise ValueError(f"{reader.folder} is not of a transformers model, so there is no config.json to write")
+    if reader.index["transformers"]["config"].get("model_type") == "phi3":
+        join_gate_and_up(reader)
     # Only the model's files, so that weights can be rescued from a checkpoint whose other files are damaged.
     pieces = [piece for name in reader.model_tensors().values() for piece in reader.index["tensors"][name]["pieces"]]
     _verify(reader, sorted({piece["file"] for piece in pieces}))
     tokenizer = TokenizerChoice(args.tokenizer, saved_source(reader.index["transformers"]))
     with Export(StoreGroup("export"), args.folder, tokenizer) as export:
-        export.plan(reader, families.joins_for(reader.index["transformers"]["config"]), dtype, args.max_file_bytes)
+        export.plan(reader, dtype, args.max_file_bytes)
         with Meter("writing", export.bytes) as meter:
             export.write(meter.advance)
     print(_printable(f"exported {reader.folder} to {args.folder}"))

@@ -7,12 +7,15 @@ Other pickles load as usual. As with any pickle, open only files that you trust.
 """
 
 import pickle
+import re
+import warnings
 from dataclasses import replace
 from types import MethodType
 from typing import IO, Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from tpembed import nn as layers
 from tpembed.distributed._key_exchange import Replicas
@@ -21,6 +24,7 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.models import families
 from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
+from tpembed.nn._mlp_source import GATE_UP
 
 __all__ = ["Unpickler", "load"]
 
@@ -40,6 +44,10 @@ class Unpickler(pickle.Unpickler):
         modules = [value for value in loaded.values() if isinstance(value, nn.Module)]
         for module in modules:
             _convert_layer(module)
+        optimizers = [value for value in loaded.values() if isinstance(value, Optimizer)]
+        for module in modules:
+            if type(module) is _SplitMLP:
+                _join_gate_and_up(module, optimizers)
         logits = {module: _remove_patches(module) for module in modules}
         for module in modules:
             if "_tpembed_parts" in vars(module):
@@ -90,11 +98,41 @@ def _convert_layer(layer: Any) -> None:
     elif kind is _ScaledEmbedding:
         layer.__class__ = layers.VocabParallelEmbedding
         layer._set_rounded_scale(state.pop("_scales")[torch.float64])
-    elif kind is _SplitMLP:
-        layer.__class__, state["_joined"] = layers.SwiGLUMLP, "gate_up_proj"
     if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear | layers.VocabParallelLMHead):
         for name in ("_dim", "_bias_dim", "_adapted"):
             state.pop(name, None)
+
+
+def _join_gate_and_up(mlp: Any, optimizers: list[Optimizer]) -> None:
+    """The release split Phi-3's `gate_up_proj` in two."""
+    layer, up = mlp._modules.pop("gate_proj"), mlp._modules.pop("up_proj").weight
+    mlp.__class__, gate = layers.SwiGLUMLP, layer.weight
+    if gate.requires_grad != up.requires_grad:
+        warnings.warn("only one of gate_proj and up_proj was frozen; their joined weight will train", stacklevel=1)
+    layer.weight = nn.Parameter(torch.cat((gate, up)).detach(), gate.requires_grad or up.requires_grad)
+    layer.out_features *= 2
+    mlp._names, mlp._modules = (GATE_UP, "down_proj"), {GATE_UP: layer, **mlp._modules}
+    for optimizer in optimizers:
+        _join_in_optimizer(optimizer, gate, up, layer.weight)
+
+
+def _join_in_optimizer(optimizer: Optimizer, gate: torch.Tensor, up: torch.Tensor, joined: torch.Tensor) -> None:
+    first, second = (optimizer.state.pop(each, {}) for each in (gate, up))
+    shapes = {key: getattr(value, "shape", ()) for key, value in first.items()}
+    if first.keys() == second.keys() and all(shape in ((), gate.shape) for shape in shapes.values()):
+        optimizer.state[joined] = first | {key: torch.cat((first[key], second[key])) for key in first if shapes[key]}
+    else:
+        warnings.warn("the optimizer's states for gate_proj and up_proj cannot be joined, and start over", stacklevel=1)
+    # The joined weight takes the place of whichever half comes first.
+    replacement = [joined]
+    for group in optimizer.param_groups:
+        for half in [each for each in group["params"] if each is gate or each is up]:
+            place = list(map(id, group["params"])).index(id(half))
+            group["params"][place : place + 1] = replacement
+            if names := group.get("param_names"):
+                name = re.sub(r"(gate|up)_proj(?=\.weight$)", GATE_UP, names[place])
+                names[place : place + 1] = [name] * len(replacement)
+            replacement = []
 
 
 def _remove_patches(module: nn.Module) -> str:
@@ -124,6 +162,6 @@ def _convert_model(model: nn.Module, logits: str) -> None:
         loss=None if parts["decoder"] is None or parts["head"] is None else "by_parts",
         replicated=parts["left_alone"],
     )
-    converted = ParallelState(Layout(), families.with_known_parts(plan, model), logits)
+    converted = ParallelState(Layout(), plan, logits)
     converted.install(model, Ranks())
     converted.adapters = adapters

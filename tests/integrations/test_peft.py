@@ -66,6 +66,8 @@ def trains_and_saves(folder, order, tp, dp_shard, family, changes):
         ("parallelize first", 3, 1, "qwen3", {"lora_bias": True, "modules_to_save": ["q_norm"]}),
         ("adapter first", 3, 1, "olmo2", {"modules_to_save": ["k_norm"]}),
         ("parallelize first", 2, 1, "phi3", {"target_modules": ["qkv_proj", "down_proj"]}),
+        ("parallelize first", 3, 1, "phi3", {"lora_bias": True}),
+        ("parallelize first", 2, 2, "phi3", {}),
         ("parallelize first", 2, 1, "gpt2", {"fan_in_fan_out": True}),
     ],
     ids=str,
@@ -226,29 +228,12 @@ def test_refusals_in_either_order(config, message):
     assert (condition(first), condition(second)) == before
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "message"),
-    [
-        ("phi3", {}, "gate_up_proj has been split in two.* before tpembed.parallelize"),
-        ("llama", {"layer_replication": [(0, 2), (0, 1)]}, "layer_replication"),
-    ],
-)
-def test_refusals_after_parallelize(family, changes, message):
-    model = tpembed.parallelize(tiny_model(family))
+def test_layer_replication_is_refused_after_parallelize():
+    model = tpembed.parallelize(tiny_model("llama"))
     before = condition(model)
-    with pytest.raises(NotImplementedError, match=message):
-        sharded_peft.get_peft_model(model, lora(**changes))
+    with pytest.raises(NotImplementedError, match="layer_replication"):
+        sharded_peft.get_peft_model(model, lora(layer_replication=[(0, 2), (0, 1)]))
     assert condition(model) == before
-
-
-@pytest.mark.parametrize("targets", [["o_proj", "gate_up_proj"], r".*\.(o_proj|gate_up_proj)", "all-linear"])
-def test_peft_alone_does_not_pass_over_a_projection_that_has_been_split(targets):
-    def late(**options):
-        return peft.get_peft_model(tpembed.parallelize(tiny_model("phi3")), lora(**options))
-
-    with pytest.raises(NotImplementedError, match=r"gate_up_proj has been split in two.* before tpembed.parallelize"):
-        late(target_modules=targets)(**batch("cpu"))
-    assert late(target_modules=targets, exclude_modules=r".*\.mlp\..*")(**batch("cpu")).loss > 0
 
 
 def added_by_peft_alone(folder, order):

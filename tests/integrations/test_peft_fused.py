@@ -29,7 +29,8 @@ CASES = {
     "outputs": ("mistral", {}, [{"target_modules": ["o_proj", "down_proj"]}], {}),
     "biases": ("llama", BIASES, [{"bias": "all"}], {"recompute": True}),
     "two": ("olmo2", {}, [{}, {"r": 2, "target_modules": ["q_proj", "gate_proj"], "use_rslora": True}], {}),
-    "joined": ("phi3", {}, [{"target_modules": ["qkv_proj", "o_proj", "down_proj"]}], {}),
+    "joined": ("phi3", {}, [{}], {}),
+    "joined dropout": ("phi3", {}, [{"lora_dropout": 0.3}], {}),
     "dropout": ("llama", {}, [{"lora_dropout": 0.3}, {"target_modules": ["k_proj", "down_proj"]}], {}),
 }
 
@@ -74,7 +75,7 @@ def assert_follows(model, dense, inputs, tolerance=1e-4, context=None):
 @pytest.mark.parametrize("case", CASES)
 def test_one_device_follows_peft(case):
     # Only on the CPU does PEFT's dropout draw the same masks.
-    device = "cpu" if case == "dropout" else DEVICE
+    device = "cpu" if "dropout" in case else DEVICE
     model, dense = pair(case, device)
     assert_follows(model, dense, inputs := batch(device))
     with torch.no_grad():
@@ -86,7 +87,7 @@ def test_one_device_follows_peft(case):
 
 
 @pytest.mark.parametrize("backend", ["triton"])
-@pytest.mark.parametrize(("case", "in_epilogue"), [("all", True), ("some", True), ("biases", False)])
+@pytest.mark.parametrize(("case", "in_epilogue"), [("all", True), ("some", True), ("joined", True), ("biases", False)])
 def test_the_kernels_with_a_padded_width(device, epilogue, monkeypatch, case, in_epilogue):
     from tpembed_kernels.matmul import swiglu_matmuls
 
@@ -99,7 +100,7 @@ def test_the_kernels_with_a_padded_width(device, epilogue, monkeypatch, case, in
     assert ran.called == (in_epilogue and (device == "cpu" or torch.cuda.get_device_capability()[0] == 9))
 
 
-@pytest.mark.parametrize("case", ["all", "biases", "outputs", "dropout"])
+@pytest.mark.parametrize("case", ["all", "biases", "outputs", "joined", "dropout"])
 def test_fp8_stays_on(case):
     device = "cpu" if case == "dropout" else DEVICE
     # fp8 pads these sizes. Where it pads a mask's width, it draws another mask than PEFT.

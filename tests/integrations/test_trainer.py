@@ -624,8 +624,6 @@ def refuse(folder):
         ScalesItsLoss(model, arguments(folder), train_dataset=samples()).train()
     with pytest.raises(NotImplementedError, match=r"compute_loss computes with all_reduce.*accelerator\.reduce"):
         MixesCounts(model, arguments(folder), train_dataset=samples()).train()
-    with pytest.raises(NotImplementedError, match=r"Adafactor .* splits gate_up_proj"):
-        Trainer(tpembed.parallelize(tiny_model("phi3"), tpembed.init_mesh(2)), arguments(folder, optim="adafactor"))
     with pytest.raises(NotImplementedError, match="model_init"):
         Trainer(model_init=new_model, args=arguments(folder))
     with pytest.raises(ValueError, match="asks for dp_replicate=1 x dp_shard=2 x tp=1"):

@@ -9,12 +9,15 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import tpembed
-from support import assert_equal_across_ranks, seeded_mesh
+from support import ROOT, assert_equal_across_ranks, seeded_mesh, whole
 from support.tiny_models import batch, tiny_config, tiny_model, transformers
 from support.training_oracle import assert_trains_alike, gradients
+from tpembed._cli import main
 from tpembed.testing import run_ranks
 
 close = torch.testing.assert_close
+# Written by release 0.1 at TP=2 after a step of AdamW. Its `extra` has dense PyTorch's weights then and a step later.
+SPLIT = ROOT / "tests/fixtures/checkpoint_v1_phi3"
 FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"]
 load = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -51,10 +54,10 @@ def test_loads_trains_and_exports(dp_shard, family, tmp_path):
         expected += ["c_attn", "c_fc", "c_proj"]
     elif family == "opt":
         expected += ["fc1", "fc2", "q_proj", "k_proj", "v_proj", "out_proj"]
+    elif family == "phi3":
+        expected += ["gate_up_proj", "down_proj", "qkv_proj", "o_proj"]
     else:
-        expected += ["gate_proj", "up_proj", "down_proj"] + [
-            f"{x}_proj" for x in (["qkv", "o"] if family == "phi3" else "qkvo")
-        ]
+        expected += [f"{x}_proj" for x in ("gate", "up", "down", *"qkvo")]
     assert run_ranks(loads_trains_and_exports, 2 * dp_shard, args=[tmp_path, dp_shard])[0] == sorted(expected)
 
 
@@ -145,13 +148,63 @@ def phi3_round_trips(folder):
 
 
 @pytest.mark.ranks
-def test_phi3s_matrix_is_split_and_joined(tmp_path):
+def test_phi3s_joined_matrix_is_saved_and_loaded(tmp_path):
     run_ranks(phi3_round_trips, 3, args=[tmp_path / "checkpoint"])
     dense = tiny_model("phi3")
     tpembed.parallelize(copy.deepcopy(dense)).save_pretrained(tmp_path / "plain")
     close(load(tmp_path / "plain").state_dict(), dense.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"gate_up_proj\.weight has shape \(100, 32\) in the checkpoint"):
         tpembed.from_pretrained(tmp_path / "plain", config=tiny_config("phi3", intermediate_size=40))
+
+
+def picks_the_joined_matrix_by_name(family, features):
+    mesh, device = seeded_mesh()
+    dense, inputs = tiny_model(family, intermediate_size=features, pad_token_id=0).to(device), batch(device)
+    model = copy.deepcopy(dense)
+    optimizers = [torch.optim.Adafactor(each.parameters(), lr=0.1) for each in (model, dense)]
+    tpembed.parallelize(model, mesh)
+    for each, optimizer in zip((model, dense), optimizers, strict=True):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_(name.endswith("gate_up_proj.weight"))
+        each.train()(**inputs).loss.backward()
+        optimizer.step()
+    close(gradients(model), gradients(dense), rtol=1e-3, atol=1e-6)
+    by_hand = {key: whole(value) for key, value in model.state_dict().items()}
+    close(by_hand, dense.state_dict(), rtol=1e-3, atol=1e-4)
+    with torch.no_grad():
+        # Few tokens are gathered, and many make the ranks exchange weights.
+        for ids in (inputs["input_ids"][:1, :2], inputs["input_ids"]):
+            close(model.eval()(ids).logits, dense.eval()(ids).logits, rtol=1e-3, atol=1e-4)
+            assert model.model.layers[0].mlp.gate_up_proj._gathered == (ids.numel() == 2)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "family", "features"), [(2, "glm4", 48), (3, "phi3", 50), (4, "phi3", 3)])
+def test_a_joined_gate_and_up_keeps_its_name(ranks, family, features):
+    run_ranks(picks_the_joined_matrix_by_name, ranks, args=[family, features])
+
+
+def resumes_the_halves(folder, tp):
+    mesh, device = seeded_mesh(tp)
+    model = tpembed.from_pretrained(folder, mesh).train()
+    exported = tpembed.full_state_dict(model)
+    model.apply(lambda module: isinstance(module, torch.nn.Linear) and module.reset_parameters())
+    if tp < dist.get_world_size():
+        tpembed.data_parallel(model, mesh)
+    optimizer = torch.optim.AdamW(tpembed.param_groups(model))
+    extra = tpembed.checkpoint.load(SPLIT, model, optimizer)
+    close(tpembed.full_state_dict(model), exported, rtol=0, atol=0)
+    close(exported, extra["saved"])
+    model(ids := extra["ids"].to(device), labels=ids).loss.backward()
+    optimizer.step()
+    close(tpembed.full_state_dict(model), extra["next"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "tp"), [(2, 2), (2, 1), (3, 3)])
+def test_release_0_1s_halves_of_that_matrix_export_and_resume(tmp_path, ranks, tp):
+    assert main(["export", str(SPLIT), str(tmp_path)]) == 0
+    run_ranks(resumes_the_halves, ranks, args=[tmp_path, tp])
 
 
 def test_gpt2s_original_files(tmp_path):
@@ -181,7 +234,7 @@ def summary_of_phi3():
 @pytest.mark.ranks
 def test_summary():
     assert run_ranks(summary_of_phi3, 2)[0].splitlines() == [
-        "Sharded over 2 TP ranks (50.1 KiB): embed_tokens, mlp.gate_proj, mlp.up_proj, mlp.down_proj",
+        "Sharded over 2 TP ranks (50.1 KiB): embed_tokens, mlp.gate_up_proj, mlp.down_proj",
         "Not sharded over TP (24.6 KiB): self_attn.o_proj, self_attn.qkv_proj, input_layernorm, "
         "post_attention_layernorm, norm",
         "  attention stays replicated, because attention=False",

@@ -91,7 +91,8 @@ EVEN = {"allreduce": 3 * 4 + 2, "allgather": 1, "broadcast": 1}
         ("qwen3", {}, EVEN),
         # Only the rows of the key and value projections move, there and back.
         ("qwen2", {"num_key_value_heads": 1}, {**EVEN, "alltoall": 3 * 2 * 2}),
-        ("phi3", {}, {**EVEN, "alltoall": 3 * 2}),
+        # Both of its joined matrices.
+        ("phi3", {}, {**EVEN, "alltoall": 3 * 2 * 2}),
         ("olmo2", {}, {**EVEN, "allreduce": EVEN["allreduce"] + 3 * 2 * 2}),
         ("gpt2", {}, {**EVEN, "alltoall": 3 * 2}),
     ],

@@ -13,11 +13,7 @@ close = torch.testing.assert_close
 
 
 def gradients(model):
-    """By name, with Phi-3's joined matrix as its halves."""
-    found = {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
-    for name in [name for name in found if name.endswith(".gate_up_proj.weight")]:
-        found[name.replace("gate_up", "gate")], found[name.replace("gate_up", "up")] = found.pop(name).chunk(2)
-    return found
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_trains_alike(model, dense, mesh, steps=3, foreach=None, atol=1e-5, fused=None):

@@ -110,12 +110,6 @@ def stock_tools():
     with pytest.raises(NotImplementedError, match=r"tpembed.data_parallel"):
         nn.parallel.DistributedDataParallel(nn.Sequential(model))
 
-    joined = tiny_model("phi3").to(device)
-    optimizer = torch.optim.SGD(joined.parameters())
-    tpembed.parallelize(joined, mesh)
-    with pytest.raises(ValueError, match=r"split .*gate_up_proj.weight.*after that call"):
-        optimizer.step()
-
 
 def test_stock_scaler_averaging_saving_and_ddp():
     run_ranks(stock_tools, 2)

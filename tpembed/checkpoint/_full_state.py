@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import groups_of, histories_of
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed.agreement._protocol import agree
@@ -35,7 +34,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
                 gathered[id(value)] = full.detach().to("cpu", copy=True) if keep else None
             value = gathered[id(value)]
         state[key] = value
-    return join_parts(state, model) if keep else {}
+    return state if keep else {}
 
 
 def _meet_and_compare(model: nn.Module, groups: Iterable[dist.ProcessGroup]) -> None:

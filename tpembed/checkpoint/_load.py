@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from tpembed.checkpoint import _background, _frozen, _model, _optimizer, _rank_state, _runs
 from tpembed.checkpoint._engine import EngineLoad, engine_of, sole_optimizer
+from tpembed.checkpoint._migration import join_gate_and_up
 from tpembed.checkpoint._storage import _folder, _values
 from tpembed.checkpoint._storage._files import DTYPES
 from tpembed.checkpoint._storage._reader import Reader
@@ -114,6 +115,7 @@ class _Loading:
         for key in [key for key in state if _model.plain_key(key) in optional - saved.keys()]:
             del state[key]
         own = set(map(_model.plain_key, state))
+        join_gate_and_up(reader, own)
         _model.check_same_keys(own, saved.keys() - (optional - own), f"{reader.folder} is of another model")
         _model.check_same_architecture(self._model, reader.index["transformers"])
         sources: dict[int, tuple[str, str]] = {}

@@ -40,7 +40,7 @@ class Redistribution:
             return None
         own = stored[layout.rank]
         outgoing = [_overlaps(spans, own) for spans in wanted]
-        pieces = tuple((start - own[0], length) for spans in outgoing for start, length in spans)
+        pieces = _merged(tuple((start - own[0], length) for spans in outgoing for start, length in spans))
         received = tuple(total_length(_overlaps(wanted[layout.rank], span)) for span in stored)
         return cls(layout, dim, wanted[layout.rank], pieces, tuple(map(total_length, outgoing)), received)
 
@@ -56,6 +56,16 @@ def total_length(spans: Spans) -> int:
 def take_spans(tensor: torch.Tensor, dim: int, spans: Spans) -> torch.Tensor:
     parts = [tensor.narrow(dim, start, length) for start, length in spans or ((0, 0),)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _merged(spans: Spans) -> Spans:
+    """Runs that follow each other become one, which is sent without a copy."""
+    merged: list[tuple[int, int]] = []
+    for start, length in spans:
+        if merged and sum(merged[-1]) == start:
+            start, length = merged[-1][0], merged.pop()[1] + length
+        merged.append((start, length))
+    return tuple(merged)
 
 
 def _overlaps(spans: Spans, other: tuple[int, int]) -> Spans:
@@ -75,6 +85,8 @@ class _Redistribute(torch.autograd.Function):
         refuse_second_derivative("a sharded layer")
         plan = ctx.plan
         rows = all_to_all(grad.movedim(plan.dim, 0).contiguous(), list(plan.received), list(plan.sent), plan.layout)
+        if plan.pieces == ((0, ctx.shape[plan.dim]),):
+            return rows.movedim(0, plan.dim), None
         total, first = grad.new_zeros(ctx.shape, dtype=math_dtype(grad.dtype)), 0
         for start, length in plan.pieces:
             total.narrow(plan.dim, start, length).add_(rows[first : first + length].movedim(0, plan.dim))

@@ -29,9 +29,6 @@ class AdaptedHead(TwoWays, ShardedModule):
 class Adapters(Protocol):
     """The adapters around the layers of one model."""
 
-    # The plan, without the parts that an adapter keeps from being sharded.
-    plan: ModelPlan
-
     def lifted(self) -> AbstractContextManager[None]:
         """A context in which the model has its bare layers. The adapters then go around whichever are there."""
 
@@ -49,7 +46,7 @@ class AdapterLibrary(Protocol):
     def fit(self, model: nn.Module, layout: Layout) -> None:
         """Make the adapters of a sharded model, or of its wrapper, compute on shards. It does not communicate."""
 
-    def accept_late_adapter(self, name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
+    def accept_late_adapter(self, name: str, model: nn.Module, layout: Layout) -> None:
         """Accept or refuse an adapter that was added after `parallelize`, without tpembed's help."""
 
     def plain_parts(self, module: nn.Module) -> list[nn.Module]:

@@ -41,24 +41,18 @@ def init_weights(self: Any, module: Any) -> None:
         type(self)._init_weights(self, module)
 
 
-def replace_module(model: nn.Module, path: str, replacement: nn.Module, source: nn.Module | None = None) -> None:
-    """Put in the copy of the module at `path`, or of another `source` that stands for it."""
+def replace_module(model: nn.Module, path: str, replacement: nn.Module) -> None:
+    """Put in the copy of the module at `path`."""
     old = model.get_submodule(path)
-    source = old if source is None else source
-    copy_initialized_marks(source, replacement)
     for name, module in replacement.named_modules():
-        replaced = source.get_submodule(name) if name else old
+        replaced = old.get_submodule(name)
+        # `init_weights` skips marked modules, and would otherwise overwrite pretrained weights.
+        if getattr(replaced, "_is_hf_initialized", False):
+            module._is_hf_initialized = True  # type: ignore[assignment]
         if isinstance(module, ShardedModule) and not isinstance(replaced, ShardedModule):
             vars(module)["_origin"] = Origin(unmixed(type(replaced)))
             inherit_origin(module)
     model.set_submodule(path, replacement)
-
-
-def copy_initialized_marks(source: nn.Module, replacement: nn.Module) -> None:
-    """`init_weights` skips marked modules, and would otherwise overwrite pretrained weights in their replacements."""
-    for name, module in replacement.named_modules():
-        if getattr(source.get_submodule(name), "_is_hf_initialized", False):
-            module._is_hf_initialized = True  # type: ignore[assignment]
 
 
 def on_whole_tensors(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._export import MAX_FILE_BYTES, export_hf
-from tpembed.checkpoint._joined import join_parts
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
 from tpembed.models import _adapters, _generation, _initialization
@@ -91,7 +90,7 @@ def _set_only_sharded_embeddings(
 def _save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> Any:
     state = self.state_dict() if state_dict is None else state_dict
     if not any(isinstance(value, DTensor) for value in state.values()):
-        return type(self).save_pretrained(self, *args, state_dict=join_parts(state, self), **kwargs)
+        return type(self).save_pretrained(self, *args, state_dict=state, **kwargs)
     from transformers.utils.hub import convert_file_size_to_int
 
     options = dict(zip(("save_directory", "is_main_process", "more"), args, strict=False), **kwargs)

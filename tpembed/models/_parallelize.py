@@ -97,9 +97,7 @@ def parallelize(
             lifted.enter_context(replacing_parameters(base))
             lifted.enter_context(adapters.lifted())
             lifted.enter_context(_vocabulary.input_gradient_hooks_lifted(base))
-            plan = replace(
-                adapters.plan, fuse_layers=fuse_layers, cuda_graphs=cuda_graphs, sequence_parallel=sequence_parallel
-            )
+            plan = replace(plan, fuse_layers=fuse_layers, cuda_graphs=cuda_graphs, sequence_parallel=sequence_parallel)
             _vocabulary.check(base, plan)
             activations = _mlp.check(base, plan)
             plan.check_ties(base)
@@ -149,8 +147,8 @@ def _found_plan(model: nn.Module, layout: Layout, attention: bool) -> ModelPlan:
 
 def _named_plan(model: nn.Module, plan: ModelPlan, layout: Layout) -> ModelPlan:
     """An MLP with the projections of a gated one is replaced. Any other block keeps its code."""
-    plan, bare = families.with_known_parts(plan, model), _discovery.without_adapters(model)
-    ungated = [path for path in plan.mlps if _discovery.has_two_projections(bare.get_submodule(path), plan)]
+    bare = _discovery.without_adapters(model)
+    ungated = [path for path in plan.mlps if _discovery.is_ungated(bare.get_submodule(path))]
     blocks = _discovery.named_blocks(
         bare, dict.fromkeys(plan.attentions, True) | dict.fromkeys(ungated, False), layout.size
     )

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from tpembed.nn._mlp_source import PROJECTIONS
+from tpembed.nn._mlp_source import GATE_UP, PROJECTIONS
 
 # What a child of an attention module is. The role decides how its parameters are split and their gradients summed.
 #   query, key_value    A linear layer whose outputs are these heads, one after another.
@@ -106,8 +106,6 @@ class ModelPlan:
     mlps: tuple[str, ...] = ()
     # The names of the gate, up and down projections.
     projections: tuple[str, ...] = PROJECTIONS
-    # The name of one projection that holds gate above up. It is split in two, and joined again for export.
-    joined_gate_up: str | None = None
 
     # Modules that hold the stacked weights of a layer's experts.
     experts: tuple[str, ...] = ()
@@ -156,7 +154,7 @@ class ModelPlan:
         """The paths of all that are sharded, except the head."""
         names = [name for name, role in self.attention_roles.items() if role in LINEAR_ROLES]
         return {
-            *(f"{path}.{name}" for path in self.mlps for name in self.projections),
+            *(f"{path}.{name}" for path in self.mlps for name in (*self.projections, GATE_UP)),
             *(f"{path}.{name}" for path in self.attentions for name in names),
             *(f"{path}.{name}" for path, block in self.blocks.items() for name in (*block.columns, block.output)),
             *self.columns,

@@ -109,7 +109,7 @@ class ParallelState:
         if self.plan is not None:
             for name, config in _adapters.library.configs(model).items():
                 if not any(config is each for each in self.adapters):
-                    _adapters.library.accept_late_adapter(name, model, self.plan, self.layout)
+                    _adapters.library.accept_late_adapter(name, model, self.layout)
                     self._include_new_modules(model)
                     self.adapters = [*self.adapters, config]
         if not torch.compiler.is_compiling() and self._children != list(map(id, model._modules.values())):

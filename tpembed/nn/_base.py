@@ -43,10 +43,6 @@ class ShardedModule(nn.Module):
             raise AttributeError("hf_device_map")
         return Refusal()
 
-    def _joins(self) -> dict[str, tuple[str, ...]]:
-        """The matrices that the unsharded module holds as one, with the parameters into which this one splits each."""
-        return {}
-
     def _takes_adapters(self) -> bool:
         """Whether PEFT's own layers, which know nothing of tpembed, are right around this one."""
         return False

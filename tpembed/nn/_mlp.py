@@ -1,7 +1,8 @@
 """The gated MLP, sharded by its intermediate dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from tpembed._dtypes import matmul_dtype
 from tpembed.distributed._layout import Layout, MeshLike
+from tpembed.distributed._redistribution import Spans
 from tpembed.distributed.agreement._peers import check_peers_agree
 from tpembed.nn._base import Device, check_sizes, watch_parameters
 from tpembed.nn._block import Block, change_within, mark_fitted
 from tpembed.nn._hooks import global_hook, has_patched_forward
-from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, shards_of
+from tpembed.nn._linear import ColumnParallelLinear, RowParallelLinear, Shards, shards_of
 from tpembed.nn._mixins import unmixed
-from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation
+from tpembed.nn._mlp_source import PROJECTIONS, activation_attribute, mlp_activation, projections_of
 from tpembed.nn._projections import StandIn, split_off_adapters, with_stand_ins
 from tpembed.nn._region import run_region
 from tpembed.nn._way import run_on_way
@@ -47,9 +49,8 @@ class SwiGLUMLP(Block):
         mesh: A `DeviceMesh` or `ProcessGroup`. With none, this is an ordinary module on one device.
     """
 
+    # The gate, up and down projections. There are two names if the first two are one, as in Phi-3.
     _names: tuple[str, ...] = PROJECTIONS
-    # The name of the one projection that holds both gate and up in the unsharded model, if it has one.
-    _joined: str | None = None
     # The attribute in which the unsharded model has its activation. What the user puts there is applied.
     _activation_name = "act_fn"
     # Set while the caller sums the ranks' outputs, and the input's gradients.
@@ -110,10 +111,12 @@ class SwiGLUMLP(Block):
 
         The activation is found by trying the module's `forward`, and one that does anything more is refused. Pass
         `activation` to vouch for a module whose `forward` cannot be tried on the CPU. `projections` is what the
-        module calls its gate, up and down projections, and the copy keeps those names.
+        module calls its gate, up and down projections, and the copy keeps those names. One `gate_up_proj` may
+        stand for the first two, as in Phi-3.
         """
         activation = mlp_activation(module, "the MLP", activation, projections=projections)
-        intermediate_size, hidden_size = module.get_parameter(f"{projections[0]}.weight").shape
+        projections = projections_of(module, projections)
+        hidden_size, intermediate_size = module.get_parameter(f"{projections[-1]}.weight").shape
         copy = cls(
             hidden_size,
             intermediate_size,
@@ -124,8 +127,10 @@ class SwiGLUMLP(Block):
             mesh=mesh,
             device="meta",
         )
-        shards = {name: copy._modules.pop(ours) for name, ours in zip(projections, PROJECTIONS, strict=True)}
-        copy._names = tuple(projections)
+        layers = [copy._modules.pop(name) for name in PROJECTIONS]
+        if len(projections) == 2:
+            layers[:2] = [copy._gate_up_layer()]
+        shards, copy._names = dict(zip(projections, layers, strict=True)), projections
         # In the module's own order, which is that of its parameters.
         attribute = activation_attribute(module, activation, projections)
         for name, child in module.named_children():
@@ -139,6 +144,24 @@ class SwiGLUMLP(Block):
             copy._activation_name = attribute
         return copy.train(module.training)
 
+    def _gate_up_layer(self) -> ColumnParallelLinear:
+        """One projection for gate and up, on the meta device.
+
+        Its weight is cut into equal chunks like any other, so that its name, shape and checkpoints stay as they are. A
+        rank computes with a part of each half, so the ranks exchange those rows at each call.
+        """
+        layout, features = self._layout, 2 * self.intermediate_size
+        options: dict[str, Any] = {"sequence_parallel": layout.sequence_parallel, "mesh": layout.mesh, "device": "meta"}
+        layer = ColumnParallelLinear(self.hidden_size, features, False, **options)
+        layer._is_in_block = True
+        if layout.size > 1:
+            layer._compute_with([self._gate_up_spans(rank) for rank in range(layout.size)])
+        return layer
+
+    def _gate_up_spans(self, rank: int) -> Spans:
+        start, length = self._layout.span(self.intermediate_size, rank)
+        return (start, length), (self.intermediate_size + start, length)
+
     def reset_parameters(self) -> None:
         for name in self._names:
             getattr(self, name).reset_parameters()
@@ -146,12 +169,11 @@ class SwiGLUMLP(Block):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._compare_inputs(x)
         projections: list[Any] = [self._modules[name] for name in self._names]
-        if self._is_changed():
+        if self._is_changed() or self._gathers_less(x):
             self._set_way(gathered=True)
             if self._origin is not None and self._origin.patch():
                 return self._origin.kind.forward(self, x)
-            gate, up, down = projections
-            return down(getattr(self, self._activation_name, ACTIVATIONS[self.activation])(gate(x)) * up(x))
+            return self._call_projections(getattr(self, self._activation_name, ACTIVATIONS[self.activation]), x)
         if not has_patched_forward(self):
             self._set_way(gathered=False)
         adapters: list[Projection] = []
@@ -160,7 +182,7 @@ class SwiGLUMLP(Block):
             if parts is None or not all(unmixed(type(each)) in _KINDS for each in parts[0]):
                 return checkpoint(self._unfused, x, use_reentrant=False) if self.recompute else self._unfused(x)
             projections, adapters = parts
-        weights, biases = zip(*(projection._shards() for projection in projections), strict=True)
+        weights, biases, adapters = self._operands(x, projections, [each._shards() for each in projections], adapters)
         layout = Layout() if self._is_partial else self._layout
         edges = Edges(layout, enters=True, leaves=True, broadcasts_bias_gradient=self._exchange is None)
         if adapters:
@@ -175,7 +197,7 @@ class SwiGLUMLP(Block):
         parts = split_off_adapters([self._modules[name] for name in self._names])
         assert parts is not None
         projections, adapters = parts
-        weights, biases = zip(*shards_of(projections), strict=True)
+        weights, biases, adapters = self._operands(like, projections, shards_of(projections), adapters)
         check_activation(self.activation)
         check_hidden_states(like, *weights)
         matmul_dtype(like, *weights)
@@ -184,6 +206,26 @@ class SwiGLUMLP(Block):
             return projections, prepare_mlp(weights, biases, *settings), biases[2]
         _, prepared = prepare_adapted_mlp(like, weights, biases, with_stand_ins(adapters, summed), *settings, Layout())
         return projections, prepared, biases[2]
+
+    def _operands(
+        self, x: torch.Tensor, projections: list[Any], shards: list[Shards], adapters: list[Projection]
+    ) -> tuple[Sequence[torch.Tensor], Sequence[Any], list[Projection]]:
+        """The weights and the biases of gate, up and down that this rank computes with, and the adapters on them."""
+        if len(shards) == 2:
+            spans = self._gate_up_spans(self._layout.rank)
+            sizes, (weight, bias) = [length for _, length in spans], projections[0]._operands(x, shards[0])
+            halves = zip(weight.split(sizes), (None, None) if bias is None else bias.split(sizes), strict=True)
+            shards = [*halves, shards[1]]
+            adapters = adapters and [adapters[0]._replace(outputs=spans), adapters[1]]
+        weights, biases = zip(*shards, strict=True)
+        return weights, biases, adapters
+
+    def _gathers_less(self, x: torch.Tensor) -> bool:
+        """Whether gathering the features of so few tokens, as in `generate`, moves less than exchanging weights."""
+        layout = self._layout
+        if len(self._names) == 3 or self.training or self.fp8 or self._is_partial or torch.is_grad_enabled():
+            return False
+        return layout.size > 1 and not layout.sequence_parallel and x.numel() * layout.size < self.hidden_size**2
 
     def _change(self) -> str | None:
         modules, activation = self._modules, self._activation_name
@@ -196,24 +238,15 @@ class SwiGLUMLP(Block):
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
         """Call the projections one at a time, for adapters that cannot run in the fused matmuls."""
         self._set_way(gathered=False)
-        gate, up, down = (getattr(self, name) for name in self._names)
-        activation = ACTIVATIONS[self.activation]
-        return run_on_way(True, run_region, self, lambda x: down(activation(gate(x)) * up(x)), x, self._layout)
+        call = partial(self._call_projections, ACTIVATIONS[self.activation])
+        return run_on_way(True, run_region, self, call, x, self._layout)
 
-    def _joins(self) -> dict[str, tuple[str, ...]]:
-        return joined_gate_up(self._joined, self._names)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for joined, parts in self._joins().items():
-            if prefix + joined in state_dict:
-                chunks = state_dict.pop(prefix + joined).chunk(len(parts))
-                state_dict.update({prefix + part: chunk for part, chunk in zip(parts, chunks, strict=True)})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _call_projections(self, activation: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        *entering, down = (getattr(self, name) for name in self._names)
+        if len(entering) == 2:
+            return down(activation(entering[0](x)) * entering[1](x))
+        gate, up = entering[0](x).tensor_split(2, -1)
+        return down(activation(gate) * up)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, recompute={self.recompute}, fp8={self.fp8}{self._layout.describe()}"
-
-
-def joined_gate_up(joined: str | None, projections: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The key of a joined projection's weight, with the keys of its halves."""
-    return {} if joined is None else {f"{joined}.weight": tuple(f"{name}.weight" for name in projections[:2])}

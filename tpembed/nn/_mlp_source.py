@@ -12,12 +12,21 @@ from tpembed.nn._source import check_plain, check_unmodified
 from tpembed.ops.activation._swiglu import ACTIVATIONS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# One projection in place of the first two, whose weight has the gate's rows above the others.
+GATE_UP = "gate_up_proj"
+
+
+def projections_of(module: nn.Module, projections: Sequence[str]) -> tuple[str, ...]:
+    """The names of the module's gate, up and down projections, or two names if it holds the first two as one."""
+    if isinstance(projections, str) or not len(projections) == len(set(projections)) == 3:
+        raise ValueError(f"projections must be three names, for gate, up and down, not {projections!r}")
+    is_joined = GATE_UP in module._modules and not hasattr(module, projections[0])
+    return (GATE_UP, projections[2]) if is_joined else tuple(projections)
 
 
 def mlp_activation(module: nn.Module, name: str, claimed: str | None = None, *, projections: Sequence[str]) -> str:
     """Name the activation of a module that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, or raise."""
-    if isinstance(projections, str) or not len(projections) == len(set(projections)) == 3:
-        raise ValueError(f"projections must be three names, for gate, up and down, not {projections!r}")
+    projections = projections_of(module, projections)
     for projection in projections:
         if not hasattr(module, projection):
             raise NotImplementedError(f"{name}, a {type(module).__name__}, has no {projection}")
@@ -30,10 +39,12 @@ def mlp_activation(module: nn.Module, name: str, claimed: str | None = None, *, 
         raise NotImplementedError(f"{name} has {', '.join(extra)}, which SwiGLUMLP would drop")
     if len(list(module.parameters())) < len(list(module.named_parameters(remove_duplicate=False))):
         raise NotImplementedError(f"the projections of {name} share a parameter, a tie that SwiGLUMLP would drop")
-    gate, up, down = (getattr(module, projection).weight.shape for projection in projections)
-    if not gate == up == down[::-1]:
-        raise ValueError(f"the projections of {name} do not fit together: {tuple(gate)}, {tuple(up)}, {tuple(down)}")
-    return claimed or _observed_activation(module, name, gate[1], projections)
+    shapes = [tuple(getattr(module, projection).weight.shape) for projection in projections]
+    hidden_size, features = shapes[-1]
+    rows = features if len(projections) == 3 else 2 * features
+    if any(shape != (rows, hidden_size) for shape in shapes[:-1]):
+        raise ValueError(f"the projections of {name} do not fit together: {', '.join(map(str, shapes))}")
+    return claimed or _observed_activation(module, name, hidden_size, projections)
 
 
 @torch.no_grad()
@@ -71,12 +82,15 @@ def _observed_activation(module: nn.Module, name: str, hidden_size: int, project
         return (torch.sin(steps * turn) * 10 ** (6 * steps / len(steps) - 2)).view(1, -1, hidden_size)
 
     x = values(1.0)
-    gate, up, down = (_Probe(values(turn)) for turn in (1.7, 2.3, 2.9))
+    gate, up, down = values(1.7), values(2.3), _Probe(values(2.9))
+    if len(projections) == 3:
+        entering, formula = [_Probe(gate), _Probe(up)], "{2}(activation({0}(x)) * {1}(x))"
+    else:
+        entering, formula = [_Probe(torch.cat((gate, up), -1))], "{1}(activation(gate) * up) from the halves of {0}(x)"
     probed = copy.copy(module)
-    probed._modules = {**module._modules, **dict(zip(projections, (gate, up, down), strict=True))}
+    probed._modules = {**module._modules, **dict(zip(projections, (*entering, down), strict=True))}
     probed.training = True
-    formula = "{2}(activation({0}(x)) * {1}(x))".format(*projections)
-    refusal = f"{name}, a {type(module).__name__}, does not compute {formula}"
+    refusal = f"{name}, a {type(module).__name__}, does not compute {formula.format(*projections)}"
     try:
         with torch.random.fork_rng(devices=[]):
             y = probed.forward(x.clone())
@@ -90,8 +104,8 @@ def _observed_activation(module: nn.Module, name: str, hidden_size: int, project
             and torch.allclose(seen[0].double(), expected, 1e-6, 1e-6)
         )
 
-    if isinstance(y, torch.Tensor) and is_only(gate.inputs, x) and is_only(up.inputs, x) and is_only([y], down.output):
+    if isinstance(y, torch.Tensor) and all(is_only(each.inputs, x) for each in entering) and is_only([y], down.output):
         for activation, function in ACTIVATIONS.items():
-            if is_only(down.inputs, function(gate.output) * up.output):
+            if is_only(down.inputs, function(gate) * up):
                 return activation
     raise NotImplementedError(f"{refusal} with silu, gelu or its tanh form")

@@ -14,7 +14,6 @@ from torch import nn
 from tpembed.checkpoint import _background, _model
 from tpembed.checkpoint._export import _format
 from tpembed.checkpoint._export._tokenizer import TokenizerChoice
-from tpembed.checkpoint._joined import Joins, grouped, joins_of
 from tpembed.checkpoint._save import Saving
 from tpembed.checkpoint._source import remembered_tokenizer, source_of
 from tpembed.checkpoint._storage._claim import claim
@@ -23,7 +22,7 @@ from tpembed.checkpoint._storage._folder import absolute
 from tpembed.checkpoint._storage._reader import Reader
 from tpembed.checkpoint._storage._stored import Stored
 from tpembed.checkpoint._storage._swap import Swap
-from tpembed.checkpoint._storage._views import View, concatenated
+from tpembed.checkpoint._storage._views import View
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
 
@@ -75,7 +74,7 @@ def export_hf(
     with Export(ranks, path, choice) as export:
         # Save a temporary checkpoint and join the shards from disk, so that no rank has to gather the model.
         Saving(ranks, lambda: export.stage, model, None, None).write()
-        agree(ranks, lambda: export.plan(Reader(export.stage), joins_of(plain), dtype, max_file_bytes, plain))
+        agree(ranks, lambda: export.plan(Reader(export.stage), dtype, max_file_bytes, plain))
         export.write(ranks.heartbeat)
 
 
@@ -107,12 +106,7 @@ class Export:
         self._held.close()
 
     def plan(
-        self,
-        reader: Reader,
-        joins: Joins,
-        dtype: torch.dtype | None,
-        max_file_bytes: int,
-        model: nn.Module | None = None,
+        self, reader: Reader, dtype: torch.dtype | None, max_file_bytes: int, model: nn.Module | None = None
     ) -> None:
         self._settings = reader.index["transformers"]
         # That key would point transformers to the source's name for its weights.
@@ -120,10 +114,10 @@ class Export:
         files = _format.current(self._config, model)
         tensors, keys = {}, self._without_ties(reader.model_tensors(), files.ties())
         exceptions = {} if dtype is None else files.dtype_exceptions(dtype)
-        for key, parts in grouped(keys, joins).items():
+        for key, name in keys.items():
             if _REPLACED_LAYER.search(key):
                 raise ValueError(f"transformers cannot load {key}; put the plain layer back before exporting")
-            tensor = concatenated([reader.tensor(each) for each in parts], 0)
+            tensor = reader.tensor(name)
             casts = dtype is not None and tensor.dtype.is_floating_point
             tensors[key] = _cast(key, tensor, exceptions.get(key, dtype)) if casts else tensor
         floats = (each.dtype for each in tensors.values() if each.dtype.is_floating_point)

@@ -8,6 +8,7 @@ from tpembed.checkpoint._storage import _folder, _values
 from tpembed.checkpoint._storage._files import DTYPES, Entry, Progress, read_header, sha256_of
 from tpembed.checkpoint._storage._limits import check_index_size, read_json
 from tpembed.checkpoint._storage._stored import Stored, covers_once
+from tpembed.checkpoint._storage._views import concatenated
 
 
 class Reader:
@@ -18,6 +19,7 @@ class Reader:
         self.files: dict[str, Any] = manifest["files"]
         self.index_name: str = manifest["index"]
         self._headers: dict[str, dict[str, Entry]] = {}
+        self._joined: dict[str, list[str]] = {}
         check_index_size(folder, self.files[self.index_name]["bytes"], len(self.files) - 1)
         self.verify([self.index_name], lambda amount: None)
         path = folder / self.index_name
@@ -35,7 +37,17 @@ class Reader:
             if sha256_of(self.folder / name, progress) != record["sha256"]:
                 raise ValueError(f"{self.folder / name} is damaged: its SHA-256 is not the one in {_folder.MANIFEST}")
 
+    def join(self, parts: list[str]) -> str:
+        """List one more tensor, which is made of these from top to bottom, and return its name."""
+        name, fields = " + ".join(parts), [self.index["tensors"][each] for each in parts]
+        shape = [sum(each["shape"][0] for each in fields), *fields[0]["shape"][1:]]
+        pieces = [piece for each in fields for piece in each["pieces"]]
+        self.index["tensors"][name], self._joined[name] = {**fields[0], "shape": shape, "pieces": pieces}, parts
+        return name
+
     def tensor(self, name: str) -> Stored:
+        if name in self._joined:
+            return concatenated([self.tensor(each) for each in self._joined[name]], 0)
         if name not in self.index["tensors"]:
             raise ValueError(f"{self.folder / self.index_name} refers to the tensor {name}, but does not list it")
         fields = self.index["tensors"][name]

@@ -36,18 +36,13 @@ def replacing_parameters(model: nn.Module) -> Iterator[None]:
     kept = set(map(id, after.values()))
     for name, reference in before.items():
         if (old := reference()) is not None and id(old) not in kept and type(old) in _STAND_INS:
-            _retire(old, name, after.get(name))
+            _retire(old, after[name])
     _up_to_date.clear()
 
 
 def current(parameter: torch.Tensor) -> torch.Tensor:
     """The parameter that this one stands for, which is itself unless it has been replaced."""
     while isinstance(parameter, Replaced):
-        if parameter._successor is None:
-            raise ValueError(
-                f"tpembed.parallelize has split {parameter._former_name} in two, and this is the old parameter; build "
-                "the optimizer, and any list of parameters, after that call"
-            )
         parameter = parameter._successor
     return parameter
 
@@ -84,8 +79,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 class Replaced:
     __slots__ = ()
-    _successor: torch.Tensor | None
-    _former_name: str
+    _successor: torch.Tensor
 
     @classmethod
     @torch.compiler.disable
@@ -94,7 +88,7 @@ class Replaced:
         return func(*args, **kwargs)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_successor", "_former_name", "__class__", "__dict__", "__torch_function__", "__deepcopy__"):
+        if name in ("_successor", "__class__", "__dict__", "__torch_function__", "__deepcopy__"):
             return super().__getattribute__(name)
         return getattr(current(self), name)  # type: ignore[arg-type]
 
@@ -116,11 +110,11 @@ class _ReplacedShard(Replaced, ShardedTensor):
 _STAND_INS: dict[type, type] = {nn.Parameter: _ReplacedParameter, ShardedTensor: _ReplacedShard}
 
 
-def _retire(old: Any, name: str, successor: torch.Tensor | None) -> None:
+def _retire(old: Any, successor: torch.Tensor) -> None:
     old.grad = None
     if isinstance(old, DTensor):
         del old._local_tensor
     else:
         old.data = old.new_empty(0)
-    vars(old).update(_successor=successor, _former_name=name, _guard=keep_optimizers_current())
+    vars(old).update(_successor=successor, _guard=keep_optimizers_current())
     old.__class__ = _STAND_INS[type(old)]

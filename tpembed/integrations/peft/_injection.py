@@ -16,11 +16,10 @@ from tpembed.distributed._ranks import Ranks
 from tpembed.distributed.agreement._arrival import await_peers
 from tpembed.distributed.agreement._settings import ranks_agree
 from tpembed.integrations.peft import _layers
-from tpembed.integrations.peft._lora import ADAPT_FIRST, LoraProjection, ShardedLora
+from tpembed.integrations.peft._lora import LoraProjection, ShardedLora
 from tpembed.integrations.peft._mixin import PeftMixin
 from tpembed.integrations.peft._vocabulary import LoraEmbedding, LoraHead
 from tpembed.models._configs import config_settings
-from tpembed.models._plan import ModelPlan
 from tpembed.models._scope import attributes
 from tpembed.models._state import ParallelState
 from tpembed.nn import VocabParallelEmbedding, VocabParallelLMHead
@@ -42,8 +41,6 @@ class ShardedTuner(PeftMixin):
             with undone_on_error(model):
                 with _open_to_peft(model):
                     super().inject_adapter(model, adapter_name, *args, **options)  # type: ignore[misc]
-                # Again, since PEFT has only now spelled out "all-linear".
-                check_no_split_projection(config, model, state.plan)
                 _layers.check_sharded(model, self.peft_config, layout)
         except Exception:
             del self.peft_config[adapter_name]
@@ -64,21 +61,6 @@ def _check(model: nn.Module, state: Any, config: Any, options: dict[str, Any]) -
         raise NotImplementedError("layer_replication is not supported on a parallelized model")
     if options.get("low_cpu_mem_usage") and state.layout.size > 1:
         raise NotImplementedError("low_cpu_mem_usage is not supported on a sharded model")
-    check_no_split_projection(config, model, state.plan)
-
-
-def check_no_split_projection(config: Any, model: nn.Module, plan: ModelPlan) -> None:
-    """PEFT passes over a target that it cannot find, and the unsharded model would not load adapters on the halves."""
-    from peft.tuners.tuners_utils import check_target_module_exists
-
-    modules, names = dict(model.named_modules()), (plan.joined_gate_up, *plan.projections[:2])
-    split = [path for path in plan.mlps if getattr(modules.get(path), "_joined", None)]
-    if config.target_modules and any(
-        check_target_module_exists(config, f"{path}.{name}") for path in split for name in names
-    ):
-        raise NotImplementedError(
-            f"{plan.joined_gate_up} has been split in two, so PEFT cannot adapt it; {ADAPT_FIRST}"
-        )
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -61,17 +60,13 @@ class LayersToShard:
     """PEFT's layers on the parts of a plan that is yet to be applied. Building this refuses those that cannot be."""
 
     def __init__(self, model: nn.Module, plan: ModelPlan) -> None:
-        self._model, self.plan = model, plan
+        self._model = model
         self._layers: dict[str, Any] = {}
         if not configs(model):
             return
         for config in configs(model).values():
             check_method(config)
         layers = {path: layer for path, _, layer in adapted_layers(model)}
-        fused = tuple(path for path in plan.mlps if f"{path}.{plan.joined_gate_up}" not in layers)
-        if fused != plan.mlps:
-            reason = {f"an MLP with LoRA on {plan.joined_gate_up}": "gate and up are sharded as two matrices"}
-            plan = self.plan = replace(plan, mlps=fused, replicated=plan.replicated | reason)
         projections = plan.linear_layers()
         for path, layer in layers.items():
             if path in projections:

@@ -14,10 +14,9 @@ from tpembed._process_hook import ProcessHook
 from tpembed.distributed._layout import Layout
 from tpembed.distributed.agreement._weights import unequal_copy
 from tpembed.integrations.peft import _layers, _lora
-from tpembed.integrations.peft._injection import ShardedTuner, check_no_split_projection
+from tpembed.integrations.peft._injection import ShardedTuner
 from tpembed.integrations.peft._layers import check_method, is_adapted
 from tpembed.integrations.peft._vocabulary import wrapped_by
-from tpembed.models._plan import ModelPlan
 from tpembed.models._state import ParallelState
 from tpembed.nn._base import ShardedModule
 from tpembed.nn._mixins import unmixed
@@ -41,9 +40,8 @@ def fit(model: Any, layout: Layout) -> None:
     _layers.fit(model, layout)
 
 
-def accept_late_adapter(name: str, model: nn.Module, plan: ModelPlan, layout: Layout) -> None:
+def accept_late_adapter(name: str, model: nn.Module, layout: Layout) -> None:
     """It came by another of PEFT's methods, or through a `LoraModel` that tpembed has not seen."""
-    check_no_split_projection(configs(model)[name], model, plan)
     _layers.check_sharded(model, configs(model), layout)
     if layout.size > 1 and (unequal := unequal_copy(model, layout)):
         raise NotImplementedError(

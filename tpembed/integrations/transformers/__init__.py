@@ -20,7 +20,7 @@ from tpembed.integrations.accelerate._streams import DispatchedStream
 from tpembed.integrations.transformers._evaluation import RealSamplesLoss
 from tpembed.integrations.transformers._neftune import neftune
 from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens, has_own_adapter
-from tpembed.integrations.transformers._settings import accelerator_options, check_arguments, check_optimizer_fits
+from tpembed.integrations.transformers._settings import accelerator_options, check_arguments
 from tpembed.integrations.transformers._subclasses import check_subclass
 from tpembed.models._scope import attributes
 
@@ -42,7 +42,6 @@ class Trainer(PrivateOverrides):
         if self.model is None:
             raise NotImplementedError("tpembed's Trainer does not support model_init; pass a sharded model")
         check_arguments(self.args)
-        check_optimizer_fits(self.args, self.model)
         self.accelerator = Accelerator(mesh=mesh_of(self.model), **accelerator_options(self.args))
         # Some versions of the stock trainer divide by its TP size, in place of `get_tp_size`.
         self.accelerator._config = None

@@ -3,9 +3,6 @@
 from typing import Any
 
 from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin, TorchDynamoPlugin
-from torch import nn
-
-from tpembed.nn._base import ShardedModule
 
 # The allowed optimizers, which are known to be right on sharded tensors. All but Adafactor need only a rank's shards.
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad", "adafactor")
@@ -43,16 +40,6 @@ def check_arguments(args: Any) -> None:
         )
     if args.n_gpu > 1:
         raise ValueError(f"this process sees {args.n_gpu} GPUs; start a rank for each, or set CUDA_VISIBLE_DEVICES")
-
-
-def check_optimizer_fits(args: Any, model: nn.Module) -> None:
-    for layer in model.modules() if args.optim == "adafactor" else ():
-        for joined, parts in layer._joins().items() if isinstance(layer, ShardedModule) else ():
-            if layer.get_parameter(parts[0]).requires_grad:
-                raise NotImplementedError(
-                    f"Adafactor keeps statistics of whole matrices, and tpembed splits {joined} in two, so its steps "
-                    "would not be the stock trainer's; use another optim"
-                )
 
 
 def accelerator_options(args: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from tpembed.models._discovery._skeleton import (
 )
 from tpembed.models._plan import BlockPlan, ModelPlan
 from tpembed.nn._experts_source import check_experts
-from tpembed.nn._mlp_source import mlp_activation
+from tpembed.nn._mlp_source import GATE_UP, mlp_activation
 from tpembed.nn._source import check_plain, check_unmodified
 
 # What models call a gated MLP's gate, up and down projections.
@@ -140,8 +140,8 @@ def named_blocks(model: nn.Module, paths: dict[str, bool], ranks: int) -> dict[s
     return blocks
 
 
-def has_two_projections(mlp: nn.Module, plan: ModelPlan) -> bool:
-    return sum(features(child) is not None for child in mlp.children()) == 2 and plan.joined_gate_up not in mlp._modules
+def is_ungated(mlp: nn.Module) -> bool:
+    return sum(features(child) is not None for child in mlp.children()) == 2 and GATE_UP not in mlp._modules
 
 
 def check_linear(linear: nn.Module, name: str) -> None:

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tpembed.checkpoint._joined import split_stored
 from tpembed.checkpoint._model import check_same_keys
 from tpembed.checkpoint._source import remember
 from tpembed.checkpoint._storage._files import row_blocks
@@ -193,7 +192,7 @@ def _assign(model: nn.Module, key: str, tensor: torch.Tensor) -> None:
 
 
 def _fill(model: Any, stored: dict[str, Stored], new_parts: list[str], device: torch.device, source: str) -> None:
-    stored, ties = split_stored(stored, model), _ties(model)
+    ties = _ties(model)
     # The file needs only one key of each set of tied keys.
     sources = [[key for key in keys if key in stored] or keys[:1] for _, keys in ties]
     wanted = [key for keys in sources for key in keys if key.partition(".")[0] not in new_parts]

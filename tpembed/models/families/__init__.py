@@ -8,11 +8,9 @@ from typing import Any
 from torch import nn
 
 from tpembed._provenance import is_from
-from tpembed.checkpoint._joined import Joins
 from tpembed.checkpoint._model import is_transformers_model
 from tpembed.models._plan import ModelPlan, matches
 from tpembed.models.families._entries import FAMILIES
-from tpembed.nn._mlp import joined_gate_up
 
 _REMEDY = "name its parts with embedding=, mlps= and head="
 
@@ -34,9 +32,8 @@ def plan_for(model: Any) -> ModelPlan:
     kind = type(model).__name__
     if not _is_language_model(model):
         raise NotImplementedError(f"parallelize knows transformers' causal language models, not {kind}; {_REMEDY}")
-    own_family = family_of(model.base_model)
     decoder = _decoder_of(model)
-    entry = FAMILIES.get(family := family_of(decoder) or "")
+    entry = FAMILIES.get(family_of(decoder) or "")
     prefix = next(path for path, module in model.named_modules() if module is decoder)
     # With any other `forward`, the user's own code may rely on getting logits.
     is_stock = "forward" not in vars(model) and is_from(type(model).forward, ("transformers", "transformers_modules"))
@@ -45,11 +42,7 @@ def plan_for(model: Any) -> ModelPlan:
     def found(*patterns: str) -> tuple[str, ...]:
         return tuple(f"{prefix}.{path}".lstrip(".") for each in patterns for path in matches(decoder, each))
 
-    if (
-        entry is None
-        or not (embeddings := found(entry.embedding or ""))
-        or (entry.joined_gate_up and own_family != family)
-    ):
+    if entry is None or not (embeddings := found(entry.embedding or "")):
         return ModelPlan(decoder=prefix, loss=loss)
     if getattr(decoder, "layerdrop", 0) > 0:
         raise NotImplementedError("layerdrop is not supported, since ranks that skip different layers cannot meet")
@@ -89,19 +82,6 @@ def _decoder_of(model: Any) -> nn.Module:
     holders = [each for each in model.modules() if is_transformers_model(each) and embedding in set(each.modules())]
     with_layers = [each for each in holders if any(isinstance(part, nn.ModuleList) for part in each.modules())]
     return (with_layers or [model])[-1]
-
-
-def with_known_parts(plan: ModelPlan, model: nn.Module) -> ModelPlan:
-    """Add to a user's plan what the families know of its parts."""
-    # By the config, as an export from a checkpoint goes by that to join the matrix again.
-    entry = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
-    return plan if entry is None else replace(plan, joined_gate_up=entry.joined_gate_up)
-
-
-def joins_for(config: dict[str, Any]) -> Joins:
-    """The matrices that `parallelize` splits in a model with this `config.json`."""
-    entry = FAMILIES.get(config.get("model_type", ""))
-    return {} if entry is None else joined_gate_up(entry.joined_gate_up, entry.projections)
 
 
 def _is_stock_language_model(model: Any) -> bool:

@@ -28,7 +28,7 @@ _GEMMA_LAYER = LayerPlan(
     windows="by_type",
 )
 _GEMMA = replace(_LLAMA, logit_softcap="final_logit_softcapping")
-_GLM = replace(_VOCABULARY, mlps=_LLAMA.mlps, joined_gate_up="gate_up_proj")
+_GLM = replace(_VOCABULARY, mlps=_LLAMA.mlps)
 _GRANITE_LAYER = LayerPlan(scale="residual_multiplier", embedding_multiplier="embedding_multiplier")
 _OLMO = replace(_LLAMA, attention_roles={**_LLAMA.attention_roles, "q_norm": "query_norm", "k_norm": "key_norm"})
 _OLMO_LAYER = LayerPlan(before=(None, None), after=_NORMS_AFTER, norm_widens=False)
@@ -59,7 +59,6 @@ FAMILIES = {
     "opt": replace(_VOCABULARY, decoder="decoder"),
     "phi3": replace(
         _LLAMA,
-        joined_gate_up="gate_up_proj",
         attention_roles={"qkv_proj": "query_key_value", "o_proj": "output"},
         layer=LayerPlan(dropout=("resid_attn_dropout", "resid_mlp_dropout"), windows="all"),
     ),

@@ -50,6 +50,8 @@ class Matmul(NamedTuple):
     out_features: Sequence[int]
     # The packed rank is padded to a multiple of this.
     multiple: int = ALIGNMENT
+    # If set, each span of a projection's outputs is padded to this many features.
+    span_width: int = 0
 
 
 class Factors(NamedTuple):
@@ -82,9 +84,8 @@ def enter(x: Tensor, matmuls: Sequence[Matmul], layout: Layout) -> tuple[Tensor,
         for projection, rows in zip(matmul.projections, matmul.out_features, strict=True):
             for adapter in projection.adapters:
                 pieces += _pieces(len(factors), projection.inputs, a_start + bounds[number] * width, 1, width)
-                pieces += _pieces(
-                    len(factors) + 1, projection.outputs, b_start + top * rank + bounds[number], rank, rank
-                )
+                first = b_start + top * rank + bounds[number]
+                pieces += _pieces(len(factors) + 1, projection.outputs, first, rank, rank, matmul.span_width)
                 factors += (adapter.a, adapter.b)
                 scales.append(adapter.scale)
                 number += 1
@@ -110,12 +111,12 @@ def _rounded_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _pieces(factor: int, spans: Spans, offset: int, step: int, stride: int) -> list[int]:
+def _pieces(factor: int, spans: Spans, offset: int, step: int, stride: int, span_width: int = 0) -> list[int]:
     """Five numbers for each span: the factor, the span, and its place and row stride in the packed buffer."""
     numbers = []
     for start, length in spans:
         numbers += [factor, start, length, offset, stride]
-        offset += length * step
+        offset += (span_width or length) * step
     return numbers
 
 

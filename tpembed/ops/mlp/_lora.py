@@ -38,7 +38,7 @@ def adapted_mlp(
     fp8: bool,
     edges: Edges,
 ) -> Tensor:
-    """As `swiglu_mlp`, with the adapters of gate, up and down."""
+    """As `swiglu_mlp`, with the adapters of gate, up and down. One projection with two spans may be the first two."""
     check_activation(activation)
     check_hidden_states(x, *weights, *biases, *(each.a for projection in projections for each in projection.adapters))
     check_projections(weights)
@@ -64,14 +64,14 @@ def prepare_adapted_mlp(
     rows, (features, hidden_size) = as_rows(x), weights[0].shape
     width = _fp8_casts.aligned(max(features, 1)) if precision == "fp8" else computed_width(rows, weights[0])
     # With fewer tokens, the wider copies of the weights would cost more than the epilogue saves.
-    fuses = 2 * rows.shape[0] >= hidden_size and all(each.draw_mask is None for each in projections[2].adapters)
+    fuses = 2 * rows.shape[0] >= hidden_size and all(each.draw_mask is None for each in projections[-1].adapters)
     fuses = fuses and in_epilogue(rows, width, biases[0] is not None or biases[1] is not None, precision)
     multiple = BLOCK if fuses else ALIGNMENT
-    matmuls = (
-        Matmul(projections[:2], hidden_size, (width, width), multiple),
-        Matmul(projections[2:], width, (hidden_size,), multiple),
-    )
-    x, (up, down) = enter(x, matmuls, layout)
+    if len(projections) == 3:
+        entering = Matmul(projections[:2], hidden_size, (width, width), multiple)
+    else:
+        entering = Matmul(projections[:1], hidden_size, (2 * width,), multiple, span_width=width)
+    x, (up, down) = enter(x, (entering, Matmul(projections[-1:], width, (hidden_size,), multiple)), layout)
     up_masks = len(up.draws) if any(draw is not None for draw in up.draws) else 0
     step = _AdaptedMLP(precision, activation, keep, fuses, up.bounds, down.bounds, up_masks)
     return x, Prepared(step, (up.a, up.b, down.a, down.b, *weights, *biases[:2]), hidden_size, (up, down))

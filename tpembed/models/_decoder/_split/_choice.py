@@ -171,7 +171,9 @@ def _obstacle_in_mixture(block: Any, routers: tuple[str, ...], layout: Layout) -
             projections: list[Any] = [child._modules[each] for each in child._names]
             fits = _is_bare(child, layout) and not child._change()
             # A bias after the sum would be added on every rank.
-            fits = fits and all(isinstance(each, ShardedLinear) for each in projections) and projections[2].bias is None
+            fits = (
+                fits and all(isinstance(each, ShardedLinear) for each in projections) and projections[-1].bias is None
+            )
         else:
             fits = name in routers and not child._modules
         if not fits:
