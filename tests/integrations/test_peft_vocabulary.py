@@ -86,6 +86,29 @@ def test_trains_without_full_logits_and_saves_as_peft_does(case, adapter_first, 
     run_ranks(trains_saves_and_merges, 2 * dp_shard, args=[tmp_path, case, adapter_first, dp_shard])
 
 
+def edits_the_copies(case, adapter_first):
+    mesh, device = seeded_mesh()
+    model, dense, _ = models(case, adapter_first, mesh)
+    inputs, norms = batch(device), []
+    for each in (model, dense):
+        for weight in (each.get_input_embeddings().weight, each.get_output_embeddings().weight):
+            weight.data[-3:] = weight.data[:-3].mean(0)
+        each(**inputs).loss.backward()
+        weight.grad[:5] = 0
+        norms.append(weight.grad.norm().item())
+        trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
+        torch.nn.utils.clip_grad_norm_(trained, 0.5)
+        torch.optim.AdamW(trained, eps=1e-3, fused=True).step()
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    close(tpembed.full_state_dict(model), dense.state_dict(), check_device=False)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("case", "adapter_first"), [("copies", True), ("tied copies", True), ("copies", False)])
+def test_copies_of_the_vocabulary_act_like_whole_weights(case, adapter_first):
+    run_ranks(edits_the_copies, 2, args=[case, adapter_first])
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("adapter_first", [True, False])
 def test_without_a_mesh_and_after_pickling(case, adapter_first):

@@ -112,6 +112,12 @@ class Layer(ShardedModule):
         else:
             super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's tensors are not registered, and may have come from elsewhere through its memo."""
+        super().__setstate__(state)
+        for tensor in (*self._parameters.values(), *self._buffers.values()):
+            adopt(tensor)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, self._adopted(param))
 
