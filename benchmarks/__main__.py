@@ -15,7 +15,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpembed
-from benchmarks import convergence, dedupe, environment, records, warm_up
+from benchmarks import convergence, dedupe, environment, launch_caches, records, warm_up
 from benchmarks.cases import all_cases, tensor_parallel
 from benchmarks.harness import Harness
 from benchmarks.recorder import Recorder
@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=Harness.rounds, help="samples of each rival (default: %(default)s)")
     add("--slow", action="store_true", help="add the rivals that autotune for minutes, such as LigerMLP")
     add("--no-warm-up", action="store_true", help="do not compile in parallel first, as when the caches are full")
-    add("--timeline", action="store_true", help="print where tensor-parallel steps leave traffic exposed")
+    add("--timeline", action="store_true", help="print in detail where tensor-parallel steps leave traffic exposed")
     add("--smoke", action="store_true", help="tiny shapes on the CPU, to test the code; saved only with --out")
     add("--list", action="store_true", help="print the cases' names and exit")
     return parser
@@ -50,8 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace, mesh: DeviceMesh | None) -> int:
     listed = all_cases(args.smoke) if mesh is None else tensor_parallel.on_real_ranks(mesh, args.smoke)
     known = {case.name: case for case in listed}
-    # These two have no rivals to choose among.
-    names = [*known] if args.rivals or mesh is not None else [*known, convergence.NAME, dedupe.NAME]
+    # These have no rivals to choose among.
+    studies = [convergence.NAME, dedupe.NAME] + ([] if args.smoke else [launch_caches.NAME])
+    names = [*known] if args.rivals or mesh is not None else [*known, *studies]
     chosen = [name for name in names if not args.only or any(part in name for part in args.only)]
     if not chosen:
         parser.error(f"no case matches {args.only}; see --list")
@@ -90,6 +91,9 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace, mesh: Device
     for name in cases:
         with recorder.measuring(name):
             recorder.add_case(name, harness.run(known[name]))
+    if launch_caches.NAME in chosen:
+        with recorder.measuring(launch_caches.NAME):
+            recorder.add_study("launch_caches", launch_caches.measure(device))
     if dedupe.NAME in chosen:
         with recorder.measuring(dedupe.NAME):
             recorder.add_study("dedupe", dedupe.measure(device, args.smoke))

@@ -70,8 +70,11 @@ class Harness:
         for name in filter(wanted.__contains__, builders):
             step = self._settled(case, name, builders[name]())
             record["rivals"][name].update(profiling.host_work(step, self.device))
-            if self.timelines and case.clock == "ranks" and self.device.type == "cuda":
-                self.log(f"{case.name}, {name}:\n{timeline.render(timeline.record(step))}")
+            if case.clock == "ranks" and self.device.type == "cuda":
+                kernels = timeline.record(step)
+                record["rivals"][name]["timeline"] = timeline.totals(list(timeline.spans(kernels)))
+                if self.timelines:
+                    self.log(f"{case.name}, {name}:\n{timeline.render(kernels)}")
             del step
 
     def rehearse(self, case: Case) -> None:

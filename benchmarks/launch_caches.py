@@ -1,7 +1,4 @@
-"""Measures what each cache saves the host in a ragged decode step. It needs a GPU.
-
-python -m benchmarks.launch_caches
-"""
+"""Measures what each cache saves the host in a ragged decode step. It needs a GPU."""
 
 import statistics
 from contextlib import ExitStack
@@ -9,20 +6,19 @@ from unittest import mock
 
 import torch
 
-from benchmarks import environment, timing
+from benchmarks import timing
 from benchmarks.cases import ragged
 from benchmarks.records import OURS
 from tpembed_kernels.runtime.launcher import Launcher
 
-ROUNDS = 15
+NAME, ROUNDS = "launch-caches", 15
 
 
 def through_triton(launcher: Launcher, programs: int, device: torch.device, *arguments: tuple[object, ...]) -> None:
     launcher.launch_through_triton(programs, device, [each for group in arguments for each in group])
 
 
-def main() -> None:
-    device = torch.device("cuda", torch.cuda.current_device())
+def measure(device: torch.device) -> dict[str, float]:
     step = ragged.build([1] * 64, 32000, 5120, 4096, device, on_device=False).rivals[OURS]()
     sample = timing.make_sampler(step, "host", device)
     no_repeats: dict[str, object] = {
@@ -39,10 +35,4 @@ def main() -> None:
             for target, replacement in settings[name].items():
                 patches.enter_context(mock.patch(target, replacement))
             samples[name].append(sample())
-    print(f"Host time of a ragged lookup of 64 tokens, on {environment.device_name(device)}")
-    for name, times in samples.items():
-        print(f"| {name} | {1000 * statistics.median(times):.1f} µs |")
-
-
-if __name__ == "__main__":
-    main()
+    return {name: statistics.median(times) for name, times in samples.items()}

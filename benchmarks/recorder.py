@@ -40,7 +40,7 @@ class Recorder:
             self.log("  " + console.times_line(record))
             self.save()
 
-    def add_study(self, key: Literal["dedupe", "convergence"], record: Any) -> None:
+    def add_study(self, key: Literal["dedupe", "convergence", "launch_caches"], record: Any) -> None:
         self.fresh[key] = record
         self.save()
 

@@ -24,6 +24,8 @@ class RivalRecord(TypedDict, total=False):
     # Only in profiled cases.
     host_ms: float
     launches: int | None
+    # Only in steps with collectives: the milliseconds in each of `timeline.STATES`.
+    timeline: dict[str, float]
 
 
 class CaseRecord(TypedDict):
@@ -66,6 +68,8 @@ class _Studies(TypedDict, total=False):
 
     dedupe: DedupeRecord
     convergence: ConvergenceRecord
+    # The host's milliseconds for one call, by the caches that were in use.
+    launch_caches: dict[str, float]
 
 
 class Results(_Studies):

@@ -1,5 +1,6 @@
 """Where a step's time goes on the GPU: in compute, in traffic that nothing hides, or in waiting for the host."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
@@ -12,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.case import Step
 
 COMPUTE, HIDDEN, EXPOSED, IDLE = "compute alone", "compute beside traffic", "exposed traffic", "idle"
+STATES = COMPUTE, HIDDEN, EXPOSED, IDLE
 SLICES, PLACES = 20, 12
 
 
@@ -58,19 +60,21 @@ def spans(kernels: Sequence[Kernel]) -> Iterator[Span]:
             yield Span(start, end, state, after)
 
 
+def totals(found: Sequence[Span], start: float = -math.inf, end: float = math.inf) -> dict[str, float]:
+    """The milliseconds in each state, between two times."""
+    lengths = [(each.state, max(min(each.end, end) - max(each.start, start), 0)) for each in found]
+    return {name: sum(length for state, length in lengths if state == name) / 1e3 for name in STATES}
+
+
 def render(kernels: Sequence[Kernel]) -> str:
     """Milliseconds in each state: in all, in each twentieth of the step, and by the kernel before exposed traffic."""
-    found, states = list(spans(kernels)), (COMPUTE, HIDDEN, EXPOSED, IDLE)
+    found = list(spans(kernels))
     first, width = found[0].start, (found[-1].end - found[0].start) / SLICES
 
     def row(label: str, start: float, end: float) -> str:
-        lengths = [(each.state, max(min(each.end, end) - max(each.start, start), 0)) for each in found]
-        totals = (sum(length for state, length in lengths if state == name) / 1e3 for name in states)
-        return f"{label:>16}" + "".join(
-            f"{total:{len(name) + 2}.2f}" for name, total in zip(states, totals, strict=True)
-        )
+        return f"{label:>16}" + "".join(f"{ms:{len(name) + 2}.2f}" for name, ms in totals(found, start, end).items())
 
-    lines = [f"{'ms':>16}" + "".join(f"  {name}" for name in states), row("whole step", first, found[-1].end)]
+    lines = [f"{'ms':>16}" + "".join(f"  {name}" for name in STATES), row("whole step", first, found[-1].end)]
     lines += [row(f"from {at * width / 1e3:.1f}", first + at * width, first + (at + 1) * width) for at in range(SLICES)]
     exposed = sorted((each for each in found if each.state == EXPOSED), key=lambda each: each.after)
     by_kernel = [

@@ -483,9 +483,11 @@ def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(t
     peers = {"fast": timed(1.0), "slow": timed(40.0), "other (fp8)": timed(0.75)}
     case = {"heading": "Toy & co", "rivals": ours | peers, "not_run": {"absent": "not installed"}}
     rivals = {"tpembed": timed(2.0), "compile (a)": timed(1.0), "compile (b)": timed(3.0), "eager": timed(4.0)}
+    rivals["tpembed"]["timeline"] = timeline.totals([timeline.Span(0, 1500, timeline.EXPOSED, "matmul")])
     step = {"heading": "Steps", "rivals": rivals, "not_run": {}}
     file, page_file, readme, chart = (tmp_path / name for name in ("results.json", "page.md", "README.md", "chart.svg"))
-    records.write(file, {"gpu": "Some GPU", "versions": {"torch": "9.9"}, "cases": {"toy T=1": case, "loop toy": step}})
+    cases, caches = {"toy T=1": case, "loop toy": step}, {"No cache": 0.05}
+    records.write(file, {"gpu": "Some GPU", "versions": {"torch": "9.9"}, "cases": cases, "launch_caches": caches})
     for target in (page_file, readme):
         target.write_text(f"above\n{START}\nstale\n{END}\nbelow\n")
     report.main([str(file), "--page", str(page_file), "--readme", str(readme), "--chart", str(chart)])
@@ -498,6 +500,7 @@ def test_reports_show_a_loss_and_both_fp8_ratios_and_keep_the_rest_of_the_page(t
     assert "| toy T=1 | tpembed (fp8) | 0.500 ms | fast, 1.000 ms | 2.00x | 20.0 µs |" in details
     assert "| toy T=1 | tpembed (fp8) | 0.500 ms | other (fp8), 0.750 ms | 1.50x | 20.0 µs |" in details
     assert "| slow | 40.00 ms | 20% | 3 MiB | 2.0e-03 |" in details
+    assert "| loop toy | 0.0 µs | 0.0 µs | 1.500 ms | 0.0 µs |" in details and "| No cache | 50.0 µs |" in details
     assert "- absent, in toy: not installed" in details
     assert "| Toy & co | 0.50x, **slower** | fp8, against bf16: 2.00x<br>fp8, against other: 1.50x |" in summary
     assert "absent;" in summary

@@ -36,4 +36,6 @@ def summary(results: Results) -> str:
         lines.append(studies.convergence_section(results["convergence"]))
     if "dedupe" in results:
         lines.append(studies.dedupe_section(results["dedupe"]))
+    if "launch_caches" in results:
+        lines.append(studies.launch_caches_section(results["launch_caches"]))
     return "\n".join(lines + [f"not run: {absence}" for absence in page.absences(results["cases"])])

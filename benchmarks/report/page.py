@@ -35,9 +35,12 @@ def render(results: Results) -> str:
             f"### {heading}",
             _rivals_table({name: it for name, it in cases.items() if it["heading"] == heading}),
         ]
+    blocks += _timelines(cases)
     convergence, dedupe = results.get("convergence"), results.get("dedupe")
     blocks += ["### Training in fp8", studies.convergence_section(convergence) if convergence else "Not measured."]
     blocks += ["### Traffic with dedupe", studies.dedupe_section(dedupe) if dedupe else "Not measured."]
+    if launch_caches := results.get("launch_caches"):
+        blocks += ["### The launch caches", studies.launch_caches_section(launch_caches)]
     not_run = [*absences(cases), f"{NEVER_RUN}: the benchmark does not include them"]
     return "\n\n".join([*blocks, "### Not run", "\n".join(f"- {absence}" for absence in not_run)])
 
@@ -49,6 +52,19 @@ def absences(cases: dict[str, CaseRecord]) -> list[str]:
         for absence in case["not_run"].items():
             kinds.setdefault(absence, []).append(name.split()[0])
     return [f"{rival}, in {', '.join(dict.fromkeys(where))}: {why}" for (rival, why), where in kinds.items()]
+
+
+def _timelines(cases: dict[str, CaseRecord]) -> list[str]:
+    found = {name: each for name, case in cases.items() if (each := case["rivals"].get(OURS, {}).get("timeline"))}
+    if not found:
+        return []
+    introduction = (
+        "These are tpembed's tensor-parallel steps with default settings. The profiler slows the host, and its step "
+        "starts on an idle GPU, so the idle time is longer than in the timed steps."
+    )
+    header = ["Case", *map(str.capitalize, next(iter(found.values())))]
+    rows = ([name, *map(duration, times.values())] for name, times in found.items())
+    return ["### Where the time goes", paragraph(introduction), table(header, rows)]
 
 
 def _summary_rows(name: str, case: CaseRecord) -> Iterable[list[str]]:

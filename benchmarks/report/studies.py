@@ -21,6 +21,15 @@ def dedupe_section(record: DedupeRecord) -> str:
     return f"{paragraph(introduction)}\n\n{table(['', 'Plain', '`dedupe=True`', 'Gain'], rows)}"
 
 
+def launch_caches_section(record: dict[str, float]) -> str:
+    introduction = (
+        "A decode step's lookup takes the host longer than the GPU. This is a ragged lookup of 64 tokens, with each "
+        "cache added in turn."
+    )
+    rows = ([name, duration(ms)] for name, ms in record.items())
+    return f"{paragraph(introduction)}\n\n{table(['With', 'Host time'], rows)}"
+
+
 def mean_losses(record: ConvergenceRecord, key: Literal["last_steps_loss", "held_out_loss"]) -> list[float]:
     """In bf16 and in fp8, over the seeds."""
     return [statistics.fmean(run[key] for run in record["runs"][name]) for name in ("bf16", "fp8")]
