@@ -184,6 +184,25 @@ def test_a_joined_gate_and_up_keeps_its_name(ranks, family, features):
     run_ranks(picks_the_joined_matrix_by_name, ranks, args=[family, features])
 
 
+def copies_a_joined_mlp(sequence_parallel, recompute):
+    mesh, device = seeded_mesh()
+    dense = tiny_model("phi3").model.layers[0].mlp
+    dense.gate_up_proj = torch.nn.Linear(32, 100).train(dense.training)
+    x = torch.randn(2, 6, 32, device=device)
+    mlp = tpembed.SwiGLUMLP.from_module(dense, mesh=mesh, sequence_parallel=sequence_parallel, recompute=recompute)
+    own = (lambda each: each.chunk(mesh["tp"].size(), 1)[dist.get_rank()]) if sequence_parallel else torch.clone
+    found, expected = mlp(own(x)), dense.to(device)(x)
+    close(found, own(expected))
+    torch.autograd.backward([found.square().sum(), expected.square().sum()])
+    close(gradients(mlp), gradients(dense), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("ranks", "sequence_parallel", "recompute"), [(2, True, False), (3, False, True)])
+def test_a_joined_gate_and_up_may_have_a_bias(ranks, sequence_parallel, recompute):
+    run_ranks(copies_a_joined_mlp, ranks, args=[sequence_parallel, recompute])
+
+
 def resumes_the_halves(folder, tp):
     mesh, device = seeded_mesh(tp)
     model = tpembed.from_pretrained(folder, mesh).train()

@@ -223,7 +223,7 @@ class SwiGLUMLP(Block):
     def _gathers_less(self, x: torch.Tensor) -> bool:
         """Whether gathering the features of so few tokens, as in `generate`, moves less than exchanging weights."""
         layout = self._layout
-        if len(self._names) == 3 or self.training or self.fp8 or self._is_partial or torch.is_grad_enabled():
+        if len(self._names) == 3 or self.training or self.fp8 or self._is_partial:
             return False
         return layout.size > 1 and not layout.sequence_parallel and x.numel() * layout.size < self.hidden_size**2
 
