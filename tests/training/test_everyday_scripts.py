@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import unittest
+from functools import partial
 
 import pytest
 import torch
@@ -609,6 +610,52 @@ def keeping_the_models_own_classes():
 def test_modules_picked_by_class():
     run_ranks(picking_by_class, 2)
     run_ranks(keeping_the_models_own_classes, 2)
+
+
+def initialising_a_loaded_model(folder, tp, dp_shard):
+    mesh, device = seeded_mesh(tp, dp_shard=dp_shard)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def changed(model, around=contextlib.nullcontext):
+        before = tpembed.full_state_dict(model)
+        with around():
+            model.apply(model._init_weights)
+        return {key for key, value in tpembed.full_state_dict(model).items() if not torch.equal(value, before[key])}
+
+    tagged = load(folder)
+    for parameter in tagged.parameters():
+        parameter.decays = parameter.ndim > 1
+    for model in (tpembed.parallelize(tagged, mesh), tpembed.from_pretrained(folder, mesh), load(folder).to(device)):
+        model.value_head = nn.Linear(32, 2, device=device)
+        new = {"value_head.weight"}
+        assert changed(model) >= new == changed(model.double()) == changed(model, partial(tpembed.whole_weights, model))
+        # A copy of a parameter has none of its attributes.
+        assert changed(copy.deepcopy(model)) >= {name for name, each in model.named_parameters() if each.ndim > 1}
+        if "_tpembed_state" in vars(model):
+            del model.value_head
+            assert not changed(tpembed.data_parallel(model, mesh))
+    assert all(each.decays == (each.ndim > 1) for each in tagged.parameters())
+
+
+@pytest.mark.parametrize(("family", "dp_shard"), [("llama", 2), ("mixtral", 1)])
+def test_loaded_weights_and_a_parameters_attributes_survive_as_in_dense(tmp_path, family, dp_shard):
+    tiny_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
+    run_ranks(initialising_a_loaded_model, 2 * dp_shard, args=[tmp_path, 2, dp_shard])
+
+
+def saving_the_models_own_adapter(folder):
+    import peft
+
+    model, dense, mesh, device = pair()
+    tpembed.parallelize(model, mesh).add_adapter(peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))
+    step(model, torch.optim.SGD(model.parameters(), lr=1), inputs := batch(device))
+    model.save_pretrained(folder)
+    close(peft.PeftModel.from_pretrained(dense, folder)(**inputs).loss, model(**inputs).loss)
+
+
+def test_save_pretrained_writes_the_models_own_adapter(tmp_path):
+    pytest.importorskip("peft")
+    run_ranks(saving_the_models_own_adapter, 2, args=[tmp_path])
 
 
 def halving_the_logits_from_a_global_hook():

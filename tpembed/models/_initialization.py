@@ -28,17 +28,26 @@ def init_weights(self: Any, module: Any) -> None:
     if isinstance(module, SwiGLUExperts):
         # The stock method knows experts by their class.
         for name, parameter in module.named_parameters():
-            std = 0.0 if name.endswith("_bias") else deviation
-            initialize(parameter, lambda block, generator, std=std: block.normal_(std=std, generator=generator))  # type: ignore[misc]
+            _draw_unless_loaded(parameter, 0.0 if name.endswith("_bias") else deviation)
     elif isinstance(module, VocabParallelEmbedding):
         # The stock method would gather the whole table to zero its padding row.
-        initialize(module.weight, lambda block, generator: block.normal_(std=deviation, generator=generator))
-        if module.padding_idx is not None:
-            zero_row(module.weight, module.padding_idx)
+        _draw_unless_loaded(module.weight, deviation, module.padding_idx)
         if module._initial_scale is not None:
             module._set_rounded_scale(module._initial_scale)
     elif not (isinstance(module, VocabParallelLMHead) and module.weight is self.get_input_embeddings().weight):
         type(self)._init_weights(self, module)
+
+
+def _draw_unless_loaded(parameter: torch.Tensor, std: float, padding_row: int | None = None) -> None:
+    if not getattr(parameter, "_is_hf_initialized", False):
+        initialize(parameter, lambda block, generator: block.normal_(std=std, generator=generator))
+        if padding_row is not None:
+            zero_row(parameter, padding_row)
+
+
+def mark_loaded(tensor: torch.Tensor) -> None:
+    """transformers' initialisers then leave it alone."""
+    vars(tensor)["_is_hf_initialized"] = True
 
 
 def replace_module(model: nn.Module, path: str, replacement: nn.Module) -> None:

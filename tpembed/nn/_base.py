@@ -1,6 +1,6 @@
 """The base classes of tpembed's layers, and the checks that their constructors share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -117,6 +117,15 @@ class Layer(ShardedModule):
         super().__setstate__(state)
         for tensor in (*self._parameters.values(), *self._buffers.values()):
             adopt(tensor)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """A cast keeps a plain parameter's attributes, but swaps a DTensor's for a new one's."""
+        sharded = (each for each in self._parameters.values() if isinstance(each, DTensor) and not each.is_meta)
+        attributes = [(each, vars(each)) for each in sharded]
+        super()._apply(fn, recurse)
+        for parameter, own in attributes:
+            vars(parameter).update(own | vars(parameter))
+        return self
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, self._adopted(param))

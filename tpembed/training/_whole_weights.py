@@ -47,6 +47,8 @@ def whole_weights(module: _Module) -> Iterator[_Module]:
                     copies[id(stored)] = (
                         nn.Parameter(whole(table[name]).clone(), stored.requires_grad) if is_sharded else stored
                     )
+                    if is_sharded:
+                        vars(copies[id(stored)]).update(vars(stored))
     try:
         for path, table in tables.items():
             vars(owners[path])["_parameters"] = {name: copies[id(stored)] for name, stored in table.items()}

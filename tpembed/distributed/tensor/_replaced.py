@@ -27,14 +27,19 @@ _up_to_date: "weakref.WeakKeyDictionary[Optimizer, tuple[object, int]]" = weakre
 
 @contextmanager
 def replacing_parameters(model: nn.Module) -> Iterator[None]:
-    """A context after which each of the model's old parameters stands for the new one of the same name."""
+    """A context after which each of the model's old parameters stands for the new one of the same name.
+
+    The new one has the old one's attributes, such as transformers' mark on the weights that it has loaded.
+    """
     # Weakly, so that those that nobody holds are freed one by one.
     before = {name: weakref.ref(parameter) for name, parameter in model.named_parameters()}
+    attributes = {name: dict(vars(parameter)) for name, parameter in model.named_parameters()}
     yield
     adopt_parameters(model)
     after = dict(model.named_parameters(remove_duplicate=False))
     kept = set(map(id, after.values()))
     for name, reference in before.items():
+        vars(after[name]).update(attributes[name] | vars(after[name]))
         if (old := reference()) is not None and id(old) not in kept and type(old) in _STAND_INS:
             _retire(old, after[name])
     _up_to_date.clear()

@@ -200,6 +200,9 @@ class ShardedTensor(DTensor):
         return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if isinstance(self, nn.Parameter):
+            # The copy of a plain parameter has neither its gradient nor its attributes.
+            return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
         result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(result).update(copy.deepcopy(vars(self), memo))
         result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None

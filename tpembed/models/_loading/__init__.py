@@ -23,7 +23,7 @@ from tpembed.distributed.agreement._checksum import describe_checksum
 from tpembed.distributed.agreement._patient import PatientRanks
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._settings import ranks_agree
-from tpembed.models._initialization import from_one_seed
+from tpembed.models._initialization import from_one_seed, mark_loaded
 from tpembed.models._loading._conversions import under_the_models_keys
 from tpembed.models._loading._pretrained import Pretrained
 from tpembed.models._parallelize import parallelize
@@ -205,5 +205,7 @@ def _fill(model: Any, stored: dict[str, Stored], new_parts: list[str], device: t
             filled = empty_like(tensor, tensor.dtype, device).zero_() if tensor.is_meta else tensor
         if isinstance(tensor, nn.Parameter):
             filled = nn.Parameter(filled, tensor.requires_grad)
+        if first in stored:
+            mark_loaded(filled)
         for key in keys:
             _assign(model, key, filled)
