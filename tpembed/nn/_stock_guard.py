@@ -13,6 +13,7 @@ class Refusal:
         raise NotImplementedError(
             "the stock accelerate.Accelerator and transformers.Trainer would train a model that tpembed has sharded "
             "wrongly; use tpembed.integrations.accelerate.Accelerator or tpembed.integrations.transformers.Trainer, "
+            "for TRL the trainers in tpembed.integrations.trl, "
             "or with Accelerate's DeepSpeed plugin, tpembed.integrations.deepspeed.prepare"
         )
 
