@@ -179,7 +179,14 @@ def picks_the_joined_matrix_by_name(family, features):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("ranks", "family", "features"), [(2, "glm4", 48), (3, "phi3", 50), (4, "phi3", 3)])
+@pytest.mark.parametrize(
+    ("ranks", "family", "features"),
+    [
+        (2, "glm4", 48),
+        pytest.param(3, "phi3", 50, marks=pytest.mark.slow),
+        pytest.param(4, "phi3", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_a_joined_gate_and_up_keeps_its_name(ranks, family, features):
     run_ranks(picks_the_joined_matrix_by_name, ranks, args=[family, features])
 
@@ -198,7 +205,10 @@ def copies_a_joined_mlp(sequence_parallel, recompute):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("ranks", "sequence_parallel", "recompute"), [(2, True, False), (3, False, True)])
+@pytest.mark.parametrize(
+    ("ranks", "sequence_parallel", "recompute"),
+    [(2, True, False), pytest.param(3, False, True, marks=pytest.mark.slow)],
+)
 def test_a_joined_gate_and_up_may_have_a_bias(ranks, sequence_parallel, recompute):
     run_ranks(copies_a_joined_mlp, ranks, args=[sequence_parallel, recompute])
 
@@ -220,7 +230,9 @@ def resumes_the_halves(folder, tp):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("ranks", "tp"), [(2, 2), (2, 1), (3, 3)])
+@pytest.mark.parametrize(
+    ("ranks", "tp"), [(2, 2), pytest.param(2, 1, marks=pytest.mark.slow), pytest.param(3, 3, marks=pytest.mark.slow)]
+)
 def test_release_0_1s_halves_of_that_matrix_export_and_resume(tmp_path, ranks, tp):
     assert main(["export", str(SPLIT), str(tmp_path)]) == 0
     run_ranks(resumes_the_halves, ranks, args=[tmp_path, tp])

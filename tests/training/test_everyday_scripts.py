@@ -637,7 +637,7 @@ def initialising_a_loaded_model(folder, tp, dp_shard):
     assert all(each.decays == (each.ndim > 1) for each in tagged.parameters())
 
 
-@pytest.mark.parametrize(("family", "dp_shard"), [("llama", 2), ("mixtral", 1)])
+@pytest.mark.parametrize(("family", "dp_shard"), [pytest.param("llama", 2, marks=pytest.mark.slow), ("mixtral", 1)])
 def test_loaded_weights_and_a_parameters_attributes_survive_as_in_dense(tmp_path, family, dp_shard):
     tiny_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
     run_ranks(initialising_a_loaded_model, 2 * dp_shard, args=[tmp_path, 2, dp_shard])
