@@ -74,6 +74,10 @@ def test_the_halves_of_phi3s_matrix_are_joined_in_a_pickled_optimizer_too():
     stored["mlp"](stored["x"]).sin().sum().backward()
     stored["optimizer"].step()
     close(stored["mlp"].state_dict(), stored["next"])
+    # One that has neither half, as with LoRA, must stay as it is.
+    other = torch.optim.AdamW(stored["mlp"].down_proj.parameters())
+    tpembed.migrate._join_in_optimizer(other, *(nn.Parameter(torch.ones(2, 2)) for _ in range(3)))
+    assert other.state_dict()["state"] == {}
 
 
 def test_todays_pickles_name_only_public_classes_and_pass_through_the_migration():

@@ -120,7 +120,8 @@ def _join_in_optimizer(optimizer: Optimizer, gate: torch.Tensor, up: torch.Tenso
     first, second = (optimizer.state.pop(each, {}) for each in (gate, up))
     shapes = {key: getattr(value, "shape", ()) for key, value in first.items()}
     if first.keys() == second.keys() and all(shape in ((), gate.shape) for shape in shapes.values()):
-        optimizer.state[joined] = first | {key: torch.cat((first[key], second[key])) for key in first if shapes[key]}
+        for key, value in first.items():
+            optimizer.state[joined][key] = torch.cat((value, second[key])) if shapes[key] else value
     else:
         warnings.warn("the optimizer's states for gate_proj and up_proj cannot be joined, and start over", stacklevel=1)
     # The joined weight takes the place of whichever half comes first.
