@@ -226,7 +226,11 @@ def save_an_added_adapter(folder):
 
     model = new_model()
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
-    Trainer(tpembed.parallelize(model, tpembed.init_mesh(2)), arguments(folder)).save_model()
+    trainer = Trainer(tpembed.parallelize(model, tpembed.init_mesh(2)), arguments(folder))
+    trainer.save_model()
+    # Only rank 0 writes, but no rank is left waiting for it.
+    with pytest.raises(OSError, match="Not a directory"):
+        trainer.save_model(str(folder / "adapter_config.json" / "within"))
     loaded = peft.PeftModel.from_pretrained(new_model(), folder, torch_device="cpu").get_base_model()
     torch.testing.assert_close(dict(loaded.state_dict()), tpembed.full_state_dict(model), rtol=0, atol=0)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpembed.checkpoint._model import groups_of, histories_of
+from tpembed.checkpoint._model import groups_of, histories_of, store_group
 from tpembed.distributed._layout import sharded_over
 from tpembed.distributed.agreement._protocol import agree
 from tpembed.distributed.agreement._store import StoreGroup
@@ -35,6 +35,17 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
             value = gathered[id(value)]
         state[key] = value
     return state if keep else {}
+
+
+def write_full_state(operation: str, model: nn.Module, write: Callable[[dict[str, Any]], object]) -> None:
+    """Call `write` with the whole state, on rank 0 alone. Every rank waits for it, and raises if it does."""
+    ranks, state = store_group(operation, model), full_state_dict(model, rank0_only=True)
+
+    def write_on_rank_0() -> None:
+        if state:
+            write(state)
+
+    agree(ranks, write_on_rank_0)
 
 
 def _meet_and_compare(model: nn.Module, groups: Iterable[dist.ProcessGroup]) -> None:

@@ -9,10 +9,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpembed.checkpoint._export import MAX_FILE_BYTES, export_hf
-from tpembed.checkpoint._full_state import full_state_dict
-from tpembed.checkpoint._model import is_transformers_model, store_group
+from tpembed.checkpoint._full_state import write_full_state
+from tpembed.checkpoint._model import is_transformers_model
 from tpembed.distributed._layout import Layout
-from tpembed.distributed.agreement._protocol import agree
 from tpembed.models import _adapters, _generation, _initialization
 from tpembed.models._decoder import REPLAYER, Splitting, decoder_forward
 from tpembed.models._fused_forward import fused_forward
@@ -93,8 +92,8 @@ def _save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = 
     state = self.state_dict() if state_dict is None else state_dict
     if not any(isinstance(value, DTensor) for value in state.values()):
         return type(self).save_pretrained(self, *args, state_dict=state, **kwargs)
-    if state_dict is None and getattr(self, "_hf_peft_config_loaded", False):
-        return _save_own_adapter(self, *args, **kwargs)
+    if state_dict is None and has_own_adapter(self):
+        return save_own_adapter(self, *args, **kwargs)
     from transformers.utils.hub import convert_file_size_to_int
 
     options = dict(zip(("save_directory", "is_main_process", "more"), args, strict=False), **kwargs)
@@ -109,15 +108,15 @@ def _save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = 
     return export_hf(options["save_directory"], self, max_file_bytes=size)
 
 
-def _save_own_adapter(model: Any, *args: Any, **kwargs: Any) -> None:
-    """After the model's `add_adapter` or `load_adapter`, transformers picks the adapter out of the whole state."""
-    ranks, state = store_group("save_pretrained", model), full_state_dict(model, rank0_only=True)
+def has_own_adapter(model: nn.Module) -> bool:
+    """Whether transformers' `add_adapter` or `load_adapter` gave the model one. `peft_config` can outlast a merge."""
+    return getattr(model, "_hf_peft_config_loaded", False)
 
-    def write() -> None:
-        if state:
-            type(model).save_pretrained(model, *args, state_dict=state, **kwargs)
 
-    agree(ranks, write)
+def save_own_adapter(model: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers picks such an adapter out of the whole state."""
+    save = partial(type(model).save_pretrained, model, *args, **kwargs)
+    write_full_state("save_pretrained", model, lambda state: save(state_dict=state))
 
 
 def _load_keeping_the_tie(self: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:

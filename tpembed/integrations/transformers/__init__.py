@@ -11,7 +11,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from tpembed import checkpoint
-from tpembed.checkpoint._full_state import full_state_dict
+from tpembed.checkpoint._full_state import write_full_state
 from tpembed.checkpoint._model import unwrapped
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.integrations.accelerate._mesh import mesh_of
@@ -19,9 +19,10 @@ from tpembed.integrations.accelerate._replication import replicate
 from tpembed.integrations.accelerate._streams import DispatchedStream
 from tpembed.integrations.transformers._evaluation import RealSamplesLoss
 from tpembed.integrations.transformers._neftune import neftune
-from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens, has_own_adapter
+from tpembed.integrations.transformers._private import PrivateOverrides, has_mean_over_tokens
 from tpembed.integrations.transformers._settings import accelerator_options, check_arguments
 from tpembed.integrations.transformers._subclasses import check_subclass
+from tpembed.models._methods import has_own_adapter, save_own_adapter
 from tpembed.models._scope import attributes
 
 __all__ = ["Trainer"]
@@ -128,27 +129,18 @@ class Trainer(PrivateOverrides):
         folder = self.args.output_dir if output_dir is None else output_dir
         model: Any = unwrapped(self.model)
         if isinstance(model, transformers.PreTrainedModel) and has_own_adapter(model):
-            # transformers picks the adapter out of the whole state.
-            if state := full_state_dict(model, rank0_only=True):
-                model.save_pretrained(folder, state_dict=state)
+            save_own_adapter(model, folder)
         elif isinstance(model, transformers.PreTrainedModel):
             checkpoint.export_hf(folder, model, tokenizer=self._tokenizer_to_save())
         elif hasattr(model, "peft_config"):
             model.save_pretrained(folder, is_main_process=self.args.should_save)
         else:
-            self._save_weights(folder)
+            write_full_state("save_model", model, functools.partial(_write_weights, folder))
         if self.args.should_save:
             self._save_companions(folder)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_weights(self, folder: str) -> None:
-        if state := full_state_dict(unwrapped(self.model), rank0_only=True):
-            os.makedirs(folder, exist_ok=True)
-            # safetensors refuses tied tensors, and `load_state_dict` wants both keys.
-            copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}
-            save_file(copies, os.path.join(folder, SAFE_WEIGHTS_NAME), metadata={"format": "pt"})
 
     def _tokenizer_to_save(self) -> Any:
         candidates = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
@@ -169,3 +161,10 @@ def _merged(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif group["params"]:
             merged.append(group)
     return merged
+
+
+def _write_weights(folder: str, state: dict[str, torch.Tensor]) -> None:
+    os.makedirs(folder, exist_ok=True)
+    # safetensors refuses tied tensors, and `load_state_dict` wants both keys.
+    copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}
+    save_file(copies, os.path.join(folder, SAFE_WEIGHTS_NAME), metadata={"format": "pt"})

@@ -38,11 +38,6 @@ _STOCK_CALLBACKS = (
 )
 
 
-def has_own_adapter(model: transformers.PreTrainedModel) -> bool:
-    """Whether `add_adapter` or `load_adapter` gave the model an adapter. `peft_config` can outlast a merge."""
-    return model._hf_peft_config_loaded
-
-
 def has_mean_over_tokens(trainer: Any) -> bool:
     """Whether a batch's loss is known to be a causal model's, which code of the user's own could change."""
     return trainer._loss_shifts_labels and _takes_the_models_loss(trainer)
