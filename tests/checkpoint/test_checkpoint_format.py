@@ -19,6 +19,7 @@ import tpembed
 from support import ROOT
 from support.checkpoints import assert_identical, build, state_of, train
 from tpembed import checkpoint
+from tpembed._cli import main
 from tpembed.testing import run_ranks
 
 MANIFEST = "tpembed-checkpoint.json"
@@ -126,6 +127,17 @@ def nested(depth, wrap=lambda value: [value]):
     return wrap(nested(depth - 1, wrap)) if depth else 0
 
 
+def edited_copy(source, folder, edit):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    manifest = json.loads((folder / MANIFEST).read_text())
+    index = json.loads((folder / manifest["index"]).read_text())
+    edit(manifest, index)
+    content = json.dumps(index).encode()
+    (folder / manifest["index"]).write_bytes(content)
+    manifest["files"][manifest["index"]] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+
+
 def pieces(index):
     return index["tensors"]["model/embedding.weight"]["pieces"]
 
@@ -149,19 +161,39 @@ def pieces(index):
     ],
 )
 def test_a_wrong_checkpoint_with_right_checksums_is_refused(tmp_path, edit, message):
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    manifest = json.loads((tmp_path / MANIFEST).read_text())
-    index = json.loads((tmp_path / manifest["index"]).read_text())
-    edit(manifest, index)
-    content = json.dumps(index).encode()
-    (tmp_path / manifest["index"]).write_bytes(content)
-    manifest["files"][manifest["index"]] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    (tmp_path / MANIFEST).write_text(json.dumps(manifest))
+    edited_copy(VERSION_1, tmp_path, edit)
     model, optimizer = fixture_model()
     before = state_of(model, optimizer)
     with pytest.raises(ValueError, match=message):
         checkpoint.load(tmp_path, model, optimizer)
     assert_identical(state_of(model, optimizer), before)
+
+
+def with_its_own_rate(optimizer, name):
+    (group,) = optimizer["groups"]
+    group["params"].remove(name)
+    optimizer["groups"].append({"params": [name], "options": {**group["options"], "lr": 1.0}})
+
+
+@pytest.mark.parametrize("edit", [with_its_own_rate, lambda optimizer, name: optimizer["state"].pop(name)])
+def test_halves_that_trained_differently_load_without_their_optimizer(tmp_path, edit):
+    transformers = pytest.importorskip("transformers")
+    split, folder, up = (
+        VERSION_1.with_name("checkpoint_v1_phi3"),
+        tmp_path / "edited",
+        "model.layers.0.mlp.up_proj.weight",
+    )
+    edited_copy(split, folder, lambda manifest, index: edit(index["optimizer"], up))
+    assert main(["export", str(split), str(tmp_path / "export")]) == 0
+    model = tpembed.parallelize(
+        transformers.Phi3ForCausalLM(transformers.AutoConfig.from_pretrained(tmp_path / "export"))
+    )
+    before = state_of(model)
+    with pytest.raises(ValueError, match=r"gate_up_proj.*gate_proj"):
+        checkpoint.load(folder, model, torch.optim.AdamW(model.parameters()))
+    assert_identical(state_of(model), before)
+    extra = checkpoint.load(folder, model)
+    torch.testing.assert_close(tpembed.full_state_dict(model), extra["saved"])
 
 
 def test_save_and_load_have_the_same_limits(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import tpembed
-from support import seeded_mesh
+from support import ROOT, seeded_mesh
 from support.deepspeed_runs import (
     ADAM,
     StockRun,
@@ -24,6 +24,7 @@ from support.deepspeed_runs import (
 )
 from support.tiny_models import transformers
 from tpembed import checkpoint
+from tpembed._cli import main
 from tpembed.testing import run_ranks
 
 WARMUP = {"type": "WarmupLR", "params": {"warmup_min_lr": 1e-3, "warmup_max_lr": 1e-2, "warmup_num_steps": 10}}
@@ -141,6 +142,24 @@ def loaded_weights_are_trained(folder):
 @pytest.mark.ranks
 def test_weights_loaded_after_initialize_are_trained_and_exported(tmp_path):
     run_ranks(loaded_weights_are_trained, 4, args=[tmp_path])
+
+
+def resumes_the_halves(split, export):
+    mesh, device = seeded_mesh(tp=2)
+    config = zero_config(gradient_accumulation_steps=1, gradient_clipping=0.0)
+    engine = engine_for(transformers.AutoModelForCausalLM.from_pretrained(export), mesh, config)
+    extra = checkpoint.load(split, engine, engine.optimizer)
+    engine.backward(engine(ids := extra["ids"].to(device), labels=ids).loss)
+    engine.step()
+    torch.testing.assert_close(tpembed.full_state_dict(engine.module), extra["next"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.ranks
+@pytest.mark.slow
+def test_release_0_1s_halves_of_gate_up_proj_resume(tmp_path):
+    split = ROOT / "tests/fixtures/checkpoint_v1_phi3"
+    assert main(["export", str(split), str(tmp_path)]) == 0
+    run_ranks(resumes_the_halves, 2, args=[split, tmp_path])
 
 
 def refusals(folder):
