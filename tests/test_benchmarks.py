@@ -77,6 +77,7 @@ def timed(ms):
     return {"ms": ms, "min_ms": 0.9 * ms, "max_ms": 1.1 * ms, "peak_bytes": 3 << 20, "errors": {"output": 0.002}}
 
 
+@pytest.mark.slow
 def test_every_case_runs_and_matches_its_reference(tmp_path, capsys, monkeypatch):
     pytest.importorskip("transformers")
     graphs = []

@@ -98,6 +98,7 @@ SLURM_NODEID=0 "$@" && wait $!
 
 
 @pytest.mark.ranks(pooled=False)
+@pytest.mark.slow
 def test_two_slurm_nodes_follow_one_process(tmp_path):
     """Scripts stand in for Slurm's commands, and start both nodes on loopback."""
     for name, script in {"scontrol": SCONTROL, "srun": SRUN}.items():

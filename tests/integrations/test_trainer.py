@@ -114,7 +114,7 @@ def stock(tmp_path_factory):
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("saving", "resuming"),
-    [((2, (2, 1)), (4, (2, 1))), ((4, (2, 2)), (2, (2, 1)))],
+    [((2, (2, 1)), (4, (2, 1))), pytest.param((4, (2, 2)), (2, (2, 1)), marks=pytest.mark.slow)],
     ids=["tp2_then_replicate2_tp2", "shard2_tp2_then_tp2"],
 )
 def test_training_saving_and_resuming_match_one_process(stock, tmp_path, saving, resuming):
@@ -131,6 +131,7 @@ def test_training_saving_and_resuming_match_one_process(stock, tmp_path, saving,
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_smoothing_recomputation_and_the_best_model_match_one_process(tmp_path):
     # The "best" model is then the first one saved, and not the last.
     best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}

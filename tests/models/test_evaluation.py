@@ -248,7 +248,9 @@ def test_the_trainer_builds_logits_only_if_something_reads_them(tmp_path):
     run_ranks(partial(trainer_evaluates, tmp_path), 2)
 
 
-@pytest.mark.parametrize(("family", "compiled"), [("llama", False), ("gpt2", False), ("llama", True)])
+@pytest.mark.parametrize(
+    ("family", "compiled"), [("llama", False), ("gpt2", False), pytest.param("llama", True, marks=pytest.mark.slow)]
+)
 def test_without_logits_no_other_field_takes_their_place(family, compiled):
     (model, dense), inputs = pair(family), {**batch("cpu"), "output_hidden_states": True, "use_cache": False}
     model.train()

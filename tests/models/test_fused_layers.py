@@ -78,7 +78,12 @@ def on_ranks(variants):
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("ranks", "variants"),
-    [(2, [each for each in VARIANTS if each not in ("gemma", "ministral", "granitemoe")]), (4, ["qwen3", "olmo2"])],
+    [
+        pytest.param(
+            2, [each for each in VARIANTS if each not in ("gemma", "ministral", "granitemoe")], marks=pytest.mark.slow
+        ),
+        (4, ["qwen3", "olmo2"]),
+    ],
     ids=["2", "4"],
 )
 def test_every_family_equals_dense_on_ranks(ranks, variants):
@@ -156,6 +161,7 @@ def changes_on_ranks():
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_what_could_tell_gets_the_dense_result_on_ranks():
     run_ranks(changes_on_ranks, 2)
 

@@ -226,7 +226,9 @@ def matches_dense(shape):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shape"), [(2, ()), (2, ("phi3", 6, 3)), (2, ("olmo2", 3, 1)), (4, ("llama", 2, 2))], ids=str
+    ("ranks", "shape"),
+    [(2, ()), (2, ("phi3", 6, 3)), (2, ("olmo2", 3, 1)), pytest.param(4, ("llama", 2, 2), marks=pytest.mark.slow)],
+    ids=str,
 )
 def test_what_could_tell_gets_the_dense_result(ranks, shape):
     run_ranks(matches_dense, ranks, args=[shape])

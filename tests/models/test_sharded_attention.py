@@ -142,7 +142,9 @@ def generates(family):
     assert torch.equal(ours, theirs) and ours.shape[-1] == 9
 
 
-@pytest.mark.parametrize(("ranks", "family"), [(2, "llama"), (2, "phi3"), (4, "gemma3_text")])
+@pytest.mark.parametrize(
+    ("ranks", "family"), [(2, "llama"), (2, "phi3"), pytest.param(4, "gemma3_text", marks=pytest.mark.slow)]
+)
 def test_generates_with_every_cache(ranks, family):
     run_ranks(generates, ranks, args=[family])
 

@@ -112,7 +112,17 @@ def run_as_user(command, timeout=500, **variables):
     env = {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "TRITON_DEBUG")}
     paths = [ROOT, ROOT / "kernels", ROOT / "tests", *filter(None, [env.get("PYTHONPATH")])]
     env.update(PYTHONPATH=os.pathsep.join(map(str, paths)), GLOO_SOCKET_IFNAME="lo", **variables)
-    return subprocess.run(list(map(str, command)), env=env, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), env=env, cwd=ROOT, text=True, **pipes) as process:
+        try:
+            output = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            # torchrun passes SIGTERM on to its ranks, which SIGKILL would leave running.
+            process.terminate()
+            pytest.fail("\n".join([f"{command} ran for over {timeout} s", *process.communicate(timeout=60)]))
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 def seeded_mesh(*args, **kwargs):

@@ -352,5 +352,6 @@ def compiles():
         assert trio.model(inputs["input_ids"]).logits.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_layers_and_whole_models_compile():
     run_ranks(compiles, 1)
