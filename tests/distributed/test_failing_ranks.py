@@ -1,4 +1,4 @@
-"""A rank that dies or is stuck ends a real torchrun job with a message."""
+"""A rank that dies or is stuck ends a real torchrun job with a message, and a restart begins afresh."""
 
 import sys
 
@@ -10,15 +10,19 @@ from support import run_as_user
 TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 10000ms"
 
 
-def assert_job_ends(failure, awaited_in, message):
+def run_job(script, *arguments, restarts=0):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    options = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--max-restarts", restarts]
     # Any timeout but the mesh's is ten minutes or more. NCCL's watchdog would pause for a minute before it aborts.
-    run = run_as_user(
-        [*torchrun, *rendezvous, "tests/support/scripts/failing_job.py", failure, awaited_in],
+    return run_as_user(
+        [*torchrun, *options, f"tests/support/scripts/{script}", *arguments],
         timeout=240,
         TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="250",
     )
+
+
+def assert_job_ends(failure, awaited_in, message):
+    run = run_job("failing_job.py", failure, awaited_in)
     assert run.returncode == 1 and f"the last rank {failure}" in run.stdout, run.stderr
     assert run.stdout.count("step 0 is done") == 2
     # When NCCL's watchdog aborts a collective, the rank runs on for a moment.
@@ -42,3 +46,12 @@ def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
 )
 def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
     assert_job_ends("is stuck", awaited_in, TIMED_OUT)
+
+
+@pytest.mark.ranks(pooled=False)
+@pytest.mark.slow
+def test_a_restarted_job_does_not_inherit_a_failed_collective():
+    run = run_job("restarted_job.py", restarts=1)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("total 2.0, found True, left False") == 2, run.stdout
+    assert "dump signal from another rank" not in run.stderr

@@ -54,9 +54,7 @@ def init_mesh(
         _world.bind_gpu(world_size, share_gpu, job)
 
     if not dist.is_initialized():
-        # A fresh key prefix: torchrun keeps its store over restarts, so new ranks would read dead ranks' addresses.
-        # Its restart count cannot be the prefix, since that differs between nodes.
-        _world.open_world(backend, timeout, dist.PrefixStore(job.token, store), rank, world_size)
+        _world.open_world(backend, timeout, store, job.token, rank, world_size)
     if not any(world is dist.group.WORLD for world, *_ in _meshes):
         _world.set_world_timeout(timeout)
     key = (dist.group.WORLD, shape, device_type, timeout)

@@ -67,8 +67,12 @@ def _own_seat(share_gpu: bool) -> Seat:
     }
 
 
-def open_world(backend: str, timeout: timedelta, store: dist.Store, rank: int, size: int) -> None:
-    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+def open_world(backend: str, timeout: timedelta, store: dist.Store, token: str, rank: int, size: int) -> None:
+    """torchrun keeps its store over restarts, so it may hold the keys of dead ranks. `token` is new at each start."""
+    # NCCL's watchdog sets this key outside any prefix when a collective fails. Ranks that see it abort 8 minutes later.
+    store.delete_key("exception_dump")
+    # The prefix hides dead ranks' addresses. The restart count cannot be the prefix, since it differs between nodes.
+    dist.init_process_group(backend, timeout=timeout, store=dist.PrefixStore(token, store), rank=rank, world_size=size)
     atexit.register(_close_world, dist.group.WORLD)
 
 
