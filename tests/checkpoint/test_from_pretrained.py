@@ -247,6 +247,7 @@ def warm_up(folder):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_download_slower_than_the_timeout(tmp_path):
     """Of two ranks with a cold cache, one downloads and one waits for its lock. The other two have the files."""
     expected = dict(save_source(tmp_path / "main").state_dict())

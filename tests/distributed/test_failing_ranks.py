@@ -40,10 +40,8 @@ def test_a_dead_rank_ends_the_job_without_the_timeout(failure, message):
 
 
 @pytest.mark.ranks(pooled=False)
-@pytest.mark.parametrize(
-    "awaited_in",
-    ["TP", pytest.param("FSDP", marks=pytest.mark.slow), pytest.param("the default group", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("awaited_in", ["TP", "FSDP", "the default group"])
+@pytest.mark.slow
 def test_a_stuck_rank_ends_the_job_at_the_timeout(awaited_in):
     assert_job_ends("is stuck", awaited_in, TIMED_OUT)
 

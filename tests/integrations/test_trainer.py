@@ -146,6 +146,7 @@ def test_smoothing_recomputation_and_the_best_model_match_one_process(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_lora_matches_one_process_and_saves_in_pefts_format(tmp_path):
     peft = pytest.importorskip("peft")
     stock = stock_run(tmp_path / "stock", lora=True, max_steps=2)
@@ -386,6 +387,7 @@ def follow_wishes(folder, layout):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_callback_on_one_rank_acts_from_any_event_as_in_one_process(tmp_path):
     stock = follow_wishes(tmp_path / "stock", None)
     assert run_ranks(follow_wishes, 2, args=[tmp_path / "ours", (2, 1)], timeout=120) == [stock, stock]

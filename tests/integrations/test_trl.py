@@ -259,6 +259,7 @@ def refusals(models, output):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_refusals_and_generation_batches(models, tmp_path):
     run_ranks(refusals, 2, args=(models, tmp_path))
 

@@ -280,6 +280,7 @@ def test_a_copy_is_fused():
         assert tokens == [64, 64]
 
 
+@pytest.mark.slow
 def test_compiled_layers_stay_fused(device, backend):
     model, dense = pair("qwen3", device)
     torch.compiler.reset()

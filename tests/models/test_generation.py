@@ -122,6 +122,7 @@ def use_every_option():
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 def test_every_option_keeps_peers_together():
     run_ranks(use_every_option, 2, timeout=200)
 

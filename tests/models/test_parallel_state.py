@@ -136,6 +136,7 @@ def hooks_end_with_their_models():
     assert process_hooks() == 0
 
 
+@pytest.mark.slow
 def test_the_process_keeps_no_hook_once_the_models_are_gone(monkeypatch):
     pytest.importorskip("accelerate")
     # New processes, since the shared ones may hold other tests' models in their compilers' caches.

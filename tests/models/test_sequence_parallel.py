@@ -194,6 +194,7 @@ def changes():
             close(results(model, inputs | {"output_hidden_states": dist.get_rank() == 0}), exact)
 
 
+@pytest.mark.slow
 def test_what_could_tell_gets_whole_sequences_even_on_one_rank():
     run_ranks(changes, 2)
 
