@@ -17,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import tpembed
 from support import ROOT
-from support.checkpoints import assert_identical, build, state_of, train
+from support.checkpoints import SPLIT_PHI3, assert_identical, build, state_of, train
 from tpembed import checkpoint
 from tpembed._cli import main
 from tpembed.testing import run_ranks
@@ -178,13 +178,9 @@ def with_its_own_rate(optimizer, name):
 @pytest.mark.parametrize("edit", [with_its_own_rate, lambda optimizer, name: optimizer["state"].pop(name)])
 def test_halves_that_trained_differently_load_without_their_optimizer(tmp_path, edit):
     transformers = pytest.importorskip("transformers")
-    split, folder, up = (
-        VERSION_1.with_name("checkpoint_v1_phi3"),
-        tmp_path / "edited",
-        "model.layers.0.mlp.up_proj.weight",
-    )
-    edited_copy(split, folder, lambda manifest, index: edit(index["optimizer"], up))
-    assert main(["export", str(split), str(tmp_path / "export")]) == 0
+    folder, up = tmp_path / "edited", "model.layers.0.mlp.up_proj.weight"
+    edited_copy(SPLIT_PHI3, folder, lambda manifest, index: edit(index["optimizer"], up))
+    assert main(["export", str(SPLIT_PHI3), str(tmp_path / "export")]) == 0
     model = tpembed.parallelize(
         transformers.Phi3ForCausalLM(transformers.AutoConfig.from_pretrained(tmp_path / "export"))
     )

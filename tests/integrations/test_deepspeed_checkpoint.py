@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 import tpembed
-from support import ROOT, seeded_mesh
+from support import seeded_mesh
+from support.checkpoints import SPLIT_PHI3
 from support.deepspeed_runs import (
     ADAM,
     StockRun,
@@ -144,11 +145,11 @@ def test_weights_loaded_after_initialize_are_trained_and_exported(tmp_path):
     run_ranks(loaded_weights_are_trained, 4, args=[tmp_path])
 
 
-def resumes_the_halves(split, export):
+def resumes_the_halves(export):
     mesh, device = seeded_mesh(tp=2)
     config = zero_config(gradient_accumulation_steps=1, gradient_clipping=0.0)
     engine = engine_for(transformers.AutoModelForCausalLM.from_pretrained(export), mesh, config)
-    extra = checkpoint.load(split, engine, engine.optimizer)
+    extra = checkpoint.load(SPLIT_PHI3, engine, engine.optimizer)
     engine.backward(engine(ids := extra["ids"].to(device), labels=ids).loss)
     engine.step()
     torch.testing.assert_close(tpembed.full_state_dict(engine.module), extra["next"], rtol=1e-4, atol=1e-4)
@@ -157,9 +158,8 @@ def resumes_the_halves(split, export):
 @pytest.mark.ranks
 @pytest.mark.slow
 def test_release_0_1s_halves_of_gate_up_proj_resume(tmp_path):
-    split = ROOT / "tests/fixtures/checkpoint_v1_phi3"
-    assert main(["export", str(split), str(tmp_path)]) == 0
-    run_ranks(resumes_the_halves, 2, args=[split, tmp_path])
+    assert main(["export", str(SPLIT_PHI3), str(tmp_path)]) == 0
+    run_ranks(resumes_the_halves, 2, args=[tmp_path])
 
 
 def refusals(folder):

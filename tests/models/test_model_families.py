@@ -9,15 +9,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import tpembed
-from support import ROOT, assert_equal_across_ranks, seeded_mesh, whole
+from support import assert_equal_across_ranks, seeded_mesh, whole
+from support.checkpoints import SPLIT_PHI3
 from support.tiny_models import batch, tiny_config, tiny_model, transformers
 from support.training_oracle import assert_trains_alike, gradients
 from tpembed._cli import main
 from tpembed.testing import run_ranks
 
 close = torch.testing.assert_close
-# Written by release 0.1 at TP=2 after a step of AdamW. Its `extra` has dense PyTorch's weights then and a step later.
-SPLIT = ROOT / "tests/fixtures/checkpoint_v1_phi3"
 FAMILIES = ["gemma2", "gemma3_text", "granite", "phi3", "gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"]
 load = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -221,7 +220,7 @@ def resumes_the_halves(folder, tp):
     if tp < dist.get_world_size():
         tpembed.data_parallel(model, mesh)
     optimizer = torch.optim.AdamW(tpembed.param_groups(model))
-    extra = tpembed.checkpoint.load(SPLIT, model, optimizer)
+    extra = tpembed.checkpoint.load(SPLIT_PHI3, model, optimizer)
     close(tpembed.full_state_dict(model), exported, rtol=0, atol=0)
     close(exported, extra["saved"])
     model(ids := extra["ids"].to(device), labels=ids).loss.backward()
@@ -234,7 +233,7 @@ def resumes_the_halves(folder, tp):
     ("ranks", "tp"), [(2, 2), pytest.param(2, 1, marks=pytest.mark.slow), pytest.param(3, 3, marks=pytest.mark.slow)]
 )
 def test_release_0_1s_halves_of_that_matrix_export_and_resume(tmp_path, ranks, tp):
-    assert main(["export", str(SPLIT), str(tmp_path)]) == 0
+    assert main(["export", str(SPLIT_PHI3), str(tmp_path)]) == 0
     run_ranks(resumes_the_halves, ranks, args=[tmp_path, tp])
 
 

@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import tpembed
-from support import DenseMLP, whole
+from support import ROOT, DenseMLP, whole
 
 # Uneven on 2 and 3 ranks, with an empty shard on 4.
 VOCAB, HIDDEN, INTERMEDIATE = 5, 16, 23
 # With the default eps, Adam would hide a wrong scale.
 ADAM = {"lr": 1e-2, "eps": 1e-3}
+# Written by release 0.1 at TP=2 after a step of AdamW. Its `extra` has dense PyTorch's weights then and a step later.
+SPLIT_PHI3 = ROOT / "tests/fixtures/checkpoint_v1_phi3"
 
 
 class TinyLM(nn.Module):
