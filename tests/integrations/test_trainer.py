@@ -233,6 +233,9 @@ def save_an_added_adapter(folder):
     # Only rank 0 writes, but no rank is left waiting for it.
     with pytest.raises(OSError, match="Not a directory"):
         trainer.save_model(str(folder / "adapter_config.json" / "within"))
+    (folder / "taken/training_args.bin").mkdir(parents=True, exist_ok=True)
+    with pytest.raises(RuntimeError, match="Is a directory"):
+        trainer.save_model(str(folder / "taken"))
     loaded = peft.PeftModel.from_pretrained(new_model(), folder, torch_device="cpu").get_base_model()
     torch.testing.assert_close(dict(loaded.state_dict()), tpembed.full_state_dict(model), rtol=0, atol=0)
 

@@ -12,7 +12,8 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from tpembed import checkpoint
 from tpembed.checkpoint._full_state import write_full_state
-from tpembed.checkpoint._model import unwrapped
+from tpembed.checkpoint._model import store_group, unwrapped
+from tpembed.distributed.agreement._protocol import agree
 from tpembed.integrations.accelerate import Accelerator
 from tpembed.integrations.accelerate._mesh import mesh_of
 from tpembed.integrations.accelerate._replication import replicate
@@ -136,9 +137,7 @@ class Trainer(PrivateOverrides):
             model.save_pretrained(folder, is_main_process=self.args.should_save)
         else:
             write_full_state("save_model", model, functools.partial(_write_weights, folder))
-        if self.args.should_save:
-            self._save_companions(folder)
-        self.accelerator.wait_for_everyone()
+        agree(store_group("save_model", model), functools.partial(self._save_companions, folder))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -147,6 +146,8 @@ class Trainer(PrivateOverrides):
         return next((each for each in candidates if each is not None), None)
 
     def _save_companions(self, folder: str) -> None:
+        if not self.args.should_save:
+            return
         if (tokenizer := self._tokenizer_to_save()) is not None:
             tokenizer.save_pretrained(folder)
         torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
