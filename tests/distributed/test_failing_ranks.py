@@ -52,4 +52,6 @@ def test_a_restarted_job_does_not_inherit_a_failed_collective():
     run = run_job("restarted_job.py", restarts=1)
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("total 2.0, found True, left False") == 2, run.stdout
-    assert "dump signal from another rank" not in run.stderr
+    # The first attempt's other rank rightly hears of the failure.
+    _, second_attempt = run.stderr.split("attempt 1 begins", 1)
+    assert "dump signal from another rank" not in second_attempt

@@ -10,10 +10,12 @@ import torch.distributed as dist
 import tpembed
 
 FAILURE = "exception_dump"
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+print(f"attempt {attempt} begins\n", end="", file=sys.stderr, flush=True)
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 found = store.check([FAILURE])
 mesh = tpembed.init_mesh(timeout=20, share_gpu=True)
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+if attempt == "0":
     if dist.get_rank() == 1:
         time.sleep(300)
     # On a GPU, the watchdog sets the key when the all-reduce times out.
