@@ -1,21 +1,17 @@
 """A rank that dies or is stuck ends a real torchrun job with a message, and a restart begins afresh."""
 
-import sys
-
 import pytest
 import torch
 
-from support import run_as_user
+from support import run_as_user, torchrun
 
 TIMED_OUT = "Watchdog caught collective operation timeout" if torch.cuda.is_available() else "Timed out waiting 10000ms"
 
 
 def run_job(script, *arguments, restarts=0):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    options = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--max-restarts", restarts]
     # Any timeout but the mesh's is ten minutes or more. NCCL's watchdog would pause for a minute before it aborts.
     return run_as_user(
-        [*torchrun, *options, f"tests/support/scripts/{script}", *arguments],
+        [*torchrun(2), "--max-restarts", restarts, f"tests/support/scripts/{script}", *arguments],
         timeout=240,
         TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="250",
     )

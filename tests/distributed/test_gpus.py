@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import tpembed
-from support import run_as_user
+from support import run_as_user, torchrun
 from tpembed.distributed._gpus import assign_gpus
 
 
@@ -84,8 +84,7 @@ def test_each_rank_is_shown_one_gpu(monkeypatch):
     alone = run_as_user([sys.executable, "-c", PROGRAM], CUDA_VISIBLE_DEVICES=gpu, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
     assert alone.stdout == "sum 1.0, NCCL_IB_DISABLE=None\n", alone.stderr
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--virtual-local-rank"]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    both = run_as_user([*torchrun, "--no-python", sys.executable, "-c", PROGRAM], CUDA_VISIBLE_DEVICES=f"{gpu},{gpu}")
+    command = [*torchrun(2), "--virtual-local-rank", "--no-python", sys.executable, "-c", PROGRAM]
+    both = run_as_user(command, CUDA_VISIBLE_DEVICES=f"{gpu},{gpu}")
     assert both.stdout.count("2 ranks but 1 GPU(s)") == 2, both.stdout + both.stderr
     assert both.stdout.count("sum 2.0, NCCL_IB_DISABLE=1") == 2, both.stderr

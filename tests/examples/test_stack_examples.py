@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from support import run_python
+from support import run_as_user, run_python, torchrun
 from support.tiny_models import transformers
 
 pytest.importorskip("accelerate")
@@ -54,10 +54,8 @@ def test_both_examples_learn_and_save(both_examples):
 @pytest.mark.parametrize(("example", "figure", "sign"), [("sft", "loss", -1), ("grpo", "reward", 1)])
 def test_the_trl_examples_learn_and_save(example, figure, sign, tmp_path):
     pytest.importorskip("trl")
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     ranks = 1 if torch.cuda.device_count() == 1 else 2
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, "--"]
-    run = run_python(*launch, f"examples/{example}.py", "--output_dir", tmp_path)
+    run = run_as_user([*torchrun(ranks), "--", f"examples/{example}.py", "--output_dir", tmp_path])
     assert run.returncode == 0, run.stderr
     first, *_, last = map(float, re.findall(rf"'{figure}': '?(-?[0-9.e-]+)", run.stdout))
     assert sign * (last - first) > 0.1 and (tmp_path / "adapter_model.safetensors").is_file()

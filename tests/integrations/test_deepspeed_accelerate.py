@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import re
-import sys
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tpembed
-from support import assert_equal_across_ranks, from_every_rank, run_as_user, seeded_mesh
+from support import assert_equal_across_ranks, from_every_rank, run_as_user, seeded_mesh, torchrun
 from support.deepspeed_runs import (
     ADAM,
     CLIP,
@@ -198,10 +197,8 @@ def test_refusals():
 @pytest.mark.ranks(pooled=False)
 @pytest.mark.slow
 def test_the_example_trains_saves_and_exports(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     options = ["--config", "examples/tiny_llama.json", "--steps", 10, "--output", tmp_path, "--share-gpu"]
-    run = run_as_user([*launcher, *loopback, "--", "examples/train_deepspeed.py", *options])
+    run = run_as_user([*torchrun(2), "--", "examples/train_deepspeed.py", *options])
     assert run.returncode == 0, run.stderr
     first, *_, last = map(float, re.findall(r"step \d+ +loss (\S+)", run.stdout))
     assert last < 0.85 * first

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tpembed
-from support import assert_equal_across_ranks, run_as_user, seeded_mesh
+from support import assert_equal_across_ranks, run_as_user, seeded_mesh, torchrun
 from support.tiny_models import batch, randomised, tiny_model
 from support.training_oracle import assert_trains_alike, gradients
 from tpembed.testing import run_ranks
@@ -362,9 +361,7 @@ def test_the_example(tmp_path):
     # Every batch is the same, so the loss must fall.
     (tmp_path / "text").write_text("a" * 100)
     paths = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--save", tmp_path / "adapter"]
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, "--"]
-    run = run_as_user([*torchrun, "examples/lora.py", *paths, "--bytes", "--steps", "3", *gpu])
+    run = run_as_user([*torchrun(2), "--", "examples/lora.py", *paths, "--bytes", "--steps", "3", *gpu])
     assert run.returncode == 0, run.stderr
     losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0]

@@ -103,6 +103,12 @@ def own_part(tensor, sequence_parallel=True):
     return tensor.chunk(dist.get_world_size(), dim=-2)[dist.get_rank()] if sequence_parallel else tensor
 
 
+def torchrun(ranks):
+    """The start of a torchrun command whose ranks meet on loopback, at a free port."""
+    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *loopback]
+
+
 def run_python(*arguments):
     return run_as_user([sys.executable, *arguments])
 
