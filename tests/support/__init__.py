@@ -13,7 +13,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import tpembed
+from support.interpreter import type_comparisons_as_booleans
 from tpembed.distributed.tensor._parts import gather
+
+# Here and not in conftest.py, which ranks do not load.
+type_comparisons_as_booleans()
 
 ROOT = Path(__file__).parents[2]
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda a: F.gelu(a, approximate="tanh")}
