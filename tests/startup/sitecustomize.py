@@ -1,7 +1,5 @@
 """Loaded by the hundred processes that the tests start, which spend a quarter of their imports collecting garbage."""
 
-import atexit
 import gc
 
 gc.set_threshold(50_000)
-atexit.register(gc.freeze)
