@@ -60,8 +60,8 @@ def signatures(name, value):
     if name in ("ParallelState", "Unpickler"):
         # Only pickle and torch.load call these.
         return [name]
-    if any(base.__module__.startswith("trl.") for base in value.__mro__):
-        # Their arguments are TRL's.
+    if name == "GradScaler" or any(base.__module__.startswith("trl.") for base in value.__mro__):
+        # Their arguments are PyTorch's or TRL's, and change with its version.
         return [name]
     is_layer = hasattr(value, "forward")
     implied = KEYWORDS_OF_EVERY_MODULE if is_layer else ()
