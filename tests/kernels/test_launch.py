@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 def test_repeated_launches_equal_tritons_own():
     run = run_python("tests/support/scripts/record_launches.py")
     assert run.returncode == 0, run.stderr
-    assert int(run.stdout.split()[-1]) > 0
+    assert int(run.stdout.split()[-1]) > 0, "no launch was cached; is this Triton in `_KNOWN_VERSIONS`?"
 
 
 @pytest.mark.gpu
